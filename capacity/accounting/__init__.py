@@ -1,0 +1,37 @@
+"""The arithmetic of capacity, pure and in one place. docs/accounting.md explains it."""
+
+from capacity.accounting.limits import Limits, Member, settle
+from capacity.accounting.report import checked_figures
+from capacity.accounting.room import (
+    Leg,
+    all_capabilities,
+    charge,
+    demands,
+    describe,
+    legs,
+    limit_bytes,
+    reported,
+    room_bytes,
+    shortfall,
+    space_amounts,
+    total_bytes,
+)
+
+__all__ = [
+    "Leg",
+    "Limits",
+    "Member",
+    "all_capabilities",
+    "charge",
+    "checked_figures",
+    "demands",
+    "describe",
+    "legs",
+    "limit_bytes",
+    "reported",
+    "room_bytes",
+    "settle",
+    "shortfall",
+    "space_amounts",
+    "total_bytes",
+]

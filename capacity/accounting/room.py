@@ -1,0 +1,233 @@
+"""What a claim takes from a pool's budgets, and whether it fits."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from capacity.errors import InvalidRequest
+from capacity.model import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Resource
+from capacity.model.pool import STORE_RESOURCES
+from capacity.units import GIB, MAX_VOLUME_BYTES, round_up, show_gb, to_gb
+
+_ONE = Fraction(1)
+_AMOUNT = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9})?")
+_DEMAND_SPECS = {
+    "resources:iops": (Resource.IOPS, False),
+    "resources:iops_per_gb": (Resource.IOPS, True),
+    "resources:throughput_mbps": (Resource.THROUGHPUT, False),
+    "resources:throughput_mbps_per_gb": (Resource.THROUGHPUT, True),
+}
+_UNITS = {Resource.COUNT: "volumes", Resource.IOPS: "IOPS", Resource.THROUGHPUT: "MB/s"}
+
+
+class Leg(NamedTuple):
+    """A claim adds `amount` to a budget, provided that `claimed + need <= limit`."""
+
+    amount: int
+    need: int
+
+
+def ratio(settings: PoolSettings, figures: Figures) -> Fraction:
+    return settings.ratio if figures.thin else _ONE
+
+
+def cap_bytes(settings: PoolSettings, figures: Figures) -> int | None:
+    """The tighter of the deployer's cap and the backend's own quota."""
+    if settings.cap_bytes is None or figures.quota_bytes is None:
+        return figures.quota_bytes if settings.cap_bytes is None else settings.cap_bytes
+    return min(settings.cap_bytes, figures.quota_bytes)
+
+
+def used_bytes(figures: Figures) -> int:
+    return figures.allocated_bytes if figures.thin else held_bytes(figures)
+
+
+def held_bytes(figures: Figures) -> int:
+    return figures.provisioned_bytes if figures.thin else max(figures.provisioned_bytes, figures.allocated_bytes)
+
+
+def reported(pool: PoolState) -> Figures:
+    """The pool's figures, with the ledger's count standing in where the driver gives none."""
+    if pool.figures.measured:
+        return pool.figures
+    claimed = pool.claimed_bytes
+    return pool.figures._replace(
+        provisioned_bytes=claimed, allocated_bytes=claimed, available_bytes=max(0, total_bytes(pool) - claimed)
+    )
+
+
+def total_bytes(pool: PoolState) -> int:
+    cap = cap_bytes(pool.settings, pool.figures)
+    return pool.store_total_bytes if cap is None else min(cap, pool.store_total_bytes)
+
+
+def reserve_bytes(pool: PoolState) -> int:
+    share = pool.settings.reserved_percentage
+    return total_bytes(pool) * share.numerator // (100 * share.denominator)
+
+
+def limit_bytes(pool: PoolState) -> int:
+    """The most that may be provisioned on the pool, were it alone on its store."""
+    r = ratio(pool.settings, pool.figures)
+    return (total_bytes(pool) - reserve_bytes(pool)) * r.numerator // r.denominator
+
+
+def space_amounts(settings: PoolSettings, figures: Figures, size_bytes: int) -> dict[Resource, int]:
+    """What so many bytes on a pool take from each budget that reports correct."""
+    r = ratio(settings, figures)
+    return {
+        Resource.PROMISE: size_bytes * r.denominator // r.numerator,
+        Resource.DISK: 0 if figures.thin else size_bytes,
+        Resource.SPACE: size_bytes,
+    }
+
+
+def demands(extra_specs: Mapping[str, str], size_bytes: int) -> dict[Resource, int]:
+    """The IOPS and throughput that a type asks for at this size. Fixed and per-GB amounts add up."""
+    wanted: dict[Resource, int] = {}
+    for key, text in extra_specs.items():
+        if not key.startswith("resources:"):
+            continue
+        if key not in _DEMAND_SPECS:
+            raise InvalidRequest(f"unknown extra spec {key!r}; there are {', '.join(_DEMAND_SPECS)}")
+        if not _AMOUNT.fullmatch(text.strip()):
+            raise InvalidRequest(f"extra spec {key} must be a number from 0 to 999999999, not {text!r}")
+        resource, per_gb = _DEMAND_SPECS[key]
+        amount = Fraction(text) * (Fraction(size_bytes, GIB) if per_gb else 1)
+        wanted[resource] = wanted.get(resource, 0) + math.ceil(amount)
+    return wanted
+
+
+def legs(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], from_bytes: int = 0) -> dict[Resource, Leg]:
+    """The legs of a new volume of this size, or of the growth of one that has `from_bytes`."""
+    size_bytes = round_up(size_bytes, pool.figures.step_bytes)
+    growth = size_bytes - from_bytes
+    amounts = space_amounts(pool.settings, pool.figures, growth)
+    reserve = reserve_bytes(pool)
+    r = ratio(pool.settings, pool.figures)
+    # A thin claim takes nothing from the disk budget, but needs its share to be physically free.
+    backing = -(-growth * r.denominator // r.numerator)
+    result = {
+        Resource.PROMISE: Leg(amounts[Resource.PROMISE], amounts[Resource.PROMISE] + reserve),
+        Resource.DISK: Leg(amounts[Resource.DISK], backing + reserve),
+        Resource.SPACE: Leg(growth, growth),
+    }
+    if not from_bytes:
+        result[Resource.COUNT] = Leg(1, 1)
+    had = demands(extra_specs, from_bytes) if from_bytes else {}
+    for resource, amount in demands(extra_specs, size_bytes).items():
+        if (more := amount - had.get(resource, 0)) > 0:
+            result[resource] = Leg(more, more)
+    return result
+
+
+def room_bytes(pool: PoolState) -> int:
+    """The largest volume that the pool's budgets would take now, whatever the pool's status."""
+    if _left(pool.budgets[Resource.COUNT]) < 1:
+        return 0
+    step = pool.figures.step_bytes
+    return max(0, min(_bounds(pool))) // step * step
+
+
+def shortfall(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], from_bytes: int = 0) -> str | None:
+    """Both sides of the inequality that fails, or None if the claim fits."""
+    wanted = legs(pool, size_bytes, extra_specs, from_bytes)
+    growth = wanted[Resource.SPACE].amount
+    if growth > min(_bounds(pool)):
+        return _too_little_space(pool, growth)
+    for resource, unit in _UNITS.items():
+        budget = pool.budgets[resource]
+        if resource in wanted and wanted[resource].need > _left(budget):
+            if resource is Resource.COUNT:
+                return f"holds {budget.claimed} {unit}, and may hold {budget.limit}"
+            return (
+                f"needs {wanted[resource].need} {unit}, has {max(0, _left(budget))} left "
+                f"({budget.limit} total, {budget.claimed} claimed)"
+            )
+    return None
+
+
+def charge(store: Iterable[PoolState], name: str, amounts: Mapping[Resource, int]) -> list[PoolState]:
+    """The pools of one store after the named one has claimed these amounts. Negative amounts release."""
+    result = []
+    for pool in store:
+        budgets = dict(pool.budgets)
+        for resource, amount in amounts.items():
+            if pool.name == name or resource in STORE_RESOURCES:
+                budgets[resource] = Budget(budgets[resource].limit, budgets[resource].claimed + amount)
+        result.append(pool._replace(budgets=budgets))
+    return result
+
+
+def all_capabilities(pool: PoolState) -> dict[str, Any]:
+    """What the driver reported, under what the deployer added."""
+    return {**pool.capabilities, **pool.settings.extra_capabilities}
+
+
+def describe(pool: PoolState) -> Pool:
+    figures, total = reported(pool), total_bytes(pool)
+    return Pool(
+        name=pool.name,
+        host=pool.host,
+        state=pool.status,
+        reason=pool.reason,
+        thin=figures.thin,
+        total_gb=to_gb(total),
+        provisioned_gb=to_gb(figures.provisioned_bytes),
+        allocated_gb=to_gb(figures.allocated_bytes),
+        available_gb=to_gb(max(0, min(figures.available_bytes, total - used_bytes(figures)))),
+        claimed_gb=to_gb(pool.claimed_bytes),
+        room_gb=to_gb(room_bytes(pool) if pool.status is PoolStatus.UP else 0),
+        limit_gb=to_gb(limit_bytes(pool)),
+        reserved_percentage=float(pool.settings.reserved_percentage),
+        max_over_subscription_ratio=float(ratio(pool.settings, figures)),
+        volume_count=pool.volume_count,
+        availability_zone=pool.settings.availability_zone,
+        volume_backend_name=pool.settings.volume_backend_name,
+        capabilities=all_capabilities(pool),
+        resources={
+            resource.value: {"limit": budget.limit, "claimed": budget.claimed}
+            for resource in _UNITS
+            if (budget := pool.budgets[resource]).limit is not None
+        },
+    )
+
+
+def _left(budget: Budget) -> int:
+    return 1 << 63 if budget.limit is None else budget.limit - budget.claimed
+
+
+def _bounds(pool: PoolState) -> tuple[int, int, int, int]:
+    """The most growth that each rule allows: the cap, the store's promises, the physical space, any volume."""
+    r, reserve = ratio(pool.settings, pool.figures), reserve_bytes(pool)
+    free = _left(pool.budgets[Resource.DISK])
+    if pool.figures.thin and (cap := cap_bytes(pool.settings, pool.figures)) is not None:
+        free = min(free, cap - reported(pool).allocated_bytes)
+    promisable = _left(pool.budgets[Resource.PROMISE]) - reserve
+    return (
+        _left(pool.budgets[Resource.SPACE]),
+        # The largest size whose floor(size / r) is still promisable.
+        ((promisable + 1) * r.numerator - 1) // r.denominator,
+        (free - reserve) * r.numerator // r.denominator,
+        MAX_VOLUME_BYTES,
+    )
+
+
+def _too_little_space(pool: PoolState, growth: int) -> str:
+    by_cap, by_promise, by_disk, _ = bounds = _bounds(pool)
+    figures, step = reported(pool), pool.figures.step_bytes
+    room = max(0, min(bounds)) // step * step
+    facts = [f"{show_gb(total_bytes(pool))} total", f"{show_gb(pool.claimed_bytes)} claimed"]
+    if figures.provisioned_bytes > pool.claimed_bytes:
+        facts.append(f"{show_gb(figures.provisioned_bytes)} provisioned")
+    if reserve := reserve_bytes(pool):
+        facts.append(f"{show_gb(reserve)} reserved")
+    if (r := ratio(pool.settings, figures)) != 1:
+        facts.append(f"ratio {float(r):g}")
+    if by_disk + step <= min(by_cap, by_promise):
+        facts.append(f"{show_gb(figures.allocated_bytes)} written, too little is physically free")
+    elif room + step <= limit_bytes(pool) - max(pool.claimed_bytes, held_bytes(figures)):
+        facts.append("other users of its store hold the rest")
+    return f"needs {show_gb(growth)} GB, has room for {show_gb(room)} ({', '.join(facts)})"

@@ -1,0 +1,117 @@
+"""Every error that capacity raises.
+
+`str(error)` is for the operator and may name pools, paths and hosts. `error.public` is what a tenant may read.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class CapacityError(Exception):
+    code = "error"
+    # Stands in for the message before a tenant. None where the message only repeats the caller's own words.
+    summary: str | None = "The request failed."
+
+    def __init__(self, detail: str = "", *, public: str | None = None) -> None:
+        super().__init__(detail)
+        self.detail = detail
+        self.public = public or self.summary or detail
+
+
+class ConfigError(CapacityError):
+    """Mend the configuration."""
+
+    code = "config_error"
+
+
+class InvalidRequest(CapacityError):
+    """Change the request. From a driver, it says that no other pool would do better."""
+
+    code = "invalid_request"
+    summary = None
+
+
+class NoValidPool(CapacityError):
+    """Nothing was changed. `verdicts` has each pool's reason."""
+
+    code = "no_valid_pool"
+    summary = "There is no room for this request."
+
+    def __init__(self, detail: str = "", *, public: str | None = None, verdicts: Sequence[Any] = ()) -> None:
+        super().__init__(detail, public=public)
+        self.verdicts = list(verdicts)
+
+
+class QuotaExceeded(CapacityError):
+    """Nothing was changed. Delete something, or have the quota raised."""
+
+    code = "quota_exceeded"
+    summary = None
+
+
+class CreateFailed(CapacityError):
+    """The volume is left in `error`. Delete it, or repeat the request with its id."""
+
+    code = "create_failed"
+    summary = "The storage could not create the volume."
+
+    def __init__(
+        self, detail: str = "", *, public: str | None = None, volume_id: str = "", causes: Sequence[str] = ()
+    ) -> None:
+        super().__init__(detail, public=public)
+        self.volume_id = volume_id
+        self.causes = list(causes)
+
+
+class NotFound(CapacityError):
+    code = "not_found"
+    summary = None
+
+
+class Conflict(CapacityError):
+    """The request doesn't suit the present state. Look again before repeating it."""
+
+    code = "conflict"
+    summary = None
+
+
+class VolumeInUse(CapacityError):
+    """The volume is attached, open or has snapshots, and was not touched."""
+
+    code = "volume_in_use"
+    summary = "The volume is in use."
+
+
+class BackendError(CapacityError):
+    """The backend failed, and the call is over. It is safe to repeat."""
+
+    code = "backend_error"
+    summary = "The storage failed."
+
+
+class AccessDenied(BackendError):
+    """This process lacks a program or a right. The backend stays up for other processes."""
+
+    code = "access_denied"
+
+
+class OutcomeUnknown(CapacityError):
+    """The call timed out and may still take effect. `reconcile` settles it."""
+
+    code = "outcome_unknown"
+    summary = "The storage did not answer in time. The work will be finished later."
+
+
+class LedgerUnavailable(CapacityError):
+    """The database can't be used. Repeat the request later; `reconcile` finishes what had begun."""
+
+    code = "ledger_unavailable"
+    summary = "The service is unavailable."
+
+
+def describe(error: BaseException) -> str:
+    """One line for any exception, naming its class unless it is one of ours."""
+    text = " ".join(str(error).split())
+    if isinstance(error, CapacityError) and text:
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,35 @@
+"""Plain typed values, shared by every part."""
+
+from capacity.model.backend import LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume, CapacityInfo
+from capacity.model.decision import Decision, Explanation, Policy, Request, Verdict, VerdictKind
+from capacity.model.pool import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Resource
+from capacity.model.volume import Claim, Finding, Quota, Repair, Status, Token, Volume, VolumeType
+
+__all__ = [
+    "LEDGER_TAG",
+    "TENANT_TAG",
+    "VOLUME_TAG",
+    "BackendVolume",
+    "Budget",
+    "CapacityInfo",
+    "Claim",
+    "Decision",
+    "Explanation",
+    "Figures",
+    "Finding",
+    "Policy",
+    "Pool",
+    "PoolSettings",
+    "PoolState",
+    "PoolStatus",
+    "Quota",
+    "Repair",
+    "Request",
+    "Resource",
+    "Status",
+    "Token",
+    "Verdict",
+    "VerdictKind",
+    "Volume",
+    "VolumeType",
+]

@@ -1,0 +1,63 @@
+"""What passes between the core and a driver."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from capacity.units import MIB, to_gb
+
+LEDGER_TAG = "ledger_id"
+VOLUME_TAG = "volume_id"
+TENANT_TAG = "tenant_id"
+
+
+@dataclass(frozen=True, slots=True)
+class CapacityInfo:
+    """One pool's facts, in GB of 2**30 bytes. Ratio, reserve and cap are the core's to apply."""
+
+    #: The sum of the nominal sizes of everything in the pool, ours or not.
+    provisioned_gb: float
+    #: The physical space that those things take now.
+    allocated_gb: float
+    #: What the backend can still guarantee: physical free space if thin, space not yet promised if thick.
+    available_gb: float
+    #: None leaves it to the section's `thin_provisioning`.
+    thin: bool | None = None
+    #: Stable across reboots and unique across hosts. The ledger pins it at first contact.
+    pool_id: str | None = None
+    #: The same for all pools that draw on one free space.
+    store_id: str | None = None
+    #: Sizes are rounded up to a multiple of this.
+    step_bytes: int = MIB
+    #: How old the figures may be, at most 600.
+    age_s: float = 0
+    #: JSON values for extra specs and site rules to match. `shared: True` says that every host can reach it.
+    capabilities: Mapping[str, Any] = field(default_factory=dict)
+    #: A limit that the backend sets on this pool alone. Leave it out of `available_gb`, which the store shares.
+    quota_gb: float | None = None
+    #: What was taken off `available_gb` for promises that the store's other pools can't see (trimmed files).
+    unbacked_gb: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class BackendVolume:
+    """A volume as a driver gets it, and as it lists it."""
+
+    #: At most 20 characters of [a-z0-9-], unless adopted: then the name that `list_volumes` gave.
+    backend_name: str
+    #: The driver's own key for the pool; "" where it reports a single one.
+    pool: str
+    size_bytes: int
+    #: What `create_volume` returned, if it has.
+    location: str | None = None
+    extra_specs: Mapping[str, str] = field(default_factory=dict)
+    #: To store and list back. Keys and values are at most 128 characters of [A-Za-z0-9_.-].
+    tags: Mapping[str, str] = field(default_factory=dict)
+    #: The id that the ledger pinned. A driver that can cheaply tell another pool from it should refuse the call.
+    pool_id: str | None = None
+    #: For a listing: the physical space that it takes, where that is cheap to know.
+    allocated_bytes: int | None = None
+
+    @property
+    def size_gb(self) -> float:
+        return to_gb(self.size_bytes)

@@ -1,0 +1,82 @@
+"""What goes into a placement decision, and what comes out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from types import MappingProxyType
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    """A request with every name resolved, so that deciding needs no ledger."""
+
+    size_bytes: int
+    tenant: str = "default"
+    volume_type: str | None = None
+    extra_specs: Mapping[str, str] = MappingProxyType({})
+    #: Names or globs, of pools or of backends. None allows all.
+    pools: tuple[str, ...] | None = None
+    host: str | None = None
+    availability_zone: str | None = None
+    #: Affinity: the volume must go to one of these pools, and to none of `apart_from`.
+    together_on: tuple[str, ...] | None = None
+    apart_from: tuple[str, ...] = ()
+    #: Pools that have been tried, or that the volume is leaving.
+    excluded: tuple[str, ...] = ()
+    #: (index, count): look only at that share of the pools.
+    shard: tuple[int, int] | None = None
+    #: Seeds any chance, so that the decision can be repeated.
+    seed: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    name: str
+    #: The filters to run, besides those that always do.
+    filters: tuple[str, ...] = ()
+    #: (plugin, multiplier)
+    weighers: tuple[tuple[str, float], ...] = ()
+    #: Globs of the pools that it may use. None allows all.
+    pools: tuple[str, ...] | None = None
+
+
+class VerdictKind(StrEnum):
+    FITS = "fits"
+    FULL = "full"  # suits the request, but lacks room
+    UNSUITABLE = "unsuitable"  # no amount of room would help
+    DOWN = "down"  # down or disabled
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    pool: str
+    kind: VerdictKind
+    #: The filter that excluded the pool, and its reason.
+    filter: str | None = None
+    reason: str | None = None
+    weight: float | None = None
+    room_gb: float = 0
+
+
+class Decision(NamedTuple):
+    """The bounded record of one pass. Each pool's verdict can be worked out again from the inputs."""
+
+    pool: str | None
+    #: The best few, as (pool, weight).
+    leaders: tuple[tuple[str, float], ...]
+    #: How many pools each filter excluded.
+    filtered: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    pool: str | None
+    policy: str
+    size_gb: float
+    verdicts: tuple[Verdict, ...]
+    #: The largest size that fits now.
+    largest_gb: float = 0
+    #: For a refusal: the smallest changes that would make it fit.
+    suggestions: tuple[str, ...] = ()
+    #: Set where the tenant's quota refuses it, whatever the pools say.
+    quota: str | None = None

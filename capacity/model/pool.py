@@ -1,0 +1,139 @@
+"""Pools and their budgets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from capacity.units import MIB
+
+
+class Resource(StrEnum):
+    """The kinds of budget that a claim can draw on."""
+
+    PROMISE = "promise"  # the store's: bytes, each divided by its pool's ratio
+    DISK = "disk"  # the store's: bytes of thick volumes
+    SPACE = "space"  # the pool's: bytes, limited by its cap
+    COUNT = "count"
+    IOPS = "iops"
+    THROUGHPUT = "throughput"
+    TENANT_SPACE = "tenant_space"
+    TENANT_COUNT = "tenant_count"
+
+
+STORE_RESOURCES = (Resource.PROMISE, Resource.DISK)
+POOL_RESOURCES = (Resource.SPACE, Resource.COUNT, Resource.IOPS, Resource.THROUGHPUT)
+TENANT_RESOURCES = (Resource.TENANT_SPACE, Resource.TENANT_COUNT)
+
+
+class Budget(NamedTuple):
+    limit: int | None = None
+    claimed: int = 0
+
+
+class PoolStatus(StrEnum):
+    UP = "up"
+    DOWN = "down"
+    DISABLED = "disabled"
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSettings:
+    """What a deployer sets on a backend. Each of its pools gets all of it."""
+
+    cap_bytes: int | None = None
+    reserved_percentage: Fraction = Fraction(0)
+    ratio: Fraction = Fraction(1)
+    availability_zone: str | None = None
+    volume_backend_name: str = ""
+    extra_capabilities: Mapping[str, Any] = field(default_factory=dict)
+    filter_function: str | None = None
+    goodness_function: str | None = None
+    total_iops: int | None = None
+    total_throughput_mbps: int | None = None
+    max_volumes: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return values | {"reserved_percentage": str(self.reserved_percentage), "ratio": str(self.ratio)}
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "PoolSettings":
+        fractions: dict[str, Any] = {name: Fraction(values[name]) for name in ("reserved_percentage", "ratio")}
+        return cls(**{**values, **fractions})
+
+
+class Figures(NamedTuple):
+    """A pool's last report, checked and in bytes."""
+
+    provisioned_bytes: int = 0
+    allocated_bytes: int = 0
+    available_bytes: int = 0
+    thin: bool = False
+    step_bytes: int = MIB
+    quota_bytes: int | None = None
+    unbacked_bytes: int = 0
+    #: False where the driver reports nothing, and the ledger's count stands in.
+    measured: bool = True
+
+
+class PoolState(NamedTuple):
+    """All that a decision may know of a pool. Filters and weighers get this."""
+
+    name: str
+    backend: str
+    #: Equal for pools that share one free space.
+    store: int
+    settings: PoolSettings
+    figures: Figures
+    store_total_bytes: int
+    #: Every store and pool resource.
+    budgets: Mapping[Resource, Budget]
+    #: What the driver reported; the deployer's own are in `settings`.
+    capabilities: Mapping[str, Any]
+    host: str | None = None
+    status: PoolStatus = PoolStatus.UP
+    reason: str | None = None
+
+    @property
+    def claimed_bytes(self) -> int:
+        return self.budgets[Resource.SPACE].claimed
+
+    @property
+    def volume_count(self) -> int:
+        return self.budgets[Resource.COUNT].claimed
+
+    @property
+    def shared(self) -> bool:
+        return self.host is None or self.capabilities.get("shared") is True
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """A pool as an operator sees it."""
+
+    name: str
+    host: str | None
+    state: PoolStatus
+    reason: str | None
+    thin: bool
+    total_gb: float
+    provisioned_gb: float
+    allocated_gb: float
+    available_gb: float
+    claimed_gb: float
+    room_gb: float
+    #: The most that may be provisioned: the total less the reserve, times the ratio.
+    limit_gb: float
+    reserved_percentage: float
+    max_over_subscription_ratio: float
+    volume_count: int
+    availability_zone: str | None
+    volume_backend_name: str
+    capabilities: Mapping[str, Any]
+    #: {"limit", "claimed"} for each of count, iops and throughput that the pool declares.
+    resources: Mapping[str, Mapping[str, int]]
+    shares_store_with: tuple[str, ...] = ()
+    reported_at: datetime | None = None

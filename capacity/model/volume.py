@@ -1,0 +1,114 @@
+"""The records that the manager hands out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from capacity.units import to_gb
+
+
+class Status(StrEnum):
+    CREATING = "creating"
+    AVAILABLE = "available"
+    IN_USE = "in-use"
+    EXTENDING = "extending"
+    MOVING = "moving"
+    DELETING = "deleting"
+    ERROR = "error"
+
+
+@dataclass(frozen=True, slots=True)
+class Volume:
+    id: str
+    name: str | None
+    tenant: str
+    size_bytes: int
+    status: Status
+    #: None while no pool holds it.
+    pool: str | None
+    backend_name: str | None
+    location: str | None
+    volume_type: str | None
+    availability_zone: str | None
+    description: str | None
+    metadata: Mapping[str, str]
+    #: Its holders.
+    attachments: tuple[str, ...]
+    #: Each failed attempt's cause, for the operator.
+    causes: tuple[str, ...]
+    created_at: datetime
+    updated_at: datetime
+
+    @property
+    def size_gb(self) -> float:
+        return to_gb(self.size_bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """Space that is held for a volume yet to be created."""
+
+    id: str
+    pool: str
+    tenant: str
+    size_bytes: int
+    expires_at: datetime
+
+    @property
+    def size_gb(self) -> float:
+        return to_gb(self.size_bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class VolumeType:
+    id: str
+    name: str
+    description: str | None
+    extra_specs: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Quota:
+    """A limit of None is no limit."""
+
+    tenant: str
+    limit_gb: float | None
+    claimed_gb: float
+    limit_volumes: int | None
+    claimed_volumes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """An API token. `token` is set only by the call that made it: the ledger keeps a hash."""
+
+    id: str
+    tenant: str
+    admin: bool
+    created_at: datetime
+    token: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A disagreement that `audit` found."""
+
+    code: str
+    severity: Literal["warning", "error"]
+    message: str
+    advice: str
+    pool: str | None = None
+    volume_id: str | None = None
+    backend_name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    """A piece of interrupted work that `reconcile` took up. `error` says why it isn't done."""
+
+    action: str
+    pool: str | None = None
+    volume_id: str | None = None
+    error: str | None = None

@@ -1,0 +1,1 @@
+"""Storage drivers. They know only the model, the errors and the units."""

@@ -1,0 +1,113 @@
+"""The contract between the core and a storage backend."""
+
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO, Any, ClassVar, Literal
+
+from oslo_config import cfg
+
+from capacity.errors import BackendError
+from capacity.model import BackendVolume, CapacityInfo
+
+Report = CapacityInfo | Mapping[str, CapacityInfo | BackendError]
+
+
+class PathOpt(cfg.StrOpt):
+    """An option that names a file or folder. It is read as an absolute path, from the configuration's folder."""
+
+
+class BaseDriver(abc.ABC):
+    """Subclass this, and register the class in the entry point group `capacity.drivers`.
+
+    Only `create_volume` and `delete_volume` are required. Any call may be repeated, arrive late, or run at
+    the same time as its twin in another thread or process.
+
+    Raise `BackendError` when a call failed and is over, `OutcomeUnknown` when it timed out and may still
+    land, `VolumeInUse` when you left a volume alone for that reason, and `InvalidRequest` when no pool could
+    serve the request. Any other exception counts as a `BackendError`.
+    """
+
+    #: The options of this driver's section, read as `self.conf.NAME`. The common ones are there too.
+    options: ClassVar[Sequence[cfg.Opt]] = ()
+
+    def __init__(self, name: str, conf: Any, *, first_contact: bool = False, state_path: Path | None = None) -> None:
+        #: The section's name.
+        self.name = name
+        self.conf = conf
+        #: True while the ledger knows no pool of this backend.
+        self.first_contact = first_contact
+        #: The folder of the ledger and the trace. A pool on the same disk must leave them room.
+        self.state_path = state_path
+
+    def check(self) -> None:  # noqa: B027
+        """For `config check`: raise if a folder or program is missing. Runs without `setup`; changes nothing."""
+
+    def setup(self) -> None:  # noqa: B027
+        """Called once, before the first use. It may mark the storage as ours only while `first_contact`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what `setup` opened."""
+
+    def get_capacity_info(self) -> Report:
+        """The pool's facts, or each of several pools' by your own key for it.
+
+        Without this, the ledger's own count stands in, and the section needs `total_capacity_gb`.
+        """
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def create_volume(self, volume: BackendVolume) -> str | None:
+        """Make it at least this size, with its tags; never shrink or rewrite a finished one.
+
+        May return a location, which is stored and handed back.
+        """
+
+    @abc.abstractmethod
+    def delete_volume(self, volume: BackendVolume) -> None:
+        """Remove it, or what a failed create left of it. One that is *known* to be absent is a success.
+
+        Raise `VolumeInUse`, with the data intact, if it is open or has snapshots or clones.
+        """
+
+    def extend_volume(self, volume: BackendVolume) -> None:
+        """Make it at least this size. Never shrink it, and never create it."""
+        raise NotImplementedError
+
+    def list_volumes(self, pool: str) -> Iterable[BackendVolume]:
+        """Every finished volume in the pool, ours or not, with its size, location and tags."""
+        raise NotImplementedError
+
+    def adopt_volume(self, volume: BackendVolume) -> str | None:
+        """Store these tags on an existing volume, keeping its name and data. May return a location."""
+        raise NotImplementedError
+
+    def is_in_use(self, volume: BackendVolume) -> bool | None:
+        """Whether something has it open, or it has snapshots or clones. None if you can't tell."""
+        return None
+
+    def open_volume(self, volume: BackendVolume, mode: Literal["rb", "wb"]) -> AbstractContextManager[IO[bytes]]:
+        """The volume's bytes, for a move.
+
+        "rb" is read once from the start; if the stream is `seekable`, `os.SEEK_DATA` is tried to skip holes.
+        "wb" is a volume just created. It gets `write` and forward `seek`; whatever is skipped, the tail too,
+        must read as zeros, and all must be durable when the context ends without an error.
+        """
+        raise NotImplementedError
+
+    def fence_volume(self, volume: BackendVolume) -> AbstractContextManager[Callable[[], bool]]:
+        """Keep writers out while it is copied; `open_volume(volume, "rb")` must still work.
+
+        Raise `VolumeInUse` if one is there already. The context gives a cheap function that turns false once
+        a writer has come. A killed process must not leave the volume unusable.
+        """
+        raise NotImplementedError
+
+    def connection_info(self, volume: BackendVolume) -> Mapping[str, Any]:
+        """`kind`, `format` and whatever else a libvirt disk needs, as JSON values. Never a key."""
+        raise NotImplementedError
+
+    def supports(self, method: str) -> bool:
+        """Whether this driver has one of the optional methods."""
+        return getattr(type(self), method) is not getattr(BaseDriver, method)
