@@ -1,0 +1,1 @@
+"""Plans the moves that even out pools. docs/rebalancing.md explains it."""
