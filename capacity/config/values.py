@@ -46,6 +46,9 @@ class Config:
     shard: tuple[int, int] | None
     #: Where each option that the file sets stands, by (section, option).
     places: Mapping[tuple[str, str], str] = field(repr=False)
+    #: The libraries' sections, as {section: {option: text}}, for the code that loads each library to check and
+    #: apply. `$$` is left as typed: `set_override` on an ordinary ConfigOpts reads it as a dollar.
+    foreign: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
 
     def policy_for(self, tenant: str) -> Policy:
         return self.tenant_policies.get(tenant, self.default_policy)

@@ -1,0 +1,173 @@
+"""The backends' sections, and [backend_defaults]."""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from oslo_config import cfg
+
+from capacity import plugins
+from capacity.config import kinds
+from capacity.config.options import (
+    BACKEND_DEFAULTS,
+    BACKEND_OPTIONS,
+    COLLECTOR_PREFIX,
+    POLICY_PREFIX,
+    RESERVED_SECTIONS,
+)
+from capacity.config.reader import Reader, spellings, with_plugin_options
+from capacity.config.syntax import Section
+from capacity.config.values import BackendConfig
+from capacity.drivers.base import BaseDriver
+from capacity.errors import ConfigError
+from capacity.model import PoolSettings
+from capacity.units import GIB
+
+_VOLUME_DRIVER = next(opt for opt in BACKEND_OPTIONS if opt.dest == "volume_driver")
+
+
+class _Driver(NamedTuple):
+    cls: type[BaseDriver] | None
+    options: Sequence[cfg.Opt]
+    error: ConfigError | None = None
+
+
+def read_backends(reader: Reader) -> dict[str, BackendConfig]:
+    sections = _enabled(reader)
+    _check_other_sections(reader, {section.lower() for section in sections})
+    names = {section: _driver_name(reader, section) for section in sections}
+    drivers = {name: _load_driver(name) for name in dict.fromkeys(names.values())}
+    if drivers and all(isinstance(driver.error, plugins.UnknownPlugin) for driver in drivers.values()):
+        raise reader.error(sections[0], "volume_driver", str(drivers[names[sections[0]]].error))
+    _check_defaults(reader, drivers)
+    backends = (_read_backend(reader, section, name, drivers[name]) for section, name in names.items())
+    return {backend.name: backend for backend in backends}
+
+
+def _enabled(reader: Reader) -> list[str]:
+    sections: dict[str, str] = {}
+    for name in reader.conf.enabled_backends or ():
+        try:
+            _check_enabled(reader, name)
+        except ValueError as error:
+            raise reader.error("DEFAULT", "enabled_backends", str(error)) from None
+        sections.setdefault(name.lower(), name)
+    return list(sections.values())
+
+
+def _check_enabled(reader: Reader, name: str) -> None:
+    kinds.check_name(name)
+    if _is_reserved(name.lower()):
+        raise ValueError(f"[{name}] has another meaning, so a backend can't have that name")
+    if name.lower() not in reader.sections:
+        others = (section.name for key, section in reader.sections.items() if not _is_reserved(key))
+        hint = "; put commas between the names" if " " in name else plugins.nearest(name, others)
+        raise ValueError(f"there is no section [{name}]{hint}")
+
+
+def _is_reserved(key: str) -> bool:
+    return key in RESERVED_SECTIONS or key.startswith((POLICY_PREFIX, COLLECTOR_PREFIX))
+
+
+def _is_typo(word: str, known: Iterable[str]) -> bool:
+    return bool(difflib.get_close_matches(word, known, n=1, cutoff=0.8))
+
+
+def _check_other_sections(reader: Reader, enabled: set[str]) -> None:
+    """A section that nothing uses must be a backend that isn't enabled, and not a misspelt one of ours."""
+    inherits_driver = reader.section(BACKEND_DEFAULTS).get("volume_driver") is not None
+    for key, section in reader.sections.items():
+        if key in enabled or _is_reserved(key) or not section.entries:
+            continue
+        tail = key.replace(" ", ":").replace("_", ":").replace(".", ":").replace("-", ":").partition(":")[2]
+        ours = [*RESERVED_SECTIONS, POLICY_PREFIX + tail, COLLECTOR_PREFIX + tail]
+        if section.get("volume_driver"):
+            is_backend = not _is_typo(key, [BACKEND_DEFAULTS])
+        else:
+            is_backend = inherits_driver and not _is_typo(key, ours)
+        if not is_backend:
+            hint = plugins.nearest(key, [*ours, "DEFAULT"]) or "; if it is a backend, it needs volume_driver"
+            raise reader.error(section.name, "", f"unknown section{hint}")
+
+
+def _driver_name(reader: Reader, name: str) -> str:
+    own, defaults = reader.section(name), reader.section(BACKEND_DEFAULTS)
+    entries = reader.entries(own, _VOLUME_DRIVER) or reader.entries(defaults, _VOLUME_DRIVER)
+    if not entries:
+        for section in (own, defaults):
+            typos = [entry for entry in section.entries if _is_typo(entry.option, ["volume_driver"])]
+            reader.refuse_unknown(Section(section.name, entries=typos), BACKEND_OPTIONS)
+        installed = ", ".join(plugins.names("capacity.drivers"))
+        raise reader.error(name, "volume_driver", f"is required; installed are {installed}")
+    reader.places[name, "volume_driver"] = reader.at(entries[0])
+    return reader.text(_VOLUME_DRIVER, entries[0])
+
+
+def _load_driver(name: str) -> _Driver:
+    try:
+        cls = plugins.load("capacity.drivers", name, BaseDriver)  # type: ignore[type-abstract]
+        return _Driver(cls, with_plugin_options(BACKEND_OPTIONS, cls))
+    except ConfigError as error:
+        return _Driver(None, BACKEND_OPTIONS, error)
+
+
+def _check_defaults(reader: Reader, drivers: Mapping[str, _Driver]) -> None:
+    defaults = reader.section(BACKEND_DEFAULTS)
+    opts = [*BACKEND_OPTIONS, *(opt for driver in drivers.values() for opt in driver.options)]
+    named = {entry.text for section in reader.sections.values() if (entry := section.get("volume_driver"))}
+    if any(name not in drivers or drivers[name].error for name in named):
+        # A driver that wasn't imported may own any option, so only a near miss is surely wrong.
+        known = spellings(opts)
+        defaults = Section(defaults.name, entries=[each for each in defaults.entries if _is_typo(each.option, known)])
+    reader.refuse_unknown(defaults, opts)
+    reader.set(BACKEND_DEFAULTS, [opt for opt in BACKEND_OPTIONS if not opt.required], BACKEND_DEFAULTS)
+
+
+def _read_backend(reader: Reader, section: str, driver_name: str, driver: _Driver) -> BackendConfig:
+    if driver.cls:
+        reader.refuse_unknown(reader.section(section), driver.options)
+    # The prefix keeps a backend that is called `host` from hiding that option.
+    group = f"backend:{section}"
+    conf = reader.set(section, driver.options, group, reader.section(BACKEND_DEFAULTS))
+    if conf.volume_backend_name is None:
+        reader.conf.set_default("volume_backend_name", section, group)
+    values = {opt.dest: _common_value(reader, section, opt, conf[opt.dest]) for opt in BACKEND_OPTIONS}
+    if driver.cls and driver.cls.get_capacity_info is BaseDriver.get_capacity_info and not conf.total_capacity_gb:
+        raise reader.error(section, "total_capacity_gb", f"is required, as driver {driver_name!r} reports no capacity")
+    host = values["backend_host"] or (reader.conf.host if reader.conf.transport_url else None)
+    return BackendConfig(
+        name=f"{host}@{section}" if host else section,
+        section=section,
+        host=host,
+        driver_name=driver_name,
+        driver=driver.cls,
+        load_error=f"{reader.place(section, 'volume_driver')}: {driver.error}" if driver.error else None,
+        conf=conf,
+        settings=_settings(values),
+    )
+
+
+def _common_value(reader: Reader, section: str, opt: cfg.Opt, value: Any) -> Any:
+    """The value in the core's own type and bounds, also where the driver declares the option another way."""
+    try:
+        return None if value is None else opt.type(value)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise reader.error(section, opt.dest, str(error)) from None
+
+
+def _settings(values: Mapping[str, Any]) -> PoolSettings:
+    cap_gb = values["total_capacity_gb"]
+    return PoolSettings(
+        cap_bytes=None if cap_gb is None else int(Fraction(str(cap_gb)) * GIB),
+        reserved_percentage=values["reserved_percentage"],
+        ratio=values["max_over_subscription_ratio"],
+        availability_zone=values["backend_availability_zone"],
+        volume_backend_name=values["volume_backend_name"],
+        extra_capabilities=values["extra_capabilities"] or {},
+        filter_function=values["filter_function"],
+        goodness_function=values["goodness_function"],
+        total_iops=values["total_iops"],
+        total_throughput_mbps=values["total_throughput_mbps"],
+        max_volumes=values["max_volumes"],
+    )

@@ -1,0 +1,147 @@
+"""Finds the configuration file, and turns it into a Config."""
+
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+from oslo_config import cfg
+
+from capacity import plugins
+from capacity.config import options
+from capacity.config.backends import read_backends
+from capacity.config.policies import read_policies
+from capacity.config.reader import Reader, url_path, with_plugin_options
+from capacity.config.values import Config
+from capacity.errors import ConfigError
+
+LEDGER_FILE = "ledger.db"
+
+_URL = re.compile(r"[a-z][a-z0-9+_]*://")
+_SQLITE_FILE = re.compile(r"(sqlite[\w+]*:///)(?!:memory:|file:)([^?]+)(.*)")
+
+
+def load(path: str | os.PathLike[str] | None = None) -> Config:
+    """Read and check one file, or the first in the usual places. Nothing is written, and no driver is started."""
+    reader = Reader(_find() if path is None else Path(os.path.expanduser(path)).absolute())
+    conf = _read_default(reader)
+    for name, opts in options.SECTIONS.items():
+        reader.read(name, opts, name)
+    _complete_rebalance(reader)
+    _check_tls(reader)
+    backends = read_backends(reader)
+    if not backends and not conf.transport_url:
+        raise reader.error("DEFAULT", "enabled_backends", "is required: name at least one backend's section")
+    policies = read_policies(reader)
+    return Config(
+        path=reader.path,
+        conf=conf,
+        state_path=Path(conf.state_path),
+        database_url=_database_url(reader),
+        backends=backends,
+        collectors=_read_collectors(reader),
+        policies=policies.by_name,
+        default_policy=policies.default,
+        tenant_policies=policies.by_tenant,
+        shard=conf.shard,
+        places=reader.places,
+        foreign={name: _read_foreign(reader, name) for name in options.FOREIGN_SECTIONS},
+    )
+
+
+def _find() -> Path:
+    found = cfg.find_config_files(project="capacity", prog="capacity")
+    if not found:
+        raise ConfigError(
+            "found no capacity.conf in ~/.capacity, ~, /etc/capacity or /etc; "
+            "run `capacity init` to write one, or name one with --config-file"
+        )
+    return Path(found[0])
+
+
+def _read_default(reader: Reader) -> cfg.ConfigOpts:
+    conf = reader.conf
+    reader.read("DEFAULT", options.DEFAULT_OPTIONS, None)
+    reader.variables["state_path"] = conf.state_path
+    if conf.host is None:
+        conf.set_override("host", socket.gethostname())
+    if conf.transport_url and not re.match(r"[a-z][a-z0-9+_]*:/", conf.transport_url):
+        raise reader.error("DEFAULT", "transport_url", "is not a URL like rabbit://USER:PASSWORD@HOST:5672/")
+    return conf
+
+
+def _database_url(reader: Reader) -> str:
+    url: str | None = reader.conf.database.connection
+    if url is None:
+        return f"sqlite:///{url_path(os.path.join(reader.conf.state_path, LEDGER_FILE))}"
+    if url.startswith("sqlite"):
+        if not (match := _SQLITE_FILE.fullmatch(url)):
+            raise reader.error("database", "connection", "an SQLite ledger must be a file, like sqlite:///ledger.db")
+        start, path, query = match.groups()
+        return start + os.path.normpath(os.path.join(url_path(str(reader.folder)), os.path.expanduser(path))) + query
+    if not _URL.match(url):
+        raise reader.error("database", "connection", "is not a URL like postgresql+psycopg://USER:PASSWORD@HOST/NAME")
+    if re.match(r"[^/]*//[^:]*:[^@]*@[^?]*@", url):
+        # The rest of the password would be taken for the host, and be shown when that isn't found.
+        raise reader.error("database", "connection", "write %40 for an @ in the password")
+    return url
+
+
+def _complete_rebalance(reader: Reader) -> None:
+    """Give each metric a threshold and a weight."""
+    conf = reader.conf.rebalance
+    for option, default in [("thresholds", options.DEFAULT_THRESHOLD), ("weights", options.DEFAULT_WEIGHT)]:
+        given = conf[option] or {}
+        for metric in given:
+            if metric not in conf.metrics:
+                hint = plugins.nearest(metric, conf.metrics)
+                raise reader.error("rebalance", option, f"{metric!r:.80} is not listed in metrics{hint}")
+        reader.conf.set_override(option, dict.fromkeys(conf.metrics, default) | given, "rebalance")
+    if not any(conf.weights.values()):
+        raise reader.error("rebalance", "weights", "at least one must be above 0")
+
+
+def _check_tls(reader: Reader) -> None:
+    for given, missing in [("tls_cert_file", "tls_key_file"), ("tls_key_file", "tls_cert_file")]:
+        if reader.conf.api[given] and not reader.conf.api[missing]:
+            raise reader.error("api", given, f"needs {missing} too")
+
+
+def _read_collectors(reader: Reader) -> dict[str, tuple[type[Any], Any]]:
+    _check_collector_sections(reader)
+    collectors = {}
+    for name in reader.conf.enabled_collectors:
+        try:
+            cls = plugins.load("capacity.collectors", name, object)
+            opts = with_plugin_options(options.COLLECTOR_OPTIONS, cls)
+        except ConfigError as error:
+            if name == "capacity":  # TEMPORARY
+                continue
+            raise reader.error("DEFAULT", "enabled_collectors", str(error)) from error
+        section = options.COLLECTOR_PREFIX + name
+        collectors[name] = (cls, reader.read(section, opts, section))
+    return collectors
+
+
+def _check_collector_sections(reader: Reader) -> None:
+    enabled = {name.lower() for name in reader.conf.enabled_collectors}
+    for key, section in reader.sections.items():
+        name = key.removeprefix(options.COLLECTOR_PREFIX)
+        if name == key or name in enabled or "." in name:
+            continue
+        installed = plugins.names("capacity.collectors")
+        if name not in map(str.lower, installed):
+            raise reader.error(section.name, "", f"unknown collector{plugins.nearest(name, installed)}")
+
+
+def _read_foreign(reader: Reader, name: str) -> dict[str, str]:
+    """A library's section, with the syntax checked. `$$` stays as it is, for the library's ConfigOpts to read."""
+    values: dict[str, str] = {}
+    section = reader.section(name)
+    for entry in section.entries:
+        opt = cfg.StrOpt(entry.option.lstrip("_"), dest=entry.option)
+        reader.text(opt, reader.entries(section, opt)[0])
+        reader.places[name, entry.option] = reader.at(entry)
+        values[entry.option] = entry.text
+    return values
