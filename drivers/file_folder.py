@@ -1,0 +1,123 @@
+"""A pool's folder, held open so that a call can't stray onto the disk beneath a mount that goes away."""
+
+import hashlib
+import os
+import stat
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+
+from capacity.drivers.file_system import Mount, mount_of
+from capacity.errors import BackendError
+
+MARKER = ".capacity-pool"
+PARTIAL = ".capacity-partial-"
+_OURS = ".capacity-"
+# What an NFS client renames a deleted file to while it is open.
+_DELETED_ON_NFS = ".nfs0"
+_MAX_SMALL_FILE_BYTES = 1 << 16
+
+
+def is_volume_name(name: str) -> bool:
+    return name not in ("", ".", "..") and not name.startswith((_OURS, _DELETED_ON_NFS)) and not {"/", "\0"} & set(name)
+
+
+def holds_data(name: str) -> bool:
+    """Volumes and partial ones do; the marker and tags don't."""
+    return not name.startswith(_OURS) or name.startswith(PARTIAL)
+
+
+def partial_name(name: str) -> str:
+    return PARTIAL + hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    @cached_property
+    def mount(self) -> Mount:
+        return mount_of(self.fd)
+
+    @cached_property
+    def pool_id(self) -> str:
+        text = self.read(MARKER)
+        if text is None:
+            raise BackendError(f"{self.path} has no {MARKER} file, so it is not the pool: is its filesystem mounted?")
+        try:
+            return str(uuid.UUID(text.decode().strip()))
+        except ValueError:
+            raise BackendError(f"{self.path}/{MARKER} is damaged: it must hold the pool's id") from None
+
+    def mark(self) -> None:
+        """Give the pool an id, unless it has one or a rival is quicker."""
+        if not self.stat(MARKER):
+            with suppress(FileExistsError):
+                self.write(MARKER, f"{uuid.uuid4()}\n".encode(), os.link)
+
+    def at(self, name: str) -> str:
+        """A path through the open folder. Unlike `dir_fd`, it serves every call."""
+        return f"/proc/self/fd/{self.fd}/{name}"
+
+    def location(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def stat(self, name: str) -> os.stat_result | None:
+        try:
+            return os.lstat(self.at(name))
+        except FileNotFoundError:
+            return None
+
+    def has_file(self, name: str) -> bool:
+        found = self.stat(name)
+        return found is not None and stat.S_ISREG(found.st_mode)
+
+    def open(self, name: str, flags: int) -> int:
+        return os.open(self.at(name), flags | os.O_NOFOLLOW, 0o600)
+
+    def files(self) -> list[tuple[str, os.stat_result]]:
+        """The regular files that hold data."""
+        found = []
+        with os.scandir(self.fd) as entries:
+            for entry in entries:
+                try:
+                    if holds_data(entry.name) and entry.is_file(follow_symlinks=False):
+                        found.append((entry.name, entry.stat(follow_symlinks=False)))
+                except FileNotFoundError:
+                    continue
+        return found
+
+    def read(self, name: str) -> bytes | None:
+        """One of our small files, or None if it is missing."""
+        try:
+            with open(self.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                return file.read(_MAX_SMALL_FILE_BYTES)
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, data: bytes, publish: Callable[[str, str], None]) -> None:
+        """One of our small files, which appears whole and durable, or not at all."""
+        draft = f"{_OURS}draft-{uuid.uuid4().hex}"
+        try:
+            with open(self.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
+                file.write(data)
+                file.flush()
+                self.give(file.fileno(), 0o644)
+                os.fsync(file.fileno())
+            publish(self.at(draft), self.at(name))
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(self.at(draft))
+        os.fsync(self.fd)
+
+    def give(self, fd: int, mode: int, group_id: int = -1) -> None:
+        """Set a new file's rights. What root makes goes to the folder's owner, whose service has to manage it."""
+        owner_id = os.fstat(self.fd).st_uid if os.fstat(fd).st_uid == 0 else -1
+        if owner_id > 0 or group_id != -1:
+            os.fchown(fd, owner_id, group_id)
+        os.fchmod(fd, mode)

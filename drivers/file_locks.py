@@ -1,0 +1,106 @@
+"""Who else has a file: kernel leases see every opener on this host, and locks reach across NFS."""
+
+import errno
+import fcntl
+import os
+import random
+import signal
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from capacity.drivers.file_folder import Folder
+from capacity.errors import AccessDenied, OutcomeUnknown, VolumeInUse
+
+LOCK_WAIT_S = 30
+# A twin's probe, or a child between fork and exec, has the file open for a moment. A user has it for longer.
+_PATIENCE_S = 0.25
+# Past any data, and clear of the bytes that QEMU locks.
+_OUR_BYTE = 1 << 62
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+@contextmanager
+def locked(folder: Folder, name: str, flags: int = 0) -> Iterator[int]:
+    """The file, open for writing, once no twin is changing it. A killed process lets go."""
+    with open(folder.open(name, os.O_RDWR | flags), "r+b", buffering=0) as file:
+        deadline = time.monotonic() + LOCK_WAIT_S
+        while not _try_lock(file.fileno(), fcntl.F_WRLCK):
+            if time.monotonic() > deadline:
+                raise OutcomeUnknown(f"another process has had {folder.location(name)} locked for {LOCK_WAIT_S} s")
+            time.sleep(0.005)
+        try:
+            yield file.fileno()
+        finally:
+            # Closing is not enough: a forked child may share the descriptor.
+            _try_lock(file.fileno(), fcntl.F_UNLCK)
+
+
+def _try_lock(fd: int, kind: int) -> bool:
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, _OUR_BYTE, 1, 0))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _locked_by_a_user(fd: int) -> bool:
+    answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, _OUR_BYTE, 0))
+    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+
+@contextmanager
+def alone(folder: Folder, name: str, flags: int, kind: int) -> Iterator[tuple[int, bool]]:
+    """The open file, and whether it is leased: against all openers with F_WRLCK, against writers with F_RDLCK.
+
+    Raises `VolumeInUse` if such a one is there. Where there are no leases, only those who lock the file are seen.
+    """
+    deadline = time.monotonic() + _PATIENCE_S
+    while True:
+        with open(folder.open(name, flags), "rb", buffering=0) as file:
+            leased = None if folder.mount.shared else _lease(file.fileno(), kind, folder.location(name))
+            if leased or (leased is None and not _locked_by_a_user(file.fileno())):
+                yield file.fileno(), bool(leased)
+                return
+        if time.monotonic() > deadline:
+            raise VolumeInUse(f"{folder.location(name)} is open")
+        time.sleep(random.uniform(0, 0.02))
+
+
+def _lease(fd: int, kind: int, location: str) -> bool | None:
+    """None where the filesystem has no leases."""
+    # An opener is announced by SIGIO, which would kill this process. SIGURG is ignored by default.
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, kind)
+    except BlockingIOError:
+        return False
+    except PermissionError:
+        raise AccessDenied(f"to see whether {location} is open, this user must own it or have CAP_LEASE") from None
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return None
+    return True
+
+
+def still_leased(fd: int, kind: int) -> bool:
+    """False from the moment that an opener is waiting."""
+    return fcntl.fcntl(fd, fcntl.F_GETLEASE) == kind
+
+
+def watch(folder: Folder, name: str) -> Callable[[], bool]:
+    """For want of a lease: a function that turns false once the file has been changed or locked."""
+
+    def look() -> tuple[int, int, int, bool] | None:
+        try:
+            # Opening it anew makes an NFS client ask the server.
+            with open(folder.open(name, os.O_RDONLY), "rb", buffering=0) as file:
+                seen = os.fstat(file.fileno())
+                return seen.st_ino, seen.st_size, seen.st_mtime_ns, _locked_by_a_user(file.fileno())
+        except OSError:
+            return None
+
+    first = look()
+    return lambda: first is not None and look() == first

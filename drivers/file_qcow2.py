@@ -1,0 +1,55 @@
+"""Other people's qcow2 images in a pool's folder."""
+
+import os
+import struct
+from contextlib import suppress
+from typing import NamedTuple
+
+from capacity.drivers import file_tags
+from capacity.drivers.file_folder import Folder, is_volume_name
+from capacity.units import MAX_VOLUME_BYTES
+
+# Magic, version, the offset and length of the backing file's name, cluster bits, virtual size.
+_HEADER = struct.Struct(">4sIQIIQ")
+_MAGIC = b"QFI\xfb"
+_MAX_NAME_BYTES = 1023
+_MAX_CLUSTER_BYTES = 1 << 21
+
+
+class Image(NamedTuple):
+    size_bytes: int
+    backing_file: str
+
+
+def probe(folder: Folder, name: str) -> Image | None:
+    """None unless it is a qcow2 image. A tagged file is raw, whatever header its guest has written."""
+    if file_tags.read(folder, name) is not None:
+        return None
+    with open(folder.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+        header = os.pread(file.fileno(), _HEADER.size, 0).ljust(_HEADER.size, b"\0")
+        magic, _, offset, length, _, size_bytes = _HEADER.unpack(header)
+        if magic != _MAGIC:
+            return None
+        named = 0 < offset < _MAX_CLUSTER_BYTES and length <= _MAX_NAME_BYTES
+        backing = os.pread(file.fileno(), length, offset) if named else b""
+    return Image(min(size_bytes, MAX_VOLUME_BYTES), os.fsdecode(backing.partition(b"\0")[0]))
+
+
+def nominal_bytes(folder: Folder, name: str, found: os.stat_result) -> int:
+    """The size that a file may grow to. Only the suffix is gone by, so that a report needn't open every file."""
+    if name.endswith(".qcow2"):
+        with suppress(OSError):
+            if image := probe(folder, name):
+                return max(image.size_bytes, found.st_size)
+    return found.st_size
+
+
+def overlay_of(folder: Folder, name: str) -> str | None:
+    """An image in the folder that has this file as its backing file."""
+    for other, found in folder.files():
+        # What has vanished or can't be read is no evidence.
+        with suppress(OSError):
+            image = probe(folder, other) if found.st_blocks and other != name and is_volume_name(other) else None
+            if image and image.backing_file and os.path.samefile(folder.location(image.backing_file), folder.at(name)):
+                return other
+    return None

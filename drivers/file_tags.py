@@ -1,0 +1,57 @@
+"""A file's tags: in an extended attribute, or in a hidden file beside it where the filesystem has none."""
+
+import errno
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+from capacity.drivers.file_folder import Folder
+from capacity.model import LEDGER_TAG, VOLUME_TAG, BackendVolume
+
+_ATTRIBUTE = "user.capacity"
+
+
+def is_own(stored: Mapping[str, str] | None, volume: BackendVolume) -> bool:
+    """Whether what stands under the volume's name, with these tags, is that volume."""
+    if stored is None:
+        # A plain copy drops tags. A location shows that the create or adoption of this name did succeed.
+        return volume.location is not None
+    return all(stored.get(key) == volume.tags[key] for key in (LEDGER_TAG, VOLUME_TAG) if key in volume.tags)
+
+
+def read(folder: Folder, name: str) -> dict[str, str] | None:
+    """None if the file was never tagged."""
+    try:
+        text = os.getxattr(folder.at(name), _ATTRIBUTE, follow_symlinks=False)
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.ENOTSUP):
+            raise
+        text = folder.read(_beside(name)) or b""
+    try:
+        tags = json.loads(text)
+    except ValueError:
+        return None
+    return tags if isinstance(tags, dict) else None
+
+
+def write(folder: Folder, name: str, fd: int, tags: Mapping[str, str]) -> None:
+    """Tag the open file, which has this name or is about to get it."""
+    text = json.dumps(dict(tags), separators=(",", ":")).encode()
+    try:
+        os.setxattr(fd, _ATTRIBUTE, text)
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        folder.write(_beside(name), text, os.replace)
+
+
+def remove(folder: Folder, name: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(folder.at(_beside(name)))
+
+
+def _beside(name: str) -> str:
+    # Hashed, since an adopted name may leave no room for a prefix.
+    return f".capacity-tags-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}"
