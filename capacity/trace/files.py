@@ -1,0 +1,92 @@
+"""A folder of numbered files, to which any number of processes append whole lines without a lock."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from capacity import private
+
+MAX_LINE_BYTES = 64 << 20
+
+_NAME = re.compile(r"trace-([0-9]{8,18})\.jsonl")
+_BLOCK_BYTES = 1 << 16
+
+
+def numbered(folder: Path) -> list[tuple[int, Path]]:
+    """The folder's trace files, oldest first."""
+    return sorted((int(match[1]), path) for path in folder.iterdir() if (match := _NAME.fullmatch(path.name)))
+
+
+class Appender:
+    """Files are never renamed, so a writer needs no word from the others: a full file is closed to all alike."""
+
+    def __init__(self, folder: Path, max_file_bytes: int, max_files: int) -> None:
+        self._folder = folder
+        self._max_file_bytes = max_file_bytes
+        self._max_files = max_files
+        self._fd: int | None = None
+        self._end = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._fd is not None
+
+    def turn(self) -> bool:
+        """Get ready to append. True if that meant opening a file."""
+        if self._fd is not None:
+            status = os.fstat(self._fd)
+            if status.st_nlink and self._end <= status.st_size < self._max_file_bytes:
+                return False
+        self.close()
+        private.make_folder(self._folder)
+        files = numbered(self._folder)
+        number = files[-1][0] if files else 1
+        with suppress(FileNotFoundError):
+            if files and files[-1][1].stat().st_size >= self._max_file_bytes:
+                number += 1
+        # Old files go first, so that a full disk may get room for the new one.
+        for old_number, path in files:
+            if old_number <= number - self._max_files:
+                path.unlink(missing_ok=True)
+        self._fd = private.open_file(self._folder / f"trace-{number:08}.jsonl", os.O_RDWR | os.O_APPEND)
+        return True
+
+    def append(self, line: bytes) -> None:
+        assert self._fd is not None
+        # A line that lands on the torn end of another is lost with it, but ends it: the second try is clean.
+        for _ in range(2):
+            if os.write(self._fd, line) < len(line):
+                raise OSError("the disk took only part of a line")
+            previous_end, self._end = self._end, os.lseek(self._fd, 0, os.SEEK_CUR)
+            start = self._end - len(line)
+            if start in (0, previous_end) or os.pread(self._fd, 1, start - 1) == b"\n":
+                return
+        raise OSError("other writers keep leaving torn lines")
+
+    def close(self) -> None:
+        fd, self._fd, self._end = self._fd, None, 0
+        if fd is not None:
+            os.close(fd)
+
+
+def lines(file: BinaryIO) -> Iterator[bytes]:
+    """An overlong line comes in pieces, none of which is a record."""
+    while line := file.readline(MAX_LINE_BYTES):
+        yield line
+
+
+def lines_backward(file: BinaryIO) -> Iterator[bytes]:
+    position = file.seek(0, os.SEEK_END)
+    rest = b""
+    while position:
+        # Growing with the line keeps a long one from being copied over and over.
+        size = min(position, max(_BLOCK_BYTES, len(rest)))
+        position = file.seek(position - size)
+        rest, *whole = (file.read(size) + rest).split(b"\n")
+        yield from reversed(whole)
+        if len(rest) > MAX_LINE_BYTES:
+            rest = b""
+    yield rest

@@ -1,0 +1,191 @@
+"""Writes one process's numbered stream of decisions, and of the changes to pools between them."""
+
+import logging
+import os
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from capacity.errors import describe
+from capacity.model import Decision, Policy, PoolState, Request
+from capacity.trace import codec
+from capacity.trace.codec import Json
+from capacity.trace.files import Appender
+
+LOG = logging.getLogger(__name__)
+
+_MAX_TEXT = 1000
+
+
+class TraceWriter:
+    """Thread-safe, and never raises: a trace that can't be written must not fail the work that it records."""
+
+    def __init__(self, folder: Path, max_file_bytes: int, max_files: int) -> None:
+        self._folder = folder
+        self._file = Appender(folder, max_file_bytes, max_files)
+        self._lock = threading.Lock()
+        self._pools: dict[str, PoolState] = {}
+        # What each pool was at the last decision, for those touched since. None if it is new.
+        self._before: dict[str, PoolState | None] = {}
+        self._store_sizes: Counter[int] = Counter()
+        self._failing = False
+        self._begin_stream()
+
+    def _begin_stream(self) -> None:
+        self._pid = os.getpid()
+        self._stream = secrets.token_hex(6)
+        self._seq = 0
+        self._state_due = True
+
+    def update(self, changed: Iterable[PoolState], removed: Iterable[str] = ()) -> None:
+        """Follow the scheduler's pools. The next decision is recorded as made from exactly these."""
+        with self._lock:
+            for pool in changed:
+                self._set(pool.name, pool)
+            for name in removed:
+                self._set(name, None)
+
+    def _set(self, name: str, pool: PoolState | None) -> None:
+        old = self._pools.pop(name, None)
+        self._before.setdefault(name, old)
+        if old is not None:
+            self._store_sizes[old.store] -= 1
+        if pool is not None:
+            self._pools[name] = pool
+            self._store_sizes[pool.store] += 1
+
+    def decision(
+        self,
+        request: Request,
+        policy: Policy,
+        decision: Decision,
+        outcome: str,
+        *,
+        operation: str = "create",
+        volume_id: str | None = None,
+        claim_id: str | None = None,
+        attempt: int = 1,
+        same_pool_as: Sequence[str] = (),
+        different_pool_from: Sequence[str] = (),
+        detail: str | None = None,
+    ) -> str:
+        """Record one pass, and return its id. The outcome is placed, refused, quota or retried."""
+        fields = {
+            "operation": operation,
+            "outcome": outcome,
+            "attempt": attempt,
+            "pool": decision.pool,
+            **_given(volume_id=volume_id, claim_id=claim_id, detail=detail and _brief(detail)),
+            **_given(same_pool_as=tuple(same_pool_as), different_pool_from=tuple(different_pool_from)),
+            "request": codec.request_json(request),
+            "policy": codec.policy_json(policy),
+            "leaders": decision.leaders,
+            "filtered": decision.filtered,
+        }
+        return self._record("decision", lambda: fields | self._changes())
+
+    def failed(self, decision_id: str, cause: str) -> None:
+        """The backend failed after that decision."""
+        self._record("failed", lambda: {"decision": decision_id, "cause": _brief(cause)})
+
+    def event(
+        self,
+        kind: str,
+        *,
+        volume_id: str | None = None,
+        claim_id: str | None = None,
+        tenant: str | None = None,
+        pool: str | None = None,
+        size_bytes: int = 0,
+        from_bytes: int = 0,
+        source: str | None = None,
+    ) -> None:
+        """Record work that took no decision: use, release, delete, forget, adopt, extend or move."""
+        names = _given(volume_id=volume_id, claim_id=claim_id, tenant=tenant, pool=pool, source=source)
+        self._record(kind, lambda: names | _given(size_bytes=size_bytes, from_bytes=from_bytes))
+
+    def close(self) -> None:
+        with self._lock, suppress(OSError):
+            try:
+                if self._file.is_open and self._pid == os.getpid():
+                    # Lets a reader drop this stream's pools.
+                    self._append("end", {})
+            finally:
+                self._file.close()
+
+    def _record(self, kind: str, fields: Callable[[], Json]) -> str:
+        with self._lock:
+            try:
+                self._write(kind, fields)
+                self._failing = False
+            except Exception as error:
+                # The number that is skipped tells a reader of the gap.
+                self._seq += 1
+                self._state_due = True
+                if not self._failing:
+                    LOG.warning(
+                        "The trace in %s can't be written, and will have a gap: %s", self._folder, describe(error)
+                    )
+                self._failing = True
+            return f"{self._stream}-{self._seq}"
+
+    def _write(self, kind: str, fields: Callable[[], Json]) -> None:
+        if self._pid != os.getpid():
+            self._file.close()
+            self._begin_stream()
+        self._state_due |= self._file.turn()
+        if kind == "decision" and self._state_due:
+            self._append("state", {"pools": {name: codec.pool_changes(None, p) for name, p in self._pools.items()}})
+            self._before.clear()
+            self._state_due = False
+        self._append(kind, fields())
+
+    def _append(self, kind: str, fields: Json) -> None:
+        record = {"v": codec.VERSION, "kind": kind, "stream": self._stream, "seq": self._seq + 1}
+        record["time"] = datetime.now(UTC)
+        self._file.append(orjson.dumps(record | fields, default=dict, option=orjson.OPT_APPEND_NEWLINE))
+        self._seq += 1
+
+    def _changes(self) -> Json:
+        before, self._before = self._before, {}
+        pools, removed = {}, []
+        for name, old in before.items():
+            if (new := self._pools.get(name)) is None:
+                removed += [name] if old else []
+            elif new is not old and (fields := codec.pool_changes(old, new)):
+                pools[name] = fields
+        stores = self._lift_store_fields(pools) if len(pools) > 1 else []
+        return _given(pools={name: fields for name, fields in pools.items() if fields}, stores=stores, removed=removed)
+
+    def _lift_store_fields(self, pools: dict[str, Json]) -> list[Json]:
+        """Say once what changed alike for all the pools of a store, or each claim would name every one of them."""
+        alike: dict[tuple[int, tuple[tuple[str, Any], ...]], list[Json]] = {}
+        for name, fields in pools.items():
+            store = self._pools[name].store
+            if self._store_sizes[store] > 1:
+                shared = tuple((key, fields[key]) for key in codec.STORE_FIELDS if key in fields)
+                alike.setdefault((store, shared), []).append(fields)
+        stores = []
+        for (store, shared), members in alike.items():
+            if shared and len(members) == self._store_sizes[store]:
+                stores.append({"store": store, **dict(shared)})
+                for fields in members:
+                    for key, _ in shared:
+                        del fields[key]
+        return stores
+
+
+def _given(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _brief(text: str) -> str:
+    # A cause may quote a file name that is not valid Unicode.
+    return text[:_MAX_TEXT].encode(errors="backslashreplace").decode()
