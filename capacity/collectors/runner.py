@@ -1,0 +1,168 @@
+"""Runs the enabled collectors, and keeps what they measured."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC
+from typing import Any, NamedTuple
+
+from capacity import plugins
+from capacity.collectors.base import BaseCollector, Upkeep
+from capacity.config.values import Config
+from capacity.errors import ConfigError, describe
+from capacity.model.load import SPACE_METRICS, Load
+
+LOG = logging.getLogger(__name__)
+
+#: One or two failed rounds are bridged by the last good one.
+STALE_INTERVALS = 3
+WAIT_S = 30.0
+CLOSE_S = 2.0
+
+
+class _Result(NamedTuple):
+    value: Any
+    at_s: float
+
+
+class _Job:
+    """Work that never runs twice at once.
+
+    It gets a daemon thread: a pool's threads are joined at exit, and a hung call would hold one for good.
+    """
+
+    def __init__(self, name: str, work: Callable[[], object], interval_s: float) -> None:
+        self.name = name
+        self.interval_s = interval_s
+        self.result: _Result | None = None
+        self.error: str | None = None
+        self._work = work
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._began_s = 0.0
+
+    @property
+    def running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def launch(self) -> None:
+        with self._lock:
+            if self.running:
+                LOG.warning("collector %s is still at work after %.0f s", self.name, time.monotonic() - self._began_s)
+                return
+            thread = threading.Thread(target=self._run, name=f"collector {self.name}", daemon=True)
+            self._began_s = time.monotonic()
+            thread.start()
+            self._thread = thread
+
+    def wait(self, limit_s: float, since_s: float | None = None) -> None:
+        """Wait for the round under way. The limit counts from its start, so a hung one is waited for only once."""
+        if self._thread is not None:
+            self._thread.join((since_s or self._began_s) + limit_s - time.monotonic())
+
+    def _run(self) -> None:
+        try:
+            self.result = _Result(self._work(), time.monotonic())
+            self.error = None
+        except (Exception, SystemExit) as error:
+            self.error = describe(error)
+            LOG.warning("collector %s failed: %s", self.name, self.error)
+
+
+class Collectors:
+    """Thread-safe. Making one checks the collectors' options, and starts nothing."""
+
+    def __init__(self, config: Config, *, refresh: Callable[[], object], reconcile: Callable[[], object]) -> None:
+        self._config = config
+        self._jobs: list[_Job] = []
+        self._sources: dict[str, _Job] = {}
+        self._lock = threading.Lock()
+        self._scheduler: Any = None
+        self._closed = False
+        for name, (kind, section) in config.collectors.items():
+            try:
+                self._add(kind(name, section, Upkeep(refresh, reconcile)), section.interval)
+            except Exception as error:
+                raise ConfigError(f"{config.path}: [collector:{name}] {describe(error)}") from error
+
+    def check(self, metrics: Iterable[str]) -> None:
+        """Raise `ConfigError` for a metric that no enabled collector measures."""
+        for metric in metrics:
+            if metric not in SPACE_METRICS and metric not in self._sources:
+                raise ConfigError(f"{self._config.place('rebalance', 'metrics')}: {metric}: {self._unknown(metric)}")
+
+    def start(self) -> None:
+        """Run every job now, without waiting for it, and again at each of its intervals."""
+        # Imported here, since most processes never start them.
+        from apscheduler.executors.debug import DebugExecutor
+        from apscheduler.schedulers.background import BackgroundScheduler
+
+        with self._lock:
+            if self._scheduler is not None or self._closed:
+                return
+            # This executor calls `launch` in the scheduler's own thread, and that returns at once.
+            scheduler = BackgroundScheduler(executors={"default": DebugExecutor()}, timezone=UTC)
+            for job in self._jobs:
+                job.launch()
+                scheduler.add_job(
+                    job.launch, "interval", seconds=job.interval_s, name=job.name, misfire_grace_time=None
+                )
+            scheduler.start()
+            self._scheduler = scheduler
+
+    def close(self) -> None:
+        """Start no more jobs, and give those under way a moment to end."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            if self._scheduler is not None:
+                self._scheduler.shutdown()
+        now_s = time.monotonic()
+        for job in self._jobs:
+            job.wait(CLOSE_S, now_s)
+
+    def loads(self, metrics: Iterable[str], timeout_s: float = WAIT_S) -> dict[str, Load]:
+        """The measured ones among these metrics. One that has no fresh figures comes with its `problem`.
+
+        Unless started, this runs the collectors concerned. If started, it waits only for a first round.
+        """
+        measured = [metric for metric in metrics if metric not in SPACE_METRICS]
+        jobs = {self._sources[metric] for metric in measured if metric in self._sources}
+        with self._lock:
+            on_demand = self._scheduler is None and not self._closed
+            if on_demand:
+                for job in jobs:
+                    job.launch()
+        for job in jobs:
+            if on_demand or (job.result is None and job.error is None):
+                job.wait(timeout_s)
+        return {metric: self._cached(metric) for metric in measured}
+
+    def _add(self, collector: BaseCollector, interval_s: float) -> None:
+        job = _Job(collector.name, collector.collect, interval_s)
+        self._jobs.append(job)
+        self._jobs += [_Job(f"{job.name}/{name}", work, interval_s) for name, work in collector.side_jobs().items()]
+        for metric in collector.metrics():
+            if metric in SPACE_METRICS:
+                raise ConfigError(f"can't measure {metric}, which comes from the pools' reports")
+            if metric in self._sources:
+                raise ConfigError(f"measures {metric}, as {self._sources[metric].name} does: only one of them may")
+            self._sources[metric] = job
+
+    def _cached(self, metric: str) -> Load:
+        job = self._sources.get(metric)
+        if job is None:
+            return Load(problem=self._unknown(metric))
+        result = job.result
+        cause = f"collector {job.name} " + (f"failed: {job.error}" if job.error else "has not answered in time")
+        if result is None:
+            return Load(problem=cause)
+        if (age_s := time.monotonic() - result.at_s) > STALE_INTERVALS * job.interval_s:
+            return Load(problem=f"the last figures are stale ({age_s:.0f} s old), and {cause}")
+        load = result.value.get(metric) if isinstance(result.value, Mapping) else None
+        return load if isinstance(load, Load) else Load(problem=f"collector {job.name} returned no Load for it")
+
+    def _unknown(self, metric: str) -> str:
+        return "no enabled collector measures it" + plugins.nearest(metric, [*SPACE_METRICS, *self._sources])
