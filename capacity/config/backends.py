@@ -106,10 +106,19 @@ def _driver_name(reader: Reader, name: str) -> str:
 
 def _load_driver(name: str) -> _Driver:
     try:
-        cls = plugins.load("capacity.drivers", name, BaseDriver)  # type: ignore[type-abstract]
+        cls = _driver_class(name)
         return _Driver(cls, with_plugin_options(BACKEND_OPTIONS, cls))
     except ConfigError as error:
         return _Driver(None, BACKEND_OPTIONS, error)
+
+
+def _driver_class(name: str) -> type[BaseDriver]:
+    try:
+        return plugins.load("capacity.drivers", name, BaseDriver)  # type: ignore[type-abstract]
+    except plugins.UnknownPlugin:
+        if name == name.lower() or name.lower() not in plugins.names("capacity.drivers"):
+            raise
+        return _driver_class(name.lower())
 
 
 def _check_defaults(reader: Reader, drivers: Mapping[str, _Driver]) -> None:

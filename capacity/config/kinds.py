@@ -5,9 +5,8 @@ import re
 from fractions import Fraction
 from typing import Any
 
+import orjson
 from oslo_config import types
-
-from capacity.errors import describe
 
 MAX_NAME_CHARS = 100
 MAX_MULTIPLIER = 1e9
@@ -73,11 +72,9 @@ class Exact(types.ConfigType[Fraction]):
 class Words(types.List[str]):
     """A list without empty or repeated items."""
 
-    def __init__(self) -> None:
-        super().__init__(types.String(quotes=True))
-
     def __call__(self, value: Any) -> list[str]:
-        words = list(dict.fromkeys(word for word in super().__call__(value) if word))
+        items = (item.strip("\"'") for item in super().__call__(value))
+        words = list(dict.fromkeys(filter(None, items)))
         if not words or any("\n" in word or ";" in word for word in words):
             raise ValueError("write the items with commas between them")
         if any(word[0] in "[(" and word.count("[") != word.count("]") for word in words):
@@ -114,10 +111,11 @@ class JsonObject(types.ConfigType[dict[str, Any]]):
         hint = 'write a JSON object, like {"tier": "gold"}'
         try:
             found = value if isinstance(value, dict) else json.loads(value, object_pairs_hook=_without_repeats)
-            # The ledger stores it as strict JSON, which has no NaN and no half of a surrogate pair.
-            json.dumps(found, allow_nan=False, ensure_ascii=False).encode()
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{hint} ({describe(error).partition(': ')[2]})") from None
+            # The ledger and the trace must be able to write it: no NaN, huge integer or deep nesting.
+            json.dumps(found, allow_nan=False)
+            orjson.dumps(found)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{hint} ({error})") from None
         if not isinstance(found, dict):
             raise ValueError(hint)
         return found

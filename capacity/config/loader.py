@@ -116,8 +116,6 @@ def _read_collectors(reader: Reader) -> dict[str, tuple[type[Any], Any]]:
             cls = plugins.load("capacity.collectors", name, object)
             opts = with_plugin_options(options.COLLECTOR_OPTIONS, cls)
         except ConfigError as error:
-            if name == "capacity":  # TEMPORARY
-                continue
             raise reader.error("DEFAULT", "enabled_collectors", str(error)) from error
         section = options.COLLECTOR_PREFIX + name
         collectors[name] = (cls, reader.read(section, opts, section))

@@ -235,7 +235,7 @@ REBALANCE_OPTIONS: tuple[cfg.Opt, ...] = (
     cfg.Opt(
         "weights",
         type=types.Dict(types.Float(min=0, max=MAX_MULTIPLIER)),
-        help=f"How much each metric counts, like provisioned:1,allocated:2. The default for each is {DEFAULT_WEIGHT:g}.",
+        help=f"How much each metric counts, like provisioned:1,allocated:2. The default is {DEFAULT_WEIGHT:g}.",
     ),
     cfg.StrOpt(
         "pool_choice",

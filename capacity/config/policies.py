@@ -66,7 +66,7 @@ def _weighers(reader: Reader, words: Iterable[str]) -> tuple[tuple[str, float], 
 
 
 def _bind(reader: Reader, by_tenant: dict[str, Policy], tenant: str, policy: Policy) -> None:
-    if " " in tenant:
+    if len(tenant.split()) > 1:
         raise reader.error(POLICY_PREFIX + policy.name, "tenants", "write the tenants with commas between them")
     if earlier := by_tenant.get(tenant):
         message = f"tenant {tenant!r:.80} is bound to [policy:{earlier.name}] too; keep one"

@@ -105,7 +105,7 @@ class Reader:
 
     def text(self, opt: cfg.Opt, entry: Entry) -> str:
         is_path = isinstance(opt, PathOpt)
-        is_sqlite = opt in options.DATABASE_OPTIONS and entry.text.startswith("sqlite") if opt.secret else False
+        is_sqlite = (entry.section.lower(), opt.dest) == ("database", "connection") and entry.text.startswith("sqlite")
         variables = {name: url_path(path) if is_sqlite else path for name, path in self.variables.items()}
         try:
             text = prepare(opt, entry, variables if is_path or is_sqlite else {})

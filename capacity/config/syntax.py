@@ -14,10 +14,11 @@ from capacity.errors import ConfigError
 
 MAX_FILE_BYTES = 4 << 20
 MAX_VALUE_CHARS = 256 << 10
+MAX_SECTION_OPTIONS = 1000
 
 _OPTION = re.compile(r"\w[\w.-]{0,99}")
 # The parser would join these to the value above them.
-_STRAY_INDENT = re.compile(r"\s+(?=[#;]|\[[^\W\d][^\]\[]*\]\s*$|[\w-]+\s*=(?!=))")
+_STRAY_INDENT = re.compile(r"\s++(?=[#;]|\[[^\W\d][^\]\[]*\]\s*$|[\w-]+\s*=(?!=))")
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u2028\u2029\ufeff]")
 
 
@@ -101,6 +102,8 @@ class _Parser(iniparser.BaseParser):
         text, quote = _unquoted(self.lines[line - 1], value)
         if len(text) > MAX_VALUE_CHARS:
             self.fail(f"[{self.current.name}] {key}: a value can have at most {MAX_VALUE_CHARS} characters", line)
+        if len(self.current.entries) == MAX_SECTION_OPTIONS:
+            self.fail(f"[{self.current.name}] can have at most {MAX_SECTION_OPTIONS} options", line)
         if text.strip():
             self.current.entries.append(Entry(self.current.name, key.lower().replace("-", "_"), line, text, quote))
 

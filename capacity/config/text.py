@@ -11,7 +11,8 @@ from capacity.config.syntax import Entry
 _LISTS = (types.List, types.Dict)
 _CODE = (kinds.Rule, kinds.JsonObject)
 _COMMENT = re.compile(r"(?:^|\s)[#;]")
-_STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'[^']*+'""")
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*+"?|'[^']*+'?""")
+_STRING_OR_SPACE = re.compile(rf"({_STRING.pattern})|[^\S\n]")
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e\u00ab")
 
 
@@ -21,7 +22,11 @@ def prepare(opt: cfg.Opt, entry: Entry, variables: dict[str, str]) -> str:
     # In `"a", "b"` and `"a" == "b"`, the outer quotes belong to the first and the last word.
     if quote and isinstance(opt.type, (kinds.Rule, *_LISTS)) and re.match(f"[^{quote}]*{quote}\\s*[,=!<>]", text):
         text, quote = f"{quote}{text}{quote}", ""
-    bare = _STRING.sub("''", text) if isinstance(opt.type, _CODE) else text
+    bare = text
+    if isinstance(opt.type, _CODE):
+        # Text pasted from a web page has no-break spaces. Inside a string they are meant.
+        text = _STRING_OR_SPACE.sub(lambda found: found[1] or " ", text)
+        bare = _STRING.sub("''", text)
     if re.search(f"{quote}\\s+[#;]", text) if quote else _COMMENT.search(bare):
         raise ValueError("a comment goes on a line of its own; if the # or ; is part of the value, quote the value")
     if not isinstance(opt.type, (*_CODE, *_LISTS)):
