@@ -71,7 +71,7 @@ def _is_reserved(key: str) -> bool:
 
 
 def _is_typo(word: str, known: Iterable[str]) -> bool:
-    return bool(difflib.get_close_matches(word, known, n=1, cutoff=0.8))
+    return bool(difflib.get_close_matches(word, known, n=1, cutoff=0.85))
 
 
 def _check_other_sections(reader: Reader, enabled: set[str]) -> None:

@@ -198,7 +198,7 @@ BACKEND_OPTIONS: tuple[cfg.Opt, ...] = (
 POLICY_OPTIONS: tuple[cfg.Opt, ...] = (
     cfg.StrOpt(
         "base",
-        choices=["spread", "pack"],
+        choices=[("spread", "Prefers the pool with the most room."), ("pack", "Prefers the one with the least.")],
         ignore_case=True,
         help="The policy whose filters and weighers apply where this section sets none. The default is spread.",
     ),

@@ -101,7 +101,8 @@ def test_defaults_are_checked_even_where_every_backend_overrides_them(refusal):
 
 def test_default_of_a_driver_that_is_not_enabled_is_allowed_but_a_misspelling_is_not(load, refusal):
     spare = "[spare]\nvolume_driver = not.imported.Driver\n"
-    assert list(load(one_backend(rest=f"{spare}[backend_defaults]\nrbd_user = x")).backends) == ["fast"]
+    text = one_backend("path = .", driver="file", rest=f"{spare}[backend_defaults]\nvolume_group = x")
+    assert list(load(text).backends) == ["fast"]
     assert "rbd_user: unknown option" in refusal(one_backend(rest="[backend_defaults]\nrbd_user = x"))
     assert "mean reserved_percentage?" in refusal(one_backend(rest=f"{spare}[backend_defaults]\nreserve_percentage=1"))
 
