@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from capacity.config.options import DEFAULT_THRESHOLD, DEFAULT_WEIGHT
 from capacity.errors import InvalidRequest
 from capacity.model import Policy, PoolState, Request
 from capacity.model.load import Load
@@ -14,7 +15,6 @@ from capacity.units import MAX_VOLUME_BYTES, to_gb
 
 PLAN_VERSION = 1
 MAX_PLAN_BYTES = 128 << 20
-DEFAULT_THRESHOLD = 0.1
 
 T = TypeVar("T")
 
@@ -24,18 +24,17 @@ class Settings:
     metrics: tuple[str, ...] = ("provisioned",)
     #: Each has every metric.
     thresholds: Mapping[str, float] = field(default_factory=lambda: {"provisioned": DEFAULT_THRESHOLD})
-    weights: Mapping[str, float] = field(default_factory=lambda: {"provisioned": 1.0})
+    weights: Mapping[str, float] = field(default_factory=lambda: {"provisioned": DEFAULT_WEIGHT})
     pool_choice: str = "fullsearch"
     retry_count: int = 1
 
     @classmethod
     def from_conf(cls, section: Any) -> "Settings":
         """From `[rebalance]`."""
-        metrics = tuple(dict.fromkeys(section.metrics))
         return cls(
-            metrics,
-            {metric: float(section.thresholds.get(metric, DEFAULT_THRESHOLD)) for metric in metrics},
-            {metric: float(section.weights.get(metric, 1)) for metric in metrics},
+            tuple(section.metrics),
+            dict(section.thresholds),
+            dict(section.weights),
             section.pool_choice,
             section.retry_count,
         )

@@ -1,6 +1,7 @@
 import base64
 import json
 import math
+import shlex
 import shutil
 import socket
 import ssl
@@ -200,7 +201,7 @@ def test_a_token_file_may_have_a_bom_and_a_line_end_but_no_more(measure, stand_i
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 def test_https_trusts_only_a_known_certificate(measure, stand_in, tmp_path):
-    argv = "openssl req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=test -addext".split()
+    argv = shlex.split("openssl req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=test -addext")
     subprocess.run([*argv, "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")

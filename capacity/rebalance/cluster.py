@@ -1,0 +1,148 @@
+"""The pools and volumes as the moves planned so far would leave them."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from capacity import accounting
+from capacity.accounting.room import cap_bytes, reserve_bytes
+from capacity.model import Budget, PoolState, Request, Resource, Verdict, VerdictKind
+from capacity.rebalance.values import Move, PlacedVolume, Snapshot
+from capacity.scheduler.engine import Scheduler
+from capacity.units import round_up, show_gb
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+
+class Cluster:
+    """Pools and volumes go by their index. The arrays are columns over one or the other."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        # Sorted, so that the plan doesn't depend on the order in which the ledger gave its rows.
+        self.pools = sorted(snapshot.pools, key=lambda pool: pool.name)
+        self.index = {pool.name: p for p, pool in enumerate(self.pools)}
+        self.volumes = sorted((v for v in snapshot.volumes if v.pool in self.index), key=lambda volume: volume.id)
+        self.stores: dict[int, list[int]] = defaultdict(list)
+        for p, pool in enumerate(self.pools):
+            self.stores[pool.store].append(p)
+        self.step_bytes: Ints = np.array([pool.figures.step_bytes for pool in self.pools], np.int64)
+        self.room_bytes: Ints = np.array([accounting.room_bytes(pool) for pool in self.pools], np.int64)
+        self.home: Ints = np.array([self.index[volume.pool] for volume in self.volumes], np.int64)
+        self.size_bytes: Ints = np.array([volume.size_bytes for volume in self.volumes], np.int64)
+        self.allocated_bytes, self._allocated_at_most = self._allocations()
+        #: Volumes of one kind differ, to a filter, only in size and in whom they keep apart from.
+        self.kind = _kinds(self.volumes)
+        self._partners = _partners(self.volumes)
+        self._scheduler = Scheduler()
+
+    def request(self, volume: int) -> Request:
+        """The request for a new volume of this one's kind and size. Whom it keeps apart from is `obstacle`'s."""
+        placed = self.volumes[volume]
+        return placed.request._replace(size_bytes=placed.size_bytes, apart_from=())
+
+    def judge(self, volume: int, target: int) -> Verdict:
+        return self._scheduler.judge(self.request(volume), self.volumes[volume].policy, self.pools[target])
+
+    def obstacle(self, volume: int, target: int) -> str | None:
+        """What keeps this very volume from a pool that its kind may use."""
+        placed, pool = self.volumes[volume], self.pools[target]
+        if any(self.home[partner] == target for partner in self._partners.get(volume, ())):
+            return "it holds a volume that this one must stay apart from"
+        if placed.request.apart_from:
+            verdict = self._scheduler.judge(placed.request._replace(size_bytes=placed.size_bytes), placed.policy, pool)
+            if verdict.kind is not VerdictKind.FITS:
+                return verdict.reason
+        # An estimate is good enough to compare pools by, but not to stake a thin pool's last free space on.
+        needed = int(self._allocated_at_most[volume])
+        if pool.figures.thin and needed > (free := _writable_bytes(pool)):
+            return f"up to {show_gb(needed)} GB of it are written, and {show_gb(max(0, free))} are physically free"
+        return None
+
+    def move(self, volume: int, target: int) -> Move:
+        placed, allocated = self.volumes[volume], int(self.allocated_bytes[volume])
+        size_bytes = round_up(placed.size_bytes, self.pools[target].figures.step_bytes)
+        self._book(target, placed, size_bytes, allocated if self.pools[target].figures.thin else size_bytes)
+        self._book(int(self.home[volume]), placed, -placed.size_bytes, -allocated)
+        self.home[volume] = target
+        return Move(placed.id, placed.pool, self.pools[target].name, placed.size_bytes)
+
+    def _book(self, p: int, placed: PlacedVolume, provisioned: int, allocated: int) -> None:
+        """Change a pool and its store as a claim and the report after it would. Negative amounts release."""
+        pool, sign = self.pools[p], 1 if provisioned > 0 else -1
+        legs = accounting.legs(pool, placed.size_bytes, placed.request.extra_specs)
+        members = self.stores[pool.store]
+        amounts = {resource: sign * leg.amount for resource, leg in legs.items()}
+        charged = accounting.charge([self.pools[m] for m in members], pool.name, amounts)
+        for m, member in zip(members, charged, strict=True):
+            if member.figures.measured:
+                member = _after_report(member, pool, provisioned, allocated)
+            self.pools[m] = member
+            self.room_bytes[m] = accounting.room_bytes(member)
+
+    def _allocations(self) -> tuple[Ints, Ints]:
+        """Each volume's physical space, and the most that it can be. They differ where it isn't known."""
+        given = np.array([-1 if v.allocated_bytes is None else v.allocated_bytes for v in self.volumes], np.int64)
+        known, count = given >= 0, len(self.pools)
+        figures = [accounting.reported(pool) for pool in self.pools]
+        allocated = np.array([f.allocated_bytes for f in figures]) - np.bincount(self.home, given * known, count)
+        provisioned = np.array([f.provisioned_bytes for f in figures])
+        provisioned = provisioned - np.bincount(self.home, self.size_bytes * known, count)
+        # What the known volumes don't explain is spread over the others, by size.
+        most = np.clip(allocated[self.home], 0, self.size_bytes)
+        estimate = np.clip(self.size_bytes * (allocated / np.maximum(provisioned, 1))[self.home], 0, most)
+        return np.where(known, given, estimate.astype(np.int64)), np.where(known, given, most.astype(np.int64))
+
+
+def _after_report(member: PoolState, changed: PoolState, provisioned: int, allocated: int) -> PoolState:
+    figures, budgets = member.figures, member.budgets
+    figures = figures._replace(
+        available_bytes=figures.available_bytes - (allocated if changed.figures.thin else provisioned)
+    )
+    if member.name == changed.name:
+        figures = figures._replace(
+            provisioned_bytes=figures.provisioned_bytes + provisioned,
+            allocated_bytes=figures.allocated_bytes + allocated,
+        )
+    disk = budgets[Resource.DISK]
+    if changed.figures.thin and disk.limit is not None:
+        # A thin claim draws nothing from this budget: what it writes lowers the limit.
+        budgets = {**budgets, Resource.DISK: Budget(disk.limit - allocated, disk.claimed)}
+    return member._replace(figures=figures, budgets=budgets)
+
+
+def _writable_bytes(pool: PoolState) -> int:
+    """The physical space that a thin pool has beyond its reserve."""
+    figures, disk = accounting.reported(pool), pool.budgets[Resource.DISK]
+    free = figures.available_bytes if disk.limit is None else disk.limit - disk.claimed
+    if (cap := cap_bytes(pool.settings, figures)) is not None:
+        free = min(free, cap - figures.allocated_bytes)
+    return free - reserve_bytes(pool)
+
+
+def _kinds(volumes: Sequence[PlacedVolume]) -> Ints:
+    by_value: dict[Hashable, int] = {}
+    by_identity: dict[tuple[int, int], int] = {}
+    kinds = []
+    for volume in volumes:
+        request, identity = volume.request, (id(volume.request), id(volume.policy))
+        if identity not in by_identity:
+            bare = request._replace(size_bytes=0, apart_from=(), seed="")._asdict()
+            bare["extra_specs"] = frozenset(request.extra_specs.items())
+            by_identity[identity] = by_value.setdefault((*bare.values(), volume.policy), len(by_value))
+        kinds.append(by_identity[identity])
+    return np.array(kinds, np.int64)
+
+
+def _partners(volumes: Sequence[PlacedVolume]) -> dict[int, list[int]]:
+    index = {volume.id: v for v, volume in enumerate(volumes)}
+    partners = defaultdict(list)
+    for v, volume in enumerate(volumes):
+        for other in volume.apart:
+            if other in index:
+                partners[v].append(index[other])
+                partners[index[other]].append(v)
+    return partners
