@@ -12,9 +12,8 @@ from capacity.model import PoolState, PoolStatus, Request, Resource, Verdict, Ve
 from capacity.scheduler.whatif import with_settings
 from capacity.units import GIB, MAX_POOL_BYTES, MIB, to_gb
 
-# How many pools get advice, and how many are searched for a size that their rules allow.
 _ADVISED_POOLS = 3
-_SEARCHED_POOLS = 100
+# Cinder's default, and past any sound advice.
 _MAX_RATIO = 20
 
 
@@ -37,7 +36,6 @@ class Adviser:
     def largest(self) -> tuple[int, str | None]:
         """The largest size that fits now, and its pool."""
         best_bytes, where = 0, None
-        searches = 0
         up = [pool for pool in self.pools.values() if pool.status is PoolStatus.UP]
         for less_room, name in sorted((-accounting.room_bytes(pool), pool.name) for pool in up):
             pool, room_bytes = self.pools[name], -less_room
@@ -46,11 +44,10 @@ class Adviser:
             if self._fits(pool, room_bytes):
                 return room_bytes, name
             # Something else limits the size: IOPS for each GB, or a rule.
-            starts = (self.request.size_bytes, best_bytes + 1, GIB)
+            starts = (self.request.size_bytes, best_bytes + MIB, GIB)
             known = next((size for size in starts if size > best_bytes and self._fits(pool, size)), None)
-            if known and (searches < _SEARCHED_POOLS or best_bytes < known == self.request.size_bytes):
+            if known:
                 best_bytes, where = self._search(pool, known, room_bytes), name
-                searches += 1
         return best_bytes, where
 
     def _search(self, pool: PoolState, fitting_bytes: int, room_bytes: int) -> int:
@@ -101,7 +98,7 @@ def _knobs(pool: PoolState) -> Iterator[_Knob]:
     percents = range(math.ceil(settings.reserved_percentage) - 1, -1, -1)
     yield _Knob("reserved_percentage", "reserved_percentage", percents, Fraction(1))
     if pool.figures.thin:
-        hundredths = range(math.floor(settings.ratio * 100) + 1, 100 * max(_MAX_RATIO, 2 * int(settings.ratio)) + 1)
+        hundredths = range(math.floor(settings.ratio * 100) + 1, 100 * _MAX_RATIO + 1)
         yield _Knob("max_over_subscription_ratio", "ratio", hundredths, Fraction(1, 100), 0.01)
     for option, resource in (
         ("max_volumes", Resource.COUNT),

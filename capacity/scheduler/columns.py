@@ -60,7 +60,7 @@ def _left(resource: Resource, pool: PoolState) -> float:
     return math.inf if limit is None else limit - taken
 
 
-def _key(plugin: Plugin, shown: Request) -> Hashable:
+def _key(plugin: Plugin, shown: Request) -> tuple[Any, ...]:
     return type(plugin), *(tuple(value.items()) if isinstance(value, Mapping) else value for value in shown)
 
 

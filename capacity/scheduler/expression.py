@@ -105,6 +105,8 @@ def _as_score(node: Node) -> Node:
     """The same, with true as 100."""
     if node.kind == "?":
         return branch("?", node.operands[0], *map(_as_score, node.operands[1:]))
+    if node.value is True:
+        return constant(100.0)
     if _is_condition(node):
         return branch("*", node, constant(100.0))
     return node if node.kind in _ARITHMETIC else branch("score", node)

@@ -14,7 +14,8 @@ _GRAMMAR = r"""
 ?either: both | either ("or"i | "||") both
 ?both: negation | both ("and"i | "&&") negation
 ?negation: comparison | ("not"i | "!") negation -> negated
-?comparison: sum (COMPARE sum)*
+?comparison: sum (COMPARE compared)*
+?compared: sum | ("not"i | "!") compared -> negated
 ?sum: product | sum (PLUS | MINUS) product -> binary
 ?product: signed | product TIMES signed -> binary
 ?signed: power | (PLUS | MINUS) signed -> unary

@@ -138,23 +138,16 @@ def score(plugin: Weigher, pool: PoolState, shown: Request) -> tuple[float, str 
 
 def check(config: "Config") -> None:
     """Load every policy's plugins and parse every backend's expressions, or raise ConfigError with the place."""
-    # The policies that have no section come first: others inherit what is wrong with them.
-    for policy in (config.default_policy, *config.policies.values()):
-        with _at(_policy_place(config, policy, "filters")):
+    for policy in config.policies.values():
+        with _at(config.place(f"policy:{policy.name}", "filters")):
             _filters(policy)
-        with _at(_policy_place(config, policy, "weighers")):
+        with _at(config.place(f"policy:{policy.name}", "weighers")):
             _weighers(policy)
     for backend in config.backends.values():
         for option in ("filter_function", "goodness_function"):
             if text := getattr(backend.settings, option):
-                inherited = (backend.section, option) not in config.places
-                with _at(config.place("backend_defaults" if inherited else backend.section, option)):
+                with _at(config.place(backend.section, option)):
                     compiled(option, text)
-
-
-def _policy_place(config: "Config", policy: Policy, option: str) -> str:
-    own = (f"policy:{policy.name}", option)
-    return config.place(*own) if own in config.places else config.place("DEFAULT", f"scheduler_default_{option}")
 
 
 @contextmanager

@@ -48,6 +48,5 @@ def _limits(store: Sequence[PoolState]) -> Limits:
     members = []
     for pool in store:
         seen_bytes = min(pool.claimed_bytes, pool.figures.provisioned_bytes)
-        ours = accounting.space_amounts(pool.settings, pool.figures, seen_bytes)
-        members.append(Member(pool.name, pool.settings, pool.figures, ours, ours))
+        members.append(Member(pool.name, pool.settings, pool.figures, seen_bytes, seen_bytes))
     return accounting.settle(members, Limits())

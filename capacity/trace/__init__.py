@@ -1,1 +1,1 @@
-"""The record of decisions: `writer` keeps it; `reader`, `replay` and `simulate` use it. docs/trace.md has the format."""
+"""The record of decisions: `writer` keeps it; `reader`, `replay` and `simulate` use it. See docs/trace.md."""

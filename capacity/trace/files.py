@@ -69,7 +69,8 @@ class Appender:
     def close(self) -> None:
         fd, self._fd, self._end = self._fd, None, 0
         if fd is not None:
-            os.close(fd)
+            with suppress(OSError):
+                os.close(fd)
 
 
 def lines(file: BinaryIO) -> Iterator[bytes]:

@@ -1,6 +1,7 @@
 """Writes one process's numbered stream of decisions, and of the changes to pools between them."""
 
 import logging
+import math
 import os
 import secrets
 import threading
@@ -22,6 +23,7 @@ from capacity.trace.files import Appender
 LOG = logging.getLogger(__name__)
 
 _MAX_TEXT = 1000
+_POOLS_PER_RECORD = 20
 
 
 class TraceWriter:
@@ -36,6 +38,9 @@ class TraceWriter:
         self._before: dict[str, PoolState | None] = {}
         self._store_sizes: Counter[int] = Counter()
         self._failing = False
+        self._to_skip = 0
+        # Past this, a few writers would fill each file with their states and little else.
+        self._large_state_bytes = max_file_bytes / 4
         self._begin_stream()
 
     def _begin_stream(self) -> None:
@@ -122,36 +127,55 @@ class TraceWriter:
 
     def _record(self, kind: str, fields: Callable[[], Json]) -> str:
         with self._lock:
+            if self._pid != os.getpid():
+                # After a fork, the parent goes on with the stream, and with the file's offset.
+                self._file.close()
+                self._begin_stream()
+            if self._to_skip:
+                self._to_skip -= 1
+                self._seq += 1
+                return f"{self._stream}-{self._seq}"
             try:
                 self._write(kind, fields)
                 self._failing = False
             except Exception as error:
-                # The number that is skipped tells a reader of the gap.
-                self._seq += 1
-                self._state_due = True
-                if not self._failing:
-                    LOG.warning(
-                        "The trace in %s can't be written, and will have a gap: %s", self._folder, describe(error)
-                    )
-                self._failing = True
+                self._note_failure(error)
             return f"{self._stream}-{self._seq}"
 
-    def _write(self, kind: str, fields: Callable[[], Json]) -> None:
-        if self._pid != os.getpid():
-            self._file.close()
-            self._begin_stream()
-        self._state_due |= self._file.turn()
-        if kind == "decision" and self._state_due:
-            self._append("state", {"pools": {name: codec.pool_changes(None, p) for name, p in self._pools.items()}})
-            self._before.clear()
-            self._state_due = False
-        self._append(kind, fields())
+    def _note_failure(self, error: Exception) -> None:
+        # The number that is skipped tells a reader of the gap.
+        self._seq += 1
+        if self._failing:
+            # Each try encodes every pool, which a disk that stays full must not add to each decision.
+            self._to_skip = len(self._pools) // _POOLS_PER_RECORD
+        else:
+            LOG.warning("The trace in %s can't be written, and will have a gap: %s", self._folder, describe(error))
+        self._failing = True
 
-    def _append(self, kind: str, fields: Json) -> None:
+    def _write(self, kind: str, fields: Callable[[], Json]) -> None:
+        # The state is due until the line is known to be written, whatever interrupts that.
+        due, self._state_due = self._state_due, True
+        due |= self._file.turn()
+        if due and kind == "decision":
+            self._write_state()
+            due = False
+        self._append(kind, fields())
+        self._state_due = due
+
+    def _write_state(self) -> None:
+        state_bytes = self._append("state", {"pools": codec.state_json(self._pools.values())})
+        self._before.clear()
+        if state_bytes > self._large_state_bytes:
+            self._large_state_bytes = math.inf
+            LOG.warning("The pools take %d bytes of each trace file; raise [trace] max_file_mb", state_bytes)
+
+    def _append(self, kind: str, fields: Json) -> int:
         record = {"v": codec.VERSION, "kind": kind, "stream": self._stream, "seq": self._seq + 1}
         record["time"] = datetime.now(UTC)
-        self._file.append(orjson.dumps(record | fields, default=dict, option=orjson.OPT_APPEND_NEWLINE))
+        line = orjson.dumps(record | fields, default=dict, option=orjson.OPT_APPEND_NEWLINE)
+        self._file.append(line)
         self._seq += 1
+        return len(line)
 
     def _changes(self) -> Json:
         before, self._before = self._before, {}

@@ -1,0 +1,194 @@
+"""Finds decisions in a trace."""
+
+import heapq
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+
+from capacity.errors import CapacityError, InvalidRequest, NotFound, describe
+from capacity.model import Explanation, Policy, Verdict
+from capacity.trace import records
+from capacity.trace.records import MALFORMED, Folders, Record
+from capacity.trace.streams import NO_STATE, Streams
+from capacity.units import to_gb
+
+OUTCOMES = ("placed", "failed", "refused", "quota", "retried")
+MAX_LIMIT = 10_000
+
+# A file's time comes from a coarser clock than its records', or from a file server's.
+_CLOCK_SLACK_S = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Leader:
+    pool: str
+    weight: float
+
+
+@dataclass(frozen=True, slots=True)
+class TracedDecision:
+    id: str
+    time: datetime
+    #: create, claim or move.
+    operation: str
+    #: One of OUTCOMES.
+    outcome: str
+    attempt: int
+    #: The choice, which holds the volume only if the outcome is "placed".
+    pool: str | None
+    size_gb: float
+    tenant: str
+    volume_type: str | None
+    volume_id: str | None
+    claim_id: str | None
+    policy: str
+    leaders: tuple[Leader, ...]
+    #: How many pools each filter excluded.
+    filtered: Mapping[str, int]
+    #: What the backend said, if it failed.
+    cause: str | None
+    detail: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class ShownDecision(TracedDecision):
+    #: The fields of the request that were set, its extra specs among them.
+    request: Mapping[str, object]
+    rules: Policy
+    same_pool_as: tuple[str, ...]
+    different_pool_from: tuple[str, ...]
+    #: Every pool's, best first, worked out again from the recorded inputs.
+    verdicts: tuple[Verdict, ...]
+    largest_gb: float
+    suggestions: tuple[str, ...]
+    #: Set if there are no verdicts, or they lead to another choice than was recorded.
+    problem: str | None
+
+
+def list_decisions(
+    folders: Folders,
+    *,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    volume_id: str | None = None,
+    tenant: str | None = None,
+    outcome: str | None = None,
+    limit: int = 50,
+    marker: str | None = None,
+) -> list[TracedDecision]:
+    """A page, newest first. `marker` is the last id of the page before. A time without a zone is local."""
+    if outcome is not None and outcome not in OUTCOMES:
+        raise InvalidRequest(f"there is no outcome {outcome!r:.40}; there are {', '.join(OUTCOMES)}")
+    if not 1 <= limit <= MAX_LIMIT:
+        raise InvalidRequest(f"a limit must be 1 to {MAX_LIMIT}, not {limit}")
+    start, end = since and since.astimezone(UTC), until and until.astimezone(UTC)
+    newest = (_newest_first(folder, start) for folder in records.distinct(folders))
+    found = heapq.merge(*newest, key=lambda each: each.time, reverse=True)
+    if marker is not None and not any(each.id == marker for each in found):
+        raise NotFound(f"the trace has no decision {marker!r:.40} to go on from")
+    wanted = (
+        each
+        for each in found
+        if (start is None or each.time >= start)
+        and (end is None or each.time <= end)
+        and volume_id in (None, each.volume_id)
+        and tenant in (None, each.tenant)
+        and outcome in (None, each.outcome)
+    )
+    return list(islice(wanted, limit))
+
+
+def _newest_first(folder: Path, since: datetime | None) -> Iterator[TracedDecision]:
+    # Backward, a failure is met before its decision. So is a claim's use, which tells what volume it became.
+    later: dict[object, str] = {}
+    for path in reversed(records.paths(folder)):
+        with suppress(FileNotFoundError):
+            if since and path.stat().st_mtime < since.timestamp() - _CLOCK_SLACK_S:
+                continue
+        for record in records.of_file(path, backward=True):
+            if record.made:
+                yield _traced(record, later)
+            else:
+                _note(record, later)
+
+
+def _note(record: Record, later: dict[object, str]) -> None:
+    if record.kind == "failed":
+        later["cause", str(record.fields.get("decision"))] = record.fields.get("cause", "")
+    elif record.kind == "use":
+        later["volume", str(record.fields.get("claim_id"))] = record.fields.get("volume_id", "")
+
+
+def _traced(record: Record, later: dict[object, str]) -> TracedDecision:
+    assert record.made
+    made, fields = record.made, record.fields
+    cause, became = later.pop(("cause", record.id), None), later.pop(("volume", str(fields.get("claim_id"))), None)
+    return TracedDecision(
+        id=record.id,
+        time=record.time,
+        operation=made.operation,
+        outcome=made.outcome if cause is None else "failed",
+        attempt=made.attempt,
+        pool=made.decision.pool,
+        size_gb=to_gb(made.request.size_bytes),
+        tenant=made.request.tenant,
+        volume_type=made.request.volume_type,
+        volume_id=fields.get("volume_id", became),
+        claim_id=fields.get("claim_id"),
+        policy=made.policy.name,
+        leaders=tuple(Leader(*each) for each in made.decision.leaders),
+        filtered=made.decision.filtered,
+        cause=cause,
+        detail=fields.get("detail"),
+    )
+
+
+def show_decision(folders: Folders, decision_id: str) -> ShownDecision:
+    decision_id = decision_id.strip().lower()
+    stream = decision_id.partition("-")[0].encode(errors="replace")
+    for folder in records.distinct(folders) if stream else ():
+        later: dict[object, str] = {}
+        for path in reversed(records.paths(folder)):
+            for record in records.of_file(path, backward=True, containing=stream):
+                if record.made and record.id == decision_id:
+                    return _shown(record, _traced(record, later), _explain(path, record))
+                _note(record, later)
+    raise NotFound(f"the trace has no decision {decision_id!r:.40}; old ones are rotated away")
+
+
+def _explain(path: Path, wanted: Record) -> Explanation | str:
+    """The decision made again, or why it can't be."""
+    assert wanted.made
+    streams = Streams()
+    for record in records.of_file(path, containing=wanted.stream.encode()):
+        known = streams.follow(record) if record.stream == wanted.stream else None
+        if known and record.id == wanted.id:
+            try:
+                return known.scheduler.explain(wanted.made.request, wanted.made.policy)
+            except (CapacityError, *MALFORMED) as error:
+                return describe(error)
+    return NO_STATE
+
+
+def _shown(record: Record, traced: TracedDecision, again: Explanation | str) -> ShownDecision:
+    assert record.made
+    problem = None
+    if isinstance(again, str):
+        problem = f"the verdicts can't be worked out again: {again}"
+        again = Explanation(traced.pool, traced.policy, traced.size_gb, ())
+    elif again.pool != traced.pool:
+        problem = f"deciding again chooses {again.pool or 'no pool'}: a plugin, or capacity itself, has changed"
+    return ShownDecision(
+        **{name: getattr(traced, name) for name in TracedDecision.__dataclass_fields__},
+        request=record.fields["request"],
+        rules=record.made.policy,
+        same_pool_as=tuple(record.fields.get("same_pool_as", ())),
+        different_pool_from=tuple(record.fields.get("different_pool_from", ())),
+        verdicts=again.verdicts,
+        largest_gb=again.largest_gb,
+        suggestions=again.suggestions,
+        problem=problem,
+    )
