@@ -52,7 +52,10 @@ class FileDriver(BaseDriver):
     def get_capacity_info(self) -> CapacityInfo:
         with self._pool() as folder:
             provisioned, allocated = _measure(folder)
-            free = max(0, self._free_bytes(folder) - SLACK_BYTES)
+            space = file_system.space(folder.mount, folder.fd)
+            # Each reflink counts the blocks that it shares, which would make the disk seem larger than it is.
+            allocated = min(allocated, max(0, space.f_blocks - space.f_bfree) * space.f_frsize)
+            free = max(0, self._free_bytes(folder, space) - SLACK_BYTES)
             # A hole in a thick file, as a guest's trim leaves it, is still promised.
             unbacked = 0 if self.conf.thin_provisioning else min(free, provisioned - allocated)
             return CapacityInfo(
@@ -118,7 +121,8 @@ class FileDriver(BaseDriver):
             os.ftruncate(fd, size_bytes)
         elif growth > 0:
             # ENOSPC comes too late: it knows nothing of the ledger, and ext4 lets root take the reserved blocks.
-            if growth > (free := self._free_bytes(folder)):
+            free = self._free_bytes(folder, file_system.space(folder.mount, folder.fd))
+            if growth > free:
                 raise BackendError(f"{folder.path}: needs {show_gb(growth)} GB, has {show_gb(free)} free")
             try:
                 os.posix_fallocate(fd, before, growth)
@@ -199,8 +203,7 @@ class FileDriver(BaseDriver):
             host = self.conf.backend_host or socket.gethostname()
             return {"kind": "file", "format": "raw", "host": host, "path": folder.location(volume.backend_name)}
 
-    def _free_bytes(self, folder: Folder) -> int:
-        space = os.fstatvfs(folder.fd)
+    def _free_bytes(self, folder: Folder, space: os.statvfs_result) -> int:
         beside_ledger = self.state_path and file_system.holds(folder.mount, self.state_path)
         return max(0, space.f_bavail * space.f_frsize - (LEDGER_HEADROOM_BYTES if beside_ledger else 0))
 
@@ -251,9 +254,7 @@ def _measure(folder: Folder) -> tuple[int, int]:
         size_bytes = file_qcow2.nominal_bytes(folder, name, found)
         provisioned += size_bytes
         allocated += min(found.st_blocks * 512, size_bytes)
-    # Files count blocks that the filesystem doesn't: those that reflinks share, and on btrfs those not yet flushed.
-    space = os.fstatvfs(folder.fd)
-    return provisioned, min(allocated, max(0, space.f_blocks - space.f_bfree) * space.f_frsize)
+    return provisioned, allocated
 
 
 def _listed(folder: Folder, pool: str, name: str, found: os.stat_result) -> BackendVolume | None:

@@ -20,7 +20,7 @@ _MAX_SMALL_FILE_BYTES = 1 << 16
 
 
 def is_volume_name(name: str) -> bool:
-    return name not in ("", ".", "..") and not name.startswith((_OURS, _DELETED_ON_NFS)) and not {"/", "\0"} & set(name)
+    return not (name in ("", ".", "..") or name.startswith((_OURS, _DELETED_ON_NFS)) or "/" in name or "\0" in name)
 
 
 def holds_data(name: str) -> bool:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from capacity.drivers import file_tags
-from capacity.drivers.file_folder import Folder, is_volume_name
+from capacity.drivers.file_folder import Folder
 from capacity.units import MAX_VOLUME_BYTES
 
 # Magic, version, the offset and length of the backing file's name, cluster bits, virtual size.
@@ -46,10 +46,10 @@ def nominal_bytes(folder: Folder, name: str, found: os.stat_result) -> int:
 
 def overlay_of(folder: Folder, name: str) -> str | None:
     """An image in the folder that has this file as its backing file."""
-    for other, found in folder.files():
+    for other in file_tags.untagged(folder):
         # What has vanished or can't be read is no evidence.
         with suppress(OSError):
-            image = probe(folder, other) if found.st_blocks and other != name and is_volume_name(other) else None
+            image = probe(folder, other) if other != name and folder.has_file(other) else None
             if image and image.backing_file and os.path.samefile(folder.location(image.backing_file), folder.at(name)):
                 return other
     return None

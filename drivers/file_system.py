@@ -65,6 +65,13 @@ def _host_id() -> str:
     return (path.read_text().strip() if path.exists() else "") or socket.gethostname()
 
 
+def space(mount: Mount, fd: int) -> os.statvfs_result:
+    if mount.kind == "btrfs":
+        # Until a transaction commits, btrfs counts neither written nor preallocated space.
+        fcntl.ioctl(fd, _BTRFS_IOC_SYNC)
+    return os.fstatvfs(fd)
+
+
 def settle(mount: Mount, fd: int) -> None:
     """Make the folder's changes durable, and the space that they freed usable."""
     if mount.kind == "btrfs":

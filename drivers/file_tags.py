@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
-from capacity.drivers.file_folder import Folder
+from capacity.drivers.file_folder import Folder, is_volume_name
 from capacity.model import LEDGER_TAG, VOLUME_TAG, BackendVolume
 
 _ATTRIBUTE = "user.capacity"
@@ -34,6 +34,19 @@ def read(folder: Folder, name: str) -> dict[str, str] | None:
     except ValueError:
         return None
     return tags if isinstance(tags, dict) else None
+
+
+def untagged(folder: Folder) -> list[str]:
+    """The names that lack tags, found without reading any."""
+    names = set(os.listdir(folder.fd))
+    found = []
+    for name in filter(is_volume_name, names):
+        try:
+            os.getxattr(folder.location(name), _ATTRIBUTE, follow_symlinks=False)
+        except OSError:
+            if _beside(name) not in names:
+                found.append(name)
+    return found
 
 
 def write(folder: Folder, name: str, fd: int, tags: Mapping[str, str]) -> None:
