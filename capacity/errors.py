@@ -28,7 +28,7 @@ class InvalidRequest(CapacityError):
     """Change the request. From a driver, it says that no other pool would do better."""
 
     code = "invalid_request"
-    summary = None
+    summary: str | None = None
 
 
 class NoValidPool(CapacityError):
@@ -53,7 +53,7 @@ class CreateFailed(CapacityError):
     """The volume is left in `error`. Delete it, or repeat the request with its id."""
 
     code = "create_failed"
-    summary = "The storage could not create the volume."
+    summary: str | None = "The storage could not create the volume."
 
     def __init__(
         self, detail: str = "", *, public: str | None = None, volume_id: str = "", causes: Sequence[str] = ()
@@ -61,6 +61,10 @@ class CreateFailed(CapacityError):
         super().__init__(detail, public=public)
         self.volume_id = volume_id
         self.causes = list(causes)
+
+
+class CreateRejected(CreateFailed, InvalidRequest):
+    """A driver said that no pool can serve the request, so no other was tried."""
 
 
 class NotFound(CapacityError):

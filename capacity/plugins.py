@@ -34,7 +34,7 @@ def load(group: str, name: str, base: type[T]) -> type[T]:
     """Import one plugin class, and no other of its group."""
     kind = group.removeprefix("capacity.").removesuffix("s")
     try:
-        found = pkgutil.resolve_name(name) if "." in name else _entry_point(group, name)
+        found: object = pkgutil.resolve_name(name) if "." in name else DriverManager(group, name).driver
     except NoMatches:
         known = names(group)
         hint = nearest(name, known) or f"; installed are {', '.join(known)}"
@@ -44,7 +44,3 @@ def load(group: str, name: str, base: type[T]) -> type[T]:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ConfigError(f"{kind} {name!r} is not a subclass of {base.__name__}")
     return found
-
-
-def _entry_point(group: str, name: str) -> object:
-    return DriverManager(group, name, warn_on_missing_entrypoint=False).driver

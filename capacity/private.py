@@ -28,3 +28,14 @@ def open_file(path: Path, flags: int) -> int:
         owner = path.parent.stat()
         os.fchown(fd, owner.st_uid, owner.st_gid)
     return fd
+
+
+def touch(path: Path) -> None:
+    """Make an empty file if there is none, without opening it: a close drops all of a process's locks on it."""
+    try:
+        os.mknod(path, 0o600)
+    except FileExistsError:
+        return
+    if os.geteuid() == 0:
+        owner = path.parent.stat()
+        os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)

@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from capacity.accounting.room import cap_bytes, held_bytes, ratio, used_bytes
-from capacity.model import Figures, PoolSettings, Resource
+from capacity.model import Figures, PoolSettings
 from capacity.units import MAX_POOL_BYTES
 
 _LARGEST = 2 * MAX_POOL_BYTES
@@ -22,9 +22,9 @@ class Member(NamedTuple):
     name: str
     settings: PoolSettings
     figures: Figures
-    #: Of our claims, what the report surely holds and what it may hold, by promise, disk and space.
-    lo: Mapping[Resource, int]
-    hi: Mapping[Resource, int]
+    #: Of our claims, the bytes that the report surely holds and that it may hold.
+    lo: int
+    hi: int
     #: It gave these figures in this round.
     answered: bool = True
     #: It was not asked, but its stored figures are fresh and no work has touched it since.
@@ -53,31 +53,33 @@ def settle(members: Sequence[Member], previous: Limits) -> Limits:
     # One that held nothing has no figures that could have gone stale.
     silent = {m.name for m in members if not (m.answered or m.vouched) and _holds_anything(m)}
 
-    def doubt(member: Member, resource: Resource) -> int:
-        return member.hi[resource] - (0 if member.name in silent else member.lo[resource])
-
-    def fit(before: int | None, headroom: int, resource: Resource, slack: int = 0) -> int:
-        lo, hi = sum(m.lo[resource] for m in members), sum(m.hi[resource] for m in members)
-        return max(-_LARGEST, min(_fit(before, headroom + lo - slack, headroom + hi + slack), total))
+    def doubt(member: Member) -> int:
+        return member.hi - (0 if member.name in silent else member.lo)
 
     seen = min(_LARGEST, max(0, free + sum(used_bytes(m.figures) for m in members)))
-    in_doubt = sum(doubt(m, Resource.SPACE) for m in members)
+    in_doubt = sum(map(doubt, members))
     total = seen if previous.total is None else _fit(previous.total, seen - in_doubt, seen + in_doubt)
 
-    unwritten = sum(
-        m.figures.provisioned_bytes / m.settings.ratio - m.figures.allocated_bytes for m in members if m.figures.thin
-    )
-    thin_doubt = sum(doubt(m, Resource.PROMISE) for m in members if m.figures.thin or m.name in silent)
-    promise = fit(previous.promise, math.floor(free - unwritten), Resource.PROMISE, thin_doubt)
+    # h + lo - Fthin and h + hi + Fthin, a pool at a time, so that each is divided by its ratio only once.
+    low = high = free
+    for m in members:
+        r = ratio(m.settings, m.figures)
+        slack = doubt(m) if m.figures.thin or m.name in silent else 0
+        provisioned, written = (m.figures.provisioned_bytes, m.figures.allocated_bytes) if m.figures.thin else (0, 0)
+        low += written + (m.lo - slack - provisioned) * r.denominator // r.numerator
+        high += written + (m.hi + slack - provisioned) * r.denominator // r.numerator
+    promise = max(-_LARGEST, min(_fit(previous.promise, low, high), total))
     if silent and previous.promise is not None:
         promise = min(promise, previous.promise)
 
+    thick = [m for m in members if not m.figures.thin]
+    disk = min(_fit(previous.disk, free + sum(m.lo for m in thick), free + sum(m.hi for m in thick)), total)
     caps = {m.name: _cap_limit(m, previous.caps.get(m.name)) for m in members if m.answered}
-    return Limits(total, promise, fit(previous.disk, free, Resource.DISK), {**previous.caps, **caps})
+    return Limits(total, promise, disk, {**previous.caps, **caps})
 
 
 def _holds_anything(member: Member) -> bool:
-    return bool(member.hi[Resource.SPACE] or held_bytes(member.figures))
+    return bool(member.hi or held_bytes(member.figures))
 
 
 def _fit(previous: int | None, low: int, high: int) -> int:
@@ -97,4 +99,4 @@ def _cap_limit(member: Member, previous: int | None) -> int | None:
     if top is None:
         return None
     headroom = top - held_bytes(member.figures)
-    return min(_fit(previous, headroom + member.lo[Resource.SPACE], headroom + member.hi[Resource.SPACE]), top)
+    return min(_fit(previous, headroom + member.lo, headroom + member.hi), top)

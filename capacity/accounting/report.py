@@ -8,8 +8,6 @@ MAX_AGE_S = 600
 
 
 def checked_figures(info: CapacityInfo, thin_by_default: bool) -> Figures:
-    if not isinstance(info, CapacityInfo):
-        raise BackendError(f"the driver reported {info!r:.60}, which is not a CapacityInfo")
     if type(info.step_bytes) is not int or not 0 < info.step_bytes <= MAX_VOLUME_BYTES:
         raise BackendError(f"the driver reported step_bytes = {info.step_bytes!r:.40}, which is not a size")
     if exact(info.age_s) is None or not 0 <= info.age_s <= MAX_AGE_S:

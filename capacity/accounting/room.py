@@ -131,6 +131,11 @@ def room_bytes(pool: PoolState) -> int:
     return max(0, min(_bounds(pool))) // step * step
 
 
+def physical_room_bytes(pool: PoolState) -> int:
+    """How much may still be written to a thin pool."""
+    return _physically_free(pool) - reserve_bytes(pool)
+
+
 def shortfall(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], from_bytes: int = 0) -> str | None:
     """Both sides of the inequality that fails, or None if the claim fits."""
     wanted = legs(pool, size_bytes, extra_specs, from_bytes)
@@ -199,18 +204,22 @@ def _left(budget: Budget) -> int:
     return 1 << 63 if budget.limit is None else budget.limit - budget.claimed
 
 
+def _physically_free(pool: PoolState) -> int:
+    free = _left(pool.budgets[Resource.DISK])
+    if pool.figures.thin and (cap := cap_bytes(pool.settings, pool.figures)) is not None:
+        return min(free, cap - reported(pool).allocated_bytes)
+    return free
+
+
 def _bounds(pool: PoolState) -> tuple[int, int, int, int]:
     """The most growth that each rule allows: the cap, the store's promises, the physical space, any volume."""
     r, reserve = ratio(pool.settings, pool.figures), reserve_bytes(pool)
-    free = _left(pool.budgets[Resource.DISK])
-    if pool.figures.thin and (cap := cap_bytes(pool.settings, pool.figures)) is not None:
-        free = min(free, cap - reported(pool).allocated_bytes)
     promisable = _left(pool.budgets[Resource.PROMISE]) - reserve
     return (
         _left(pool.budgets[Resource.SPACE]),
         # The largest size whose floor(size / r) is still promisable.
         ((promisable + 1) * r.numerator - 1) // r.denominator,
-        (free - reserve) * r.numerator // r.denominator,
+        (_physically_free(pool) - reserve) * r.numerator // r.denominator,
         MAX_VOLUME_BYTES,
     )
 

@@ -3,12 +3,25 @@
 from capacity.model.backend import LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume, CapacityInfo
 from capacity.model.decision import Decision, Explanation, Policy, Request, Verdict, VerdictKind
 from capacity.model.pool import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Resource
-from capacity.model.volume import Claim, Finding, Quota, Repair, Status, Token, Volume, VolumeType
+from capacity.model.volume import (
+    Adoption,
+    Claim,
+    Finding,
+    MoveResult,
+    Quota,
+    Repair,
+    Status,
+    Token,
+    Volume,
+    VolumeType,
+    Work,
+)
 
 __all__ = [
     "LEDGER_TAG",
     "TENANT_TAG",
     "VOLUME_TAG",
+    "Adoption",
     "BackendVolume",
     "Budget",
     "CapacityInfo",
@@ -17,6 +30,7 @@ __all__ = [
     "Explanation",
     "Figures",
     "Finding",
+    "MoveResult",
     "Policy",
     "Pool",
     "PoolSettings",
@@ -32,4 +46,5 @@ __all__ = [
     "VerdictKind",
     "Volume",
     "VolumeType",
+    "Work",
 ]

@@ -112,3 +112,39 @@ class Repair:
     pool: str | None = None
     volume_id: str | None = None
     error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A claim that is unused, or whose operation hasn't ended."""
+
+    claim_id: str
+    #: held, creating, extending, copying, retiring, deleting or cleanup
+    state: str
+    pool: str
+    tenant: str
+    size_gb: float
+    volume_id: str | None
+    #: Its lease has run out, so it waits for `reconcile`.
+    overdue: bool
+
+
+@dataclass(frozen=True, slots=True)
+class MoveResult:
+    """What became of one volume in a drain or a plan."""
+
+    volume_id: str
+    source: str
+    target: str | None
+    size_gb: float
+    outcome: Literal["moved", "skipped", "failed"]
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Adoption:
+    """One volume of a pool that was adopted whole: its record, or why it has none."""
+
+    backend_name: str
+    volume: Volume | None
+    error: str | None = None

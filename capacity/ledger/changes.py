@@ -1,0 +1,57 @@
+"""The list of stores that have changed, and a reader's place in it."""
+
+from collections.abc import Collection
+
+import sqlalchemy as sa
+
+from capacity.ledger.schema import NOW, changes
+
+_KEPT = 2000
+# A number that hasn't shown after this many later ones was rolled back.
+_LONGEST_GAP = 100
+_INSERT = sa.insert(changes)
+_SINCE = (
+    sa.select(changes.c.id, changes.c.store_id, changes.c.totals_only, NOW)
+    .where(changes.c.id >= sa.bindparam("floor"))
+    .order_by(changes.c.id)
+)
+
+
+def note(tx: sa.Connection, store_ids: Collection[int] | None, totals_only: bool = False) -> list[int]:
+    """Record a change to these stores, or with None to anything. Returns the new rows' numbers."""
+    numbers = []
+    for store_id in [None] if store_ids is None or len(store_ids) > 200 else store_ids:
+        key = tx.execute(_INSERT, {"store_id": store_id, "totals_only": totals_only}).inserted_primary_key
+        assert key is not None
+        numbers.append(key[0])
+        if key[0] % 500 == 0:
+            tx.execute(sa.delete(changes).where(changes.c.id < key[0] - _KEPT))
+    return numbers
+
+
+class Cursor:
+    """It may miss a change that commits very late, so only ranking rests on it, never a claim or a refusal."""
+
+    def __init__(self, floor: int = 0, seen: Collection[int] = (), now_us: int = 0) -> None:
+        #: Every number up to here has been read, and so have those in `seen`.
+        self.floor = floor
+        self.seen = set(seen)
+        self.now_us = now_us
+
+    def advance(self, tx: sa.Connection) -> "tuple[Cursor, dict[int, bool] | None]":
+        """The cursor after the changes, and for each changed store whether only totals did. None: reread all."""
+        rows = tx.execute(_SINCE, {"floor": self.floor}).all()
+        if not rows:
+            return Cursor(), None
+        unread: dict[int, bool] = {}
+        # The row at the floor is gone once it has been pruned, perhaps with unread ones.
+        everything = rows[0][0] != self.floor
+        floor, newest = self.floor, rows[-1][0]
+        for number, store_id, totals_only, _ in rows:
+            if number > self.floor and number not in self.seen:
+                everything = everything or store_id is None
+                unread[store_id] = totals_only and unread.get(store_id, True)
+            if number == floor + 1 or number < newest - _LONGEST_GAP or number == rows[0][0]:
+                floor = number
+        after = Cursor(floor, [row[0] for row in rows if row[0] > floor], rows[0][3])
+        return after, None if everything else unread

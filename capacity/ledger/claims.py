@@ -1,0 +1,242 @@
+"""Claims: taking them, swapping their state, and releasing them."""
+
+import functools
+import secrets
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from capacity.ledger import budgets, changes
+from capacity.ledger.budgets import Draw
+from capacity.ledger.database import Row, in_doubt
+from capacity.ledger.schema import ENDED, LEASED, NOW, UNSETTLED, ClaimState, claims, pools, to_us, volumes
+from capacity.ledger.view import PoolRecord
+from capacity.model import Resource, Status
+from capacity.model.pool import TENANT_RESOURCES
+
+TOMBSTONE_S = 24 * 3600
+# Longer than any report's window: its timeout and its age.
+_ENDED_KEPT_S = 3600
+
+
+class LostRace(Exception):
+    """What the decision read has changed. Nothing was claimed; decide again."""
+
+
+class Superseded(Exception):
+    """Someone else has taken this work over. Touch nothing on the backend."""
+
+
+class Owner(NamedTuple):
+    """One operation's token, and how long its hold lasts without a renewal."""
+
+    token: str
+    lease_s: float
+
+
+class ClaimRow(NamedTuple):
+    id: str
+    state: ClaimState
+    pool_id: int
+    volume_id: str | None
+    tenant: str
+    size_bytes: int
+    backend_name: str
+    location: str | None
+    #: The request's type, extra specs and placement wishes.
+    spec: Mapping[str, Any]
+    owner: str | None
+    tombstone: bool
+    digest: str | None
+    pool: str
+    store_id: int
+    expired: bool = False
+
+
+class Bid(NamedTuple):
+    """A claim that has been decided on, but not yet taken."""
+
+    claim: ClaimRow
+    pool: PoolRecord
+    draws: Sequence[Draw]
+
+    @property
+    def amounts(self) -> dict[Resource, int]:
+        """What it takes from its pool and its store."""
+        return {draw.resource: draw.amount for draw in self.draws if draw.resource not in TENANT_RESOURCES}
+
+
+_STORED = ClaimRow._fields[:12]
+_LEASE = NOW + sa.bindparam("lease_us")
+_EXPIRED = claims.c.lease_until_us < NOW
+_SELECT = sa.select(*(claims.c[name] for name in _STORED), pools.c.name, pools.c.store_id, _EXPIRED).join_from(
+    claims, pools, claims.c.pool_id == pools.c.id
+)
+_BY_ID = _SELECT.where(claims.c.id == sa.bindparam("claim"))
+_INSERT = sa.insert(claims).values(lease_until_us=_LEASE)
+_OPEN = sa.select(pools.c.terms).where(pools.c.id == sa.bindparam("pool"), ~pools.c.disabled, pools.c.fault.is_(None))
+
+
+def new_backend_name() -> str:
+    return f"vol-{secrets.token_hex(8)}"
+
+
+def take(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, also: Callable[[sa.Connection], object]) -> list[int]:
+    """Take all of the bids, or raise. `also` does the volume's part. Returns the numbers of the changes."""
+    store_ids = {bid.claim.store_id for bid in bids}
+    if in_doubt(tx):
+        budgets.lock_stores(tx, store_ids)
+        if get(tx, bids[0].claim.id):
+            return []
+    if not budgets.draw(tx, [draw for bid in bids for draw in bid.draws]):
+        raise LostRace
+    # The stores are ours until the commit, and whoever closes a pool or changes its terms needs its store.
+    for pool_id, terms in {bid.pool.id: bid.pool.terms for bid in bids}.items():
+        if tx.execute(_OPEN, {"pool": pool_id}).scalar() != terms:
+            raise LostRace
+    also(tx)
+    insert(tx, bids, lease_s, UNSETTLED)
+    return changes.note(tx, store_ids, totals_only=True)
+
+
+def insert(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, settled_us: int) -> None:
+    times = {"lease_us": to_us(lease_s), "settled_us": settled_us}
+    tx.execute(_INSERT, [dict(zip(_STORED, bid.claim, strict=False), **times) for bid in bids])
+    budgets.write_legs(tx, {bid.claim.id: bid.draws for bid in bids})
+
+
+def swap(tx: sa.Connection, /, claim: ClaimRow, state: ClaimState, lease_s: float = 0, **values: Any) -> bool:
+    """Move a claim on from the state and owner that `claim` shows, or raise Superseded.
+
+    False means that an earlier run of this transaction did so, and all the rest of it too.
+    """
+    match = {"claim": claim.id, "was": claim.state, "token": claim.owner or "", "lease_us": to_us(lease_s)}
+    if tx.execute(_swap_to(state), match | values).rowcount:
+        return True
+    if (
+        in_doubt(tx)
+        and (now := get(tx, claim.id))
+        and (now.state, now.owner) == (state, values.get("owner", claim.owner))
+    ):
+        return False
+    raise Superseded
+
+
+@functools.cache
+def _swap_to(state: ClaimState) -> sa.Update:
+    return (
+        sa.update(claims)
+        .where(
+            claims.c.id == sa.bindparam("claim"),
+            claims.c.state == sa.bindparam("was"),
+            sa.func.coalesce(claims.c.owner, "") == sa.bindparam("token"),
+        )
+        .values(state=state.value, lease_until_us=_LEASE, settled_us=UNSETTLED if state in LEASED else NOW)
+    )
+
+
+def release(tx: sa.Connection, claim: ClaimRow) -> bool:
+    """Give a claim's space back. Only for what is known to be gone from the backend."""
+    if not swap(tx, claim, ClaimState.RELEASED):
+        return False
+    budgets.give_back(tx, claim.id)
+    changes.note(tx, [claim.store_id], totals_only=True)
+    return True
+
+
+def park(tx: sa.Connection, /, claim: ClaimRow, for_s: float = 0, **values: Any) -> None:
+    """Leave a claim as it is, for `reconcile` to take up after so many seconds."""
+    swap(tx, claim, claim.state, for_s, owner=None, **values)
+
+
+def take_over(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> ClaimRow:
+    """Become the owner of a claim whose lease has run out."""
+    # Its old owner may be only paused, just before its create.
+    tombstone = claim.tombstone or claim.state in (ClaimState.CREATING, ClaimState.COPYING)
+    match = {"claim": claim.id, "was": claim.state, "token": claim.owner or "", "lease_us": to_us(owner.lease_s)}
+    tx.execute(_swap_to(claim.state).where(_EXPIRED), match | {"owner": owner.token, "tombstone": tombstone})
+    taken = get(tx, claim.id)
+    if taken is None or taken.owner != owner.token:
+        raise Superseded
+    if claim.state is ClaimState.CREATING:
+        mine = {"owner": owner.token, "lease_until_us": NOW + to_us(owner.lease_s)}
+        tx.execute(sa.update(volumes).where(volumes.c.id == claim.volume_id).values(mine))
+    return taken
+
+
+def set_leases(tx: sa.Connection, tokens: Collection[str], lease_s: float) -> None:
+    """Renew all that these operations own; with 0, hand it to `reconcile`."""
+    until = {"lease_until_us": NOW + to_us(lease_s)}
+    tx.execute(sa.update(claims).where(claims.c.state.in_(LEASED), claims.c.owner.in_(tokens)).values(until))
+    tx.execute(sa.update(volumes).where(volumes.c.status == Status.CREATING, volumes.c.owner.in_(tokens)).values(until))
+
+
+def get(tx: sa.Connection, claim_id: str) -> ClaimRow | None:
+    row = tx.execute(_BY_ID, {"claim": claim_id}).first()
+    return None if row is None else _claim(row)
+
+
+def of_volume(tx: sa.Connection, volume_id: str) -> list[ClaimRow]:
+    """Those that hold space."""
+    return _where(tx, claims.c.volume_id == volume_id, claims.c.state.not_in(ENDED))
+
+
+def on_pool(tx: sa.Connection, pool_id: int, backend_name: str | None = None) -> list[ClaimRow]:
+    """Those that say something of a name on the pool: all but the ones that have ended without a trace."""
+    telling = claims.c.state.not_in([ClaimState.RELEASED, ClaimState.MERGED]) | claims.c.tombstone
+    named = sa.true() if backend_name is None else claims.c.backend_name == backend_name
+    return _where(tx, claims.c.pool_id == pool_id, named, telling)
+
+
+def released_since(tx: sa.Connection, pool_id: int, time_us: int) -> set[str]:
+    """The names of the claims on a pool that were released since then."""
+    recent = (claims.c.state == ClaimState.RELEASED) & (claims.c.settled_us >= time_us)
+    return set(tx.execute(sa.select(claims.c.backend_name).where(claims.c.pool_id == pool_id, recent)).scalars())
+
+
+def unfinished(tx: sa.Connection) -> list[ClaimRow]:
+    """Those with a lease, run out or not."""
+    return _where(tx, claims.c.state.in_(LEASED))
+
+
+def expired(tx: sa.Connection) -> list[ClaimRow]:
+    return _where(tx, claims.c.state.in_(LEASED), _EXPIRED)
+
+
+def tombstones(tx: sa.Connection) -> list[ClaimRow]:
+    """Names that must not exist, but under which a create may still land."""
+    waiting = (claims.c.state == ClaimState.CLEANUP) & claims.c.owner.is_(None) & ~_EXPIRED
+    return _where(tx, (claims.c.state == ClaimState.RELEASED) | waiting, claims.c.tombstone)
+
+
+def prune(tx: sa.Connection) -> None:
+    """Drop ended claims that no report's window can reach. Tombstones are `reconcile`'s to drop."""
+    ended = claims.c.state.in_([ClaimState.RELEASED, ClaimState.MERGED])
+    cutoff = tx.execute(sa.select(NOW)).scalar_one() - to_us(_ENDED_KEPT_S)
+    tx.execute(sa.delete(claims).where(ended, claims.c.settled_us < cutoff, ~claims.c.tombstone))
+
+
+def drop_old_tombstone(tx: sa.Connection, claim_id: str) -> None:
+    old = (claims.c.state == ClaimState.RELEASED) & (claims.c.settled_us < NOW - to_us(TOMBSTONE_S))
+    tx.execute(sa.delete(claims).where(claims.c.id == claim_id, old))
+
+
+def stores_freed_since(tx: sa.Connection, time_us: int) -> dict[int, int]:
+    """When a claim was last released on each store."""
+    return dict(
+        tx.execute(
+            sa.select(pools.c.store_id, sa.func.max(claims.c.settled_us))
+            .join_from(claims, pools, claims.c.pool_id == pools.c.id)
+            .where(claims.c.state == ClaimState.RELEASED, claims.c.settled_us >= time_us)
+            .group_by(pools.c.store_id)
+        ).all()
+    )
+
+
+def _where(tx: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[ClaimRow]:
+    return [_claim(row) for row in tx.execute(_SELECT.where(*conditions))]
+
+
+def _claim(row: Row) -> ClaimRow:
+    return ClaimRow(row[0], ClaimState(row[1]), *row[2:])

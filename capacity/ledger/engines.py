@@ -1,0 +1,83 @@
+"""Connections to SQLite, PostgreSQL and MariaDB, set up to behave alike.
+
+On all three a statement sees what was committed when it began, a write holds its rows until the commit,
+and no wait is endless.
+"""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from capacity.errors import ConfigError
+
+_DRIVERS = {
+    "sqlite": ("sqlite", ""),
+    "postgresql": ("postgresql+psycopg", "postgresql"),
+    "mysql": ("mysql+pymysql", "mysql"),
+    "mariadb": ("mysql+pymysql", "mysql"),
+}
+# The server ends the transaction of a process that was paused in it, so that its rows are free again.
+_IDLE_TRANSACTION_S = 30
+
+
+def parse_url(text: str, place: str) -> sa.URL:
+    # No message repeats the text, which may hold a password.
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        raise ConfigError(f"{place}: not a database URL, such as postgresql://USER:PASSWORD@HOST/NAME") from None
+    if "@" in (url.host or "") or (url.host and "@" in (url.database or "")):
+        raise ConfigError(f"{place}: write an @ in the password as %40, and a / as %2F")
+    kind = url.drivername.partition("+")[0]
+    if kind not in _DRIVERS:
+        raise ConfigError(f"{place}: the database must be one of {', '.join(_DRIVERS)}")
+    if kind == "sqlite" and url.database in (None, "", ":memory:"):
+        raise ConfigError(f"{place}: a SQLite ledger must be a file")
+    return url.set(drivername=_DRIVERS[kind][0])
+
+
+def sqlite_file(url: sa.URL) -> Path | None:
+    return Path(url.database or "") if url.drivername == "sqlite" else None
+
+
+def make_engine(url: sa.URL, timeout_s: float, place: str) -> sa.Engine:
+    kind, whole_s = url.get_backend_name(), max(2, math.ceil(timeout_s))
+    arguments: dict[str, dict[str, Any]] = {
+        "sqlite": {"timeout": timeout_s, "isolation_level": "IMMEDIATE"},
+        "postgresql": {"connect_timeout": whole_s, "tcp_user_timeout": whole_s * 2000, "keepalives_idle": whole_s},
+        "mysql": {"connect_timeout": whole_s, "read_timeout": whole_s * 2, "charset": "utf8mb4"},
+    }
+    try:
+        engine = sa.create_engine(
+            url,
+            connect_args={key: value for key, value in arguments[kind].items() if key not in url.query},
+            isolation_level=None if kind == "sqlite" else "READ COMMITTED",
+            hide_parameters=True,
+            max_overflow=27,
+            pool_timeout=timeout_s,
+            pool_use_lifo=True,
+        )
+    except ImportError as error:
+        raise ConfigError(f"{place}: install volume-capacity with its {_DRIVERS[kind][1]} extra ({error})") from None
+
+    @sa.event.listens_for(engine, "connect")
+    def prepare(connection: Any, _record: object) -> None:
+        cursor = connection.cursor()
+        if kind == "sqlite":
+            connection.create_function("now_us", 0, lambda: time.time_ns() // 1000)
+            cursor.execute("PRAGMA journal_mode = WAL")
+            cursor.execute("PRAGMA synchronous = FULL")
+        elif kind == "postgresql":
+            cursor.execute(f"SET lock_timeout = {math.ceil(timeout_s * 1000)}")
+            cursor.execute(f"SET idle_in_transaction_session_timeout = {_IDLE_TRANSACTION_S * 1000}")
+        else:
+            cursor.execute(f"SET innodb_lock_wait_timeout = {whole_s}")
+            if "MariaDB" in connection.get_server_info():
+                cursor.execute(f"SET idle_write_transaction_timeout = {_IDLE_TRANSACTION_S}")
+        cursor.close()
+        connection.commit()
+
+    return engine

@@ -1,0 +1,144 @@
+"""Upkeep of the pools' and backends' own records."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from capacity import accounting
+from capacity.errors import Conflict, NotFound
+from capacity.ledger import affinity, budgets, changes, claims, volumes
+from capacity.ledger.budgets import Draw
+from capacity.ledger.database import chunks
+from capacity.ledger.schema import LIVE, NOW, ClaimState, backends, legs, pools, stores, to_us
+from capacity.ledger.schema import budgets as budget_table
+from capacity.ledger.schema import claims as claim_table
+from capacity.ledger.view import PoolRecord, read_pools
+from capacity.model import Status
+from capacity.model.pool import STORE_RESOURCES
+
+_BACKENDS = sa.select(
+    backends.c.name,
+    backends.c.began_us,
+    backends.c.fresh_until_us > NOW,
+    backends.c.hung,
+    backends.c.agent_until_us > NOW,
+    backends.c.agent_methods,
+)
+
+
+class BackendRow(NamedTuple):
+    name: str
+    began_us: int
+    fresh: bool
+    hung: bool
+    #: None if no agent has ever served it.
+    agent_alive: bool | None
+    agent_methods: list[str] | None
+
+
+def backend_rows(tx: sa.Connection) -> dict[str, BackendRow]:
+    return {row[0]: BackendRow(*row) for row in tx.execute(_BACKENDS)}
+
+
+def enrol_backends(tx: sa.Connection, names: Sequence[str]) -> None:
+    known = set(tx.execute(sa.select(backends.c.name).where(backends.c.name.in_(names))).scalars())
+    if rows := [
+        {"name": name, "began_us": 0, "fresh_until_us": 0, "hung": False} for name in names if name not in known
+    ]:
+        tx.execute(sa.insert(backends), rows)
+
+
+def heartbeat(tx: sa.Connection, backend: str, methods: Sequence[str], for_s: float) -> None:
+    """Say that an agent serves this backend, with these optional methods."""
+    enrol_backends(tx, [backend])
+    alive = {"agent_until_us": NOW + to_us(for_s), "agent_methods": methods}
+    tx.execute(sa.update(backends).where(backends.c.name == backend).values(alive))
+
+
+def set_disabled(tx: sa.Connection, record: PoolRecord, disabled: bool) -> None:
+    budgets.lock_stores(tx, [record.state.store])
+    tx.execute(sa.update(pools).where(pools.c.id == record.id).values(disabled=disabled))
+    changes.note(tx, [record.state.store])
+
+
+def rewrite_legs(tx: sa.Connection, before: PoolRecord) -> None:
+    """Bring a pool's claims in line with its new ratio, provisioning or store."""
+    store_id = tx.execute(sa.select(pools.c.store_id).where(pools.c.id == before.id)).scalar_one()
+    tx.execute(sa.update(budget_table).where(budget_table.c.pool_id == before.id).values(store_id=store_id))
+    after = next(record for record in read_pools(tx, [store_id]) if record.id == before.id)
+    now = after.state
+    live = (claim_table.c.pool_id == before.id) & claim_table.c.state.in_(LIVE)
+    # Wait for the steps under way on these claims, and keep out new ones.
+    tx.execute(sa.update(claim_table).where(live).values(size_bytes=claim_table.c.size_bytes))
+    sizes = tx.execute(sa.select(claim_table.c.id, claim_table.c.size_bytes).where(live)).all()
+    for resource in STORE_RESOURCES:
+        old_id, new_id = before.budget_ids[resource], after.budget_ids[resource]
+        ours = (legs.c.budget_id == old_id) & legs.c.claim_id.in_(sa.select(claim_table.c.id).where(live))
+        was = sum(tx.execute(sa.select(legs.c.amount).where(ours)).scalars())
+        tx.execute(sa.delete(legs).where(ours))
+        budgets.add(tx, [Draw(old_id, resource, -was)], move_limits=old_id != new_id)
+        draws = {
+            claim_id: [
+                Draw(new_id, resource, accounting.space_amounts(now.settings, now.figures, size_bytes)[resource])
+            ]
+            for claim_id, size_bytes in sizes
+        }
+        budgets.write_legs(tx, draws)
+        budgets.add(tx, [Draw(new_id, resource, sum(draw.amount for (draw,) in draws.values()))])
+
+
+def rename(tx: sa.Connection, old: str, new: str) -> None:
+    """Follow a backend's new name. All of its pools go with it."""
+    rows = tx.execute(sa.select(pools.c.id, pools.c.name, pools.c.store_id).where(pools.c.backend == old)).all()
+    if not rows:
+        raise NotFound(f"there is no pool of a backend {old!r}")
+    if tx.execute(sa.select(pools.c.id).where(pools.c.backend == new)).first():
+        raise Conflict(
+            f"the ledger already has a pool of {new}; if that one is empty, run `capacity pool forget` on it"
+        )
+    budgets.lock_stores(tx, {row.store_id for row in rows})
+    for row in rows:
+        names = {"backend": new, "name": new + row.name.removeprefix(old), "terms": pools.c.terms + 1}
+        tx.execute(sa.update(pools).where(pools.c.id == row.id).values(names))
+    enrol_backends(tx, [new])
+    tx.execute(sa.delete(backends).where(backends.c.name == old))
+    changes.note(tx, None)
+
+
+def forget(tx: sa.Connection, record: PoolRecord, with_volumes: bool) -> list[str]:
+    """Remove a pool and its claims. Returns the ids of the volumes that went with it."""
+    name, lost = record.state.name, []
+    budgets.lock_stores(tx, [record.state.store])
+    live = [claim for claim in claims.on_pool(tx, record.id) if claim.state in LIVE]
+    if live and not with_volumes:
+        raise Conflict(
+            f"{name} still holds {len(live)} volumes or claims; drain it or, if it is gone for good, "
+            "forget it with --force"
+        )
+    for claim in live:
+        if claim.state not in (ClaimState.ACTIVE, ClaimState.HELD) and claim.owner and not claim.expired:
+            raise Conflict(f"work on volume {claim.volume_id} is under way on {name}")
+        budgets.give_back(tx, claim.id, move_limits=True)
+        affinity.drop(tx, claim.id)
+        if claim.state is ClaimState.COPYING:
+            volumes.change(tx, claim.volume_id, {"status": Status.MOVING}, status=Status.AVAILABLE)
+        elif claim.volume_id and volumes.change(tx, claim.volume_id, {"claim_id": claim.id}):
+            volumes.remove(tx, claim.volume_id)
+            affinity.drop(tx, claim.volume_id)
+            lost.append(claim.volume_id)
+    tx.execute(sa.delete(claim_table).where(claim_table.c.pool_id == record.id))
+    tx.execute(sa.delete(budget_table).where(budget_table.c.pool_id == record.id))
+    tx.execute(sa.delete(pools).where(pools.c.id == record.id))
+    if not tx.execute(sa.select(pools.c.id).where(pools.c.backend == record.state.backend)).first():
+        tx.execute(sa.delete(backends).where(backends.c.name == record.state.backend))
+    drop_empty_stores(tx, [record.state.store])
+    changes.note(tx, None)
+    return lost
+
+
+def drop_empty_stores(tx: sa.Connection, store_ids: Collection[int]) -> None:
+    for chunk in chunks(store_ids):
+        empty = set(chunk) - set(tx.execute(sa.select(pools.c.store_id).where(pools.c.store_id.in_(chunk))).scalars())
+        tx.execute(sa.delete(budget_table).where(budget_table.c.store_id.in_(empty)))
+        tx.execute(sa.delete(stores).where(stores.c.id.in_(empty)))

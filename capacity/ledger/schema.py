@@ -1,0 +1,248 @@
+"""The ledger's tables. Times are microseconds since 1970 on the database's clock."""
+
+import json
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.expression import FunctionElement
+
+#: The newest migration.
+VERSION = "0001"
+#: The `settled_us` of a claim whose work hasn't ended: later than any report's window.
+UNSETTLED = 1 << 62
+
+
+class ClaimState(StrEnum):
+    HELD = "held"  # no volume yet
+    CREATING = "creating"
+    ACTIVE = "active"
+    EXTENDING = "extending"  # the growth of an active claim
+    COPYING = "copying"  # a move's target, before the switch
+    RETIRING = "retiring"  # a move's source, after the switch
+    DELETING = "deleting"
+    CLEANUP = "cleanup"  # what a failed call may have left
+    # These three hold nothing. The first two are kept so that a report taken meanwhile is read right.
+    RELEASED = "released"
+    MERGED = "merged"  # growth that went into its volume's claim
+    FORGOTTEN = "forgotten"  # kept so that `audit` knows the name
+
+
+ENDED = (ClaimState.RELEASED, ClaimState.MERGED, ClaimState.FORGOTTEN)
+LIVE = tuple(state for state in ClaimState if state not in ENDED)
+LEASED = tuple(state for state in LIVE if state is not ClaimState.ACTIVE)
+
+
+class _Now(FunctionElement[int]):
+    type = sa.BigInteger()
+    inherit_cache = True
+
+
+@compiles(_Now)
+def _compile_now(element: _Now, compiler: Any, **kwargs: Any) -> str:
+    return {
+        # SQLite's own clock ticks in milliseconds, too coarse to order a confirm and the report after it.
+        "sqlite": "now_us()",
+        "postgresql": "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS BIGINT)",
+    }.get(compiler.dialect.name, "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))")
+
+
+NOW = _Now()
+
+
+def to_us(seconds: float) -> int:
+    return int(seconds * 1_000_000)
+
+
+def to_datetime(time_us: int) -> datetime:
+    return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=time_us)
+
+
+class Json(sa.TypeDecorator[Any]):
+    """JSON as ASCII text, which every database stores alike, whatever characters it holds."""
+
+    # A length makes it a MEDIUMTEXT on MySQL, whose TEXT ends at 64 KB.
+    impl = sa.Text().with_variant(sa.Text(1 << 20), "mysql", "mariadb")
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return None if value is None else json.dumps(value, sort_keys=True)
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+        return None if value is None else json.loads(value)
+
+
+metadata = sa.MetaData()
+_ID = sa.String(36)
+_NAME = sa.String(255)
+_WORD = sa.String(16)
+_SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _table(name: str, *parts: Any, **options: Any) -> sa.Table:
+    # Binary collation: tenants `a` and `A` are two tenants on MySQL too.
+    return sa.Table(name, metadata, *parts, mysql_charset="utf8mb4", mysql_collate="utf8mb4_bin", **options)
+
+
+def _required(name: str, kind: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False)
+
+
+ledger = _table("ledger", sa.Column("id", _ID, primary_key=True))
+
+backends = _table(
+    "backends",
+    sa.Column("name", _NAME, primary_key=True),
+    _required("began_us", sa.BigInteger),  # when its stored report began
+    _required("fresh_until_us", sa.BigInteger),
+    _required("hung", sa.Boolean),
+    sa.Column("agent_until_us", sa.BigInteger),  # an agent serves it, and counts as alive until then
+    sa.Column("agent_methods", Json),
+)
+
+stores = _table(
+    "stores",
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("identity", _NAME),  # the driver's store_id
+    sa.Column("total_bytes", sa.BigInteger),
+    sa.UniqueConstraint("identity", name="stores_identity"),
+    sqlite_autoincrement=True,
+)
+
+pools = _table(
+    "pools",
+    sa.Column("id", sa.Integer, primary_key=True),
+    _required("name", _NAME),
+    _required("backend", _NAME),
+    _required("driver_key", _NAME),
+    sa.Column("host", _NAME),
+    sa.Column("identity", _NAME),  # the driver's pool_id, pinned
+    _required("store_id", sa.Integer),
+    _required("disabled", sa.Boolean),
+    sa.Column("fault", Json),  # why it is down
+    _required("terms", sa.Integer),  # rises when a claim worked out before would have the wrong legs
+    _required("settings", Json),
+    _required("capabilities", Json),
+    _required("provisioned_bytes", sa.BigInteger),
+    _required("allocated_bytes", sa.BigInteger),
+    _required("available_bytes", sa.BigInteger),
+    _required("thin", sa.Boolean),
+    _required("step_bytes", sa.BigInteger),
+    sa.Column("quota_bytes", sa.BigInteger),
+    _required("unbacked_bytes", sa.BigInteger),
+    _required("measured", sa.Boolean),
+    sa.UniqueConstraint("name", name="pools_name"),
+    sa.UniqueConstraint("identity", name="pools_identity"),
+    sa.Index("pools_backend", "backend"),
+    sa.Index("pools_store", "store_id"),
+    sqlite_autoincrement=True,
+)
+
+# A store's budget has store_id, a pool's has pool_id too, and a tenant's has only tenant.
+budgets = _table(
+    "budgets",
+    sa.Column("id", sa.Integer, primary_key=True),
+    _required("resource", _WORD),
+    sa.Column("store_id", sa.Integer),
+    sa.Column("pool_id", sa.Integer),
+    sa.Column("tenant", _NAME),
+    sa.Column("ceiling", sa.BigInteger),  # the limit, if any
+    _required("claimed", sa.BigInteger),
+    sa.UniqueConstraint("tenant", "resource", name="budgets_tenant"),
+    sa.Index("budgets_store", "store_id"),
+    sqlite_autoincrement=True,
+)
+
+claims = _table(
+    "claims",
+    sa.Column("id", _ID, primary_key=True),
+    _required("state", _WORD),
+    _required("pool_id", sa.Integer),
+    sa.Column("volume_id", _ID),
+    _required("tenant", _NAME),
+    _required("size_bytes", sa.BigInteger),
+    _required("backend_name", _NAME),
+    sa.Column("location", Json),
+    _required("spec", Json),
+    sa.Column("owner", _ID),
+    _required("lease_until_us", sa.BigInteger),
+    _required("settled_us", sa.BigInteger),  # when it became active, or ended
+    _required("tombstone", sa.Boolean),  # a create under this name may still land
+    sa.Column("digest", sa.String(64)),  # of a move's source at the switch
+    sa.Index("claims_state", "state", "settled_us"),
+    sa.Index("claims_volume", "volume_id"),
+    sa.Index("claims_name", "pool_id", "backend_name"),
+)
+
+legs = _table(
+    "legs",
+    sa.Column("claim_id", _ID, primary_key=True),
+    sa.Column("budget_id", sa.Integer, primary_key=True, autoincrement=False),
+    _required("resource", _WORD),
+    _required("amount", sa.BigInteger),
+    sqlite_with_rowid=False,
+)
+
+volumes = _table(
+    "volumes",
+    sa.Column("id", _ID, primary_key=True),
+    sa.Column("name", _NAME),
+    _required("tenant", _NAME),
+    _required("status", _WORD),
+    _required("size_bytes", sa.BigInteger),
+    sa.Column("claim_id", _ID),  # the copy on record
+    sa.Column("volume_type", _NAME),
+    sa.Column("availability_zone", _NAME),
+    sa.Column("description", Json),
+    _required("metadata", Json),
+    _required("attachments", Json),
+    _required("causes", Json),
+    _required("spec", Json),
+    sa.Column("fingerprint", sa.String(64)),  # of the request that made it
+    sa.Column("owner", _ID),  # of its create, which holds no claim between two attempts
+    _required("lease_until_us", sa.BigInteger),
+    _required("created_us", sa.BigInteger),
+    _required("updated_us", sa.BigInteger),
+    sa.Index("volumes_name", "name"),
+    sa.Index("volumes_status", "status"),
+    sa.Index("volumes_tenant", "tenant", "created_us"),
+    sa.Index("volumes_created", "created_us"),
+)
+
+# `subject` is a volume, or a claim that has none yet; `other` is a volume.
+affinities = _table(
+    "affinities",
+    sa.Column("subject", _ID, primary_key=True),
+    sa.Column("other", _ID, primary_key=True),
+    _required("together", sa.Boolean),
+    sa.Index("affinities_other", "other"),
+)
+
+# Which stores have changed, so that a process rereads only those.
+changes = _table(
+    "changes",
+    sa.Column("id", _SERIAL, primary_key=True),
+    sa.Column("store_id", sa.Integer),  # none: reread everything
+    _required("totals_only", sa.Boolean),
+)
+
+volume_types = _table(
+    "volume_types",
+    sa.Column("id", _ID, primary_key=True),
+    _required("name", _NAME),
+    sa.Column("description", Json),
+    _required("extra_specs", Json),
+    sa.UniqueConstraint("name", name="volume_types_name"),
+)
+
+tokens = _table(
+    "tokens",
+    sa.Column("id", _ID, primary_key=True),
+    _required("hash", sa.String(64)),
+    _required("tenant", _NAME),
+    _required("admin", sa.Boolean),
+    _required("created_us", sa.BigInteger),
+    sa.UniqueConstraint("hash", name="tokens_hash"),
+)

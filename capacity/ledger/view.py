@@ -1,0 +1,131 @@
+"""A process's copy of the pools and their budgets, kept current by the list of changes."""
+
+import functools
+import json
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from capacity.ledger import budgets
+from capacity.ledger.changes import Cursor
+from capacity.ledger.database import Database, Row, chunks
+from capacity.ledger.schema import pools, stores
+from capacity.model import Figures, PoolSettings, PoolState, PoolStatus, Resource
+
+# As text, so that the many pools with the same settings are parsed once and share the result.
+_SELECT = sa.select(
+    *(pools.c[name] for name in ("id", "name", "backend", "driver_key", "host", "identity", "store_id", "disabled")),
+    pools.c.fault,
+    pools.c.terms,
+    sa.type_coerce(pools.c.settings, sa.Text),
+    sa.type_coerce(pools.c.capabilities, sa.Text),
+    stores.c.total_bytes,
+    stores.c.identity,
+    *(pools.c[name] for name in Figures._fields),
+).join_from(pools, stores, pools.c.store_id == stores.c.id)
+_OF_STORES = _SELECT.where(pools.c.store_id.in_(sa.bindparam("stores", expanding=True)))
+
+
+class PoolRecord(NamedTuple):
+    """A pool's state, and what the ledger needs in order to claim on it."""
+
+    id: int
+    driver_key: str
+    identity: str | None
+    store_identity: str | None
+    terms: int
+    disabled: bool
+    fault: str | None
+    budget_ids: Mapping[Resource, int]
+    state: PoolState
+
+
+def read_pools(tx: sa.Connection, store_ids: Collection[int] | None) -> list[PoolRecord]:
+    """The pools of these stores, or of all."""
+    if store_ids is None:
+        rows = list(tx.execute(_SELECT))
+    else:
+        rows = [row for chunk in chunks(store_ids) for row in tx.execute(_OF_STORES, {"stores": chunk})]
+    return _with_budgets(tx, map(_record, rows), store_ids)
+
+
+class PoolView:
+    """Not thread-safe."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self.cursor = Cursor()
+        self.records: dict[str, PoolRecord] = {}
+        self.members: dict[int, set[str]] = {}
+
+    def sync(self, everything: bool = False, also: Iterable[int] = ()) -> set[str]:
+        """Catch up, rereading also the given stores. Returns the names of the pools that changed or went."""
+        self.cursor, store_ids, found = self._db.read(self._read, everything, tuple(also))
+        if store_ids is None:
+            gone = set(self.records)
+        else:
+            gone = {name for store_id in store_ids for name in self.members.get(store_id, ())}
+        gone.difference_update(record.state.name for record in found)
+        for name in gone:
+            self._drop(name)
+        changed = [record for record in found if self.records.get(record.state.name) != record]
+        for record in changed:
+            self.put(record)
+        return gone.union(record.state.name for record in changed)
+
+    def put(self, record: PoolRecord) -> None:
+        name = record.state.name
+        if name in self.records and self.records[name].state.store != record.state.store:
+            self._drop(name)
+        self.records[name] = record
+        self.members.setdefault(record.state.store, set()).add(name)
+
+    def _drop(self, name: str) -> None:
+        self.members[self.records.pop(name).state.store].discard(name)
+
+    def _read(
+        self, tx: sa.Connection, everything: bool, also: tuple[int, ...]
+    ) -> tuple[Cursor, Collection[int] | None, list[PoolRecord]]:
+        cursor, unread = self.cursor.advance(tx)
+        if unread is None or everything:
+            return cursor, None, read_pools(tx, None)
+        unread.update(dict.fromkeys(also, False))
+        light = [store_id for store_id, totals_only in unread.items() if totals_only]
+        known = (self.records[name] for store_id in light for name in self.members.get(store_id, ()))
+        whole = [store_id for store_id, totals_only in unread.items() if not totals_only]
+        return cursor, unread, _with_budgets(tx, known, light) + read_pools(tx, whole)
+
+
+def _with_budgets(
+    tx: sa.Connection, records: Iterable[PoolRecord], store_ids: Collection[int] | None
+) -> list[PoolRecord]:
+    held, result = budgets.of_stores(tx, store_ids), []
+    for record in records:
+        shared, own = held.get((record.state.store, None)), held.get((record.state.store, record.id))
+        # Missing if the pool left this store between the two reads; that change is read next time.
+        if shared and own:
+            state = record.state._replace(budgets=shared.values | own.values)
+            result.append(record._replace(budget_ids=shared.ids | own.ids, state=state))
+    return result
+
+
+def _record(row: Row) -> PoolRecord:
+    pool_id, name, backend, key, host, identity, store_id, disabled, fault, terms = row[:10]
+    settings, capabilities, total, store_identity = row[10:14]
+    status = PoolStatus.DISABLED if disabled else PoolStatus.DOWN if fault else PoolStatus.UP
+    state = PoolState(
+        name, backend, store_id, _settings(settings), Figures(*row[14:]), total or 0, {},
+        _capabilities(capabilities), host, status, fault,
+    )  # fmt: skip
+    return PoolRecord(pool_id, key, identity, store_identity, terms, disabled, fault, {}, state)
+
+
+@functools.lru_cache(maxsize=1024)
+def _settings(text: str) -> PoolSettings:
+    return PoolSettings.from_json(json.loads(text))
+
+
+@functools.lru_cache(maxsize=1024)
+def _capabilities(text: str) -> Mapping[str, Any]:
+    return dict(json.loads(text))

@@ -1,0 +1,229 @@
+"""Volume records: reading them, and the changes that involve no claim."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from capacity.errors import Conflict, InvalidRequest, NotFound
+from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.database import Row
+from capacity.ledger.schema import NOW, claims, pools, to_datetime, to_us, volumes
+from capacity.model import Status, Volume
+
+MAX_HOLDERS = 256
+MAX_METADATA_KEYS = 128
+_MAX_CAUSES = 20
+_PAGE = 1000
+
+_JOINED = volumes.outerjoin(claims, volumes.c.claim_id == claims.c.id).outerjoin(pools, claims.c.pool_id == pools.c.id)
+_SELECT = sa.select(
+    volumes, pools.c.name.label("pool"), claims.c.backend_name, claims.c.location, NOW.label("now_us")
+).select_from(_JOINED)
+_BY_ID = _SELECT.where(volumes.c.id == sa.bindparam("volume"))
+_INSERT = sa.insert(volumes).values(created_us=NOW, updated_us=NOW, lease_until_us=NOW + sa.bindparam("lease_us"))
+
+
+class AlreadyExists(Exception):
+    """A twin request with the same volume id came first."""
+
+
+class NewVolume(NamedTuple):
+    id: str
+    name: str | None = None
+    description: str | None = None
+    metadata: Mapping[str, str] = {}
+    fingerprint: str | None = None
+
+
+class VolumeRow(NamedTuple):
+    """A volume with what only the core needs of it."""
+
+    volume: Volume
+    claim_id: str | None
+    spec: Mapping[str, Any]
+    fingerprint: str | None
+    owner: str | None
+    expired: bool
+
+
+def insert(tx: sa.Connection, volume: NewVolume, claim: ClaimRow, zone: str | None, owner: Owner | None) -> None:
+    """Record a volume on its first claim: one that `owner` is creating or, with none, one that exists."""
+    if get(tx, volume.id):
+        raise AlreadyExists
+    values: dict[str, Any] = volume._asdict() | {
+        "tenant": claim.tenant,
+        "status": Status.CREATING if owner else Status.AVAILABLE,
+        "size_bytes": claim.size_bytes,
+        "claim_id": claim.id,
+        "volume_type": claim.spec.get("volume_type"),
+        "availability_zone": zone,
+        "attachments": [],
+        "causes": [],
+        "spec": claim.spec,
+        "owner": owner and owner.token,
+        "lease_us": to_us(owner.lease_s) if owner else 0,
+    }
+    tx.execute(_INSERT, values)
+
+
+def change(tx: sa.Connection, volume_id: str | None, expect: Mapping[str, Any], **values: Any) -> bool:
+    """Set columns if the others are as expected. Either way of a match, the row is held until the commit."""
+    statement = _change(tuple((column, value is None) for column, value in expect.items()))
+    match = {f"was_{column}": value for column, value in expect.items() if value is not None}
+    return bool(tx.execute(statement, {"volume": volume_id, **match, **values}).rowcount)
+
+
+@functools.cache
+def _change(expected: tuple[tuple[str, bool], ...]) -> sa.Update:
+    conditions = (
+        volumes.c[column].is_(None) if null else volumes.c[column] == sa.bindparam(f"was_{column}")
+        for column, null in expected
+    )
+    return sa.update(volumes).where(volumes.c.id == sa.bindparam("volume"), *conditions).values(updated_us=NOW)
+
+
+def hold(tx: sa.Connection, volume_id: str) -> VolumeRow:
+    """Read a volume, and keep it so until the commit."""
+    change(tx, volume_id, {})
+    if (row := get(tx, volume_id)) is None:
+        raise not_found(volume_id)
+    return row
+
+
+def remove(tx: sa.Connection, volume_id: str) -> None:
+    tx.execute(sa.delete(volumes).where(volumes.c.id == volume_id))
+
+
+def resting(volume: Volume) -> Status:
+    """The status of a volume that nothing is being done to."""
+    return Status.IN_USE if volume.attachments else Status.AVAILABLE
+
+
+def with_cause(volume: Volume, cause: str) -> list[str]:
+    return [*volume.causes, cause[:2000]][-_MAX_CAUSES:]
+
+
+def not_found(reference: str) -> NotFound:
+    return NotFound(f"there is no volume {reference!r:.300}")
+
+
+def busy(volume: Volume, verb: str) -> Conflict:
+    return Conflict(f"volume {volume.id} can't be {verb} while its status is {volume.status}")
+
+
+def get(tx: sa.Connection, volume_id: str) -> VolumeRow | None:
+    row = tx.execute(_BY_ID, {"volume": volume_id}).first()
+    return None if row is None else _volume_row(row)
+
+
+def find(tx: sa.Connection, reference: str, tenant: str | None) -> VolumeRow:
+    """By id, or else by name."""
+    if (row := get(tx, reference.lower())) and tenant in (None, row.volume.tenant):
+        return row
+    named = [row for row in tx.execute(_matching(tenant=tenant, name=reference).limit(10)) if row.name == reference]
+    if not named:
+        raise not_found(reference)
+    if len(named) > 1:
+        raise Conflict(f"several volumes are named {reference!r}; give an id: {', '.join(row.id for row in named)}")
+    return _volume_row(named[0])
+
+
+def page(
+    tx: sa.Connection, /, metadata: Mapping[str, str], limit: int | None, marker: str | None, **equal: str | None
+) -> list[Volume]:
+    """Oldest first, from after the volume `marker`."""
+    after = None
+    if marker is not None:
+        after = tx.execute(_matching(tenant=equal.get("tenant"), id=marker)).first()
+        if after is None:
+            raise InvalidRequest(f"the marker {marker!r:.60} is not the id of a volume")
+    found: list[Volume] = []
+    size = _PAGE if metadata or limit is None else min(limit, _PAGE)
+    for row in _rows(tx, _matching(**equal), after, size):
+        if metadata.items() <= row.metadata.items():
+            found.append(_volume_row(row).volume)
+            if len(found) == limit:
+                break
+    return found
+
+
+def stalled(tx: sa.Connection) -> list[VolumeRow]:
+    """Volumes that are being created or deleted, but have no claim and no live owner to see it through."""
+    waiting = _SELECT.where(volumes.c.status.in_([Status.CREATING, Status.DELETING]), volumes.c.claim_id.is_(None))
+    return [row for row in map(_volume_row, tx.execute(waiting)) if row.expired]
+
+
+def placed(tx: sa.Connection) -> Sequence[Row]:
+    """Of every volume on a pool, what a plan needs: id, pool, size, status, tenant, backend name and spec text."""
+    columns = (volumes.c.id, pools.c.name, volumes.c.size_bytes, volumes.c.status, volumes.c.tenant)
+    spec = sa.type_coerce(volumes.c.spec, sa.Text)
+    query = sa.select(*columns, claims.c.backend_name, spec).select_from(_JOINED).where(pools.c.name.is_not(None))
+    return tx.execute(query).all()
+
+
+def edit(tx: sa.Connection, volume_id: str, values: Mapping[str, Any], metadata: Mapping[str, str | None]) -> Volume:
+    """Set columns, and merge in metadata, where None removes a key."""
+    merged = {**hold(tx, volume_id).volume.metadata, **metadata}
+    kept = {key: value for key, value in merged.items() if value is not None}
+    if len(kept) > MAX_METADATA_KEYS:
+        raise InvalidRequest(f"a volume's metadata can have at most {MAX_METADATA_KEYS} keys")
+    change(tx, volume_id, {}, **values, metadata=kept)
+    return hold(tx, volume_id).volume
+
+
+def set_holder(tx: sa.Connection, volume_id: str, holder: str, attached: bool) -> Volume:
+    volume = hold(tx, volume_id).volume
+    at_rest = volume.status in (Status.AVAILABLE, Status.IN_USE)
+    if attached and not (at_rest or volume.status is Status.EXTENDING):
+        raise busy(volume, "attached")
+    holders = sorted({*volume.attachments, holder} if attached else set(volume.attachments) - {holder})
+    if len(holders) > MAX_HOLDERS:
+        raise InvalidRequest(f"a volume can have at most {MAX_HOLDERS} holders")
+    status = (Status.IN_USE if holders else Status.AVAILABLE) if at_rest else volume.status
+    change(tx, volume_id, {}, attachments=holders, status=status)
+    return hold(tx, volume_id).volume
+
+
+def _matching(pool: str | None = None, **equal: str | None) -> sa.Select[Any]:
+    query = _SELECT.where(*(volumes.c[column] == value for column, value in equal.items() if value is not None))
+    return query if pool is None else query.where(pools.c.name == pool)
+
+
+def _rows(tx: sa.Connection, query: sa.Select[Any], after: Row | None, size: int) -> Iterator[Row]:
+    created = volumes.c.created_us
+    query = query.order_by(created, volumes.c.id).limit(size)
+    while True:
+        later = (
+            ()
+            if after is None
+            else (created >= after.created_us, (created > after.created_us) | (volumes.c.id > after.id))
+        )
+        rows = tx.execute(query.where(*later)).all()
+        yield from rows
+        if len(rows) < size:
+            return
+        after = rows[-1]
+
+
+def _volume_row(row: Row) -> VolumeRow:
+    volume = Volume(
+        id=row.id,
+        name=row.name,
+        tenant=row.tenant,
+        size_bytes=row.size_bytes,
+        status=Status(row.status),
+        pool=row.pool,
+        backend_name=row.backend_name,
+        location=row.location,
+        volume_type=row.volume_type,
+        availability_zone=row.availability_zone,
+        description=row.description,
+        metadata=row.metadata,
+        attachments=tuple(row.attachments),
+        causes=tuple(row.causes),
+        created_at=to_datetime(row.created_us),
+        updated_at=to_datetime(row.updated_us),
+    )
+    return VolumeRow(volume, row.claim_id, row.spec, row.fingerprint, row.owner, row.lease_until_us < row.now_us)
