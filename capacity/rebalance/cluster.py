@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capacity import accounting
-from capacity.accounting.room import cap_bytes, reserve_bytes
 from capacity.model import Budget, PoolState, Request, Resource, Verdict, VerdictKind
 from capacity.rebalance.values import Move, PlacedVolume, Snapshot
 from capacity.scheduler.engine import Scheduler
@@ -58,7 +57,7 @@ class Cluster:
                 return verdict.reason
         # An estimate is good enough to compare pools by, but not to stake a thin pool's last free space on.
         needed = int(self._allocated_at_most[volume])
-        if pool.figures.thin and needed > (free := _writable_bytes(pool)):
+        if pool.figures.thin and needed > (free := accounting.physical_room_bytes(pool)):
             return f"up to {show_gb(needed)} GB of it are written, and {show_gb(max(0, free))} are physically free"
         return None
 
@@ -112,15 +111,6 @@ def _after_report(member: PoolState, changed: PoolState, provisioned: int, alloc
         # A thin claim draws nothing from this budget: what it writes lowers the limit.
         budgets = {**budgets, Resource.DISK: Budget(disk.limit - allocated, disk.claimed)}
     return member._replace(figures=figures, budgets=budgets)
-
-
-def _writable_bytes(pool: PoolState) -> int:
-    """The physical space that a thin pool has beyond its reserve."""
-    figures, disk = accounting.reported(pool), pool.budgets[Resource.DISK]
-    free = figures.available_bytes if disk.limit is None else disk.limit - disk.claimed
-    if (cap := cap_bytes(pool.settings, figures)) is not None:
-        free = min(free, cap - figures.allocated_bytes)
-    return free - reserve_bytes(pool)
 
 
 def _kinds(volumes: Sequence[PlacedVolume]) -> Ints:

@@ -1,0 +1,135 @@
+"""The front for upkeep: the configuration, the database, tokens and traces. None of it needs a manager."""
+
+import hashlib
+import secrets
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from capacity import plugins, scheduler
+from capacity.backends import Backend, make_driver
+from capacity.collectors.runner import Collectors
+from capacity.config import Config
+from capacity.core import Core
+from capacity.drivers.base import BaseDriver
+from capacity.errors import BackendError, CapacityError, ConfigError, NotFound
+from capacity.ledger import catalog, upkeep
+from capacity.ledger.database import Database
+from capacity.manager import inputs
+from capacity.model import Token
+
+_DRIVERS = "capacity.drivers"
+
+
+@dataclass(frozen=True, slots=True)
+class DriverInfo:
+    name: str
+    description: str
+    options: tuple[str, ...]
+    #: Why it can't be imported.
+    error: str | None = None
+
+
+def list_drivers() -> list[DriverInfo]:
+    found = []
+    for name in plugins.names(_DRIVERS):
+        try:
+            driver = plugins.load(_DRIVERS, name, BaseDriver)  # type: ignore[type-abstract]
+        except ConfigError as error:
+            found.append(DriverInfo(name, "", (), str(error)))
+        else:
+            summary = (driver.__doc__ or "").strip().partition("\n")[0]
+            found.append(DriverInfo(name, summary, tuple(option.dest for option in driver.options)))
+    return found
+
+
+def check_config(config: Config) -> list[str]:
+    """What loading the file doesn't find: rules, plugins, drivers' needs and the ledger. It makes nothing."""
+    problems = []
+
+    @contextmanager
+    def noting() -> Iterator[None]:
+        try:
+            yield
+        except CapacityError as error:
+            problems.append(str(error))
+
+    with noting():
+        scheduler.check(config)
+    with noting():
+        Collectors(config, refresh=list, reconcile=list).check(config.conf.rebalance.metrics)
+    for each in config.backends.values():
+        with noting(), Backend.configured(each, config.state_path).translated():
+            make_driver(each, config.state_path, first_contact=False).check()
+    with noting(), closing(Database(config)) as db:
+        upkeep.check(db)
+    if config.conf.transport_url:
+        with noting():
+            from capacity.remote import Bus
+
+            Bus(config).close()
+    return problems
+
+
+@contextmanager
+def checked_driver(config: Config, backend: str) -> Iterator[BaseDriver]:
+    """A configured backend's driver, set up, once it has shown itself to be the storage that the ledger knows."""
+    names = {each.section: each.name for each in config.backends.values()} | {name: name for name in config.backends}
+    if backend not in names:
+        raise NotFound(f"the configuration has no backend {backend!r}{plugins.nearest(backend, names)}")
+    with closing(Core(config, use_agents=False)) as core:
+        core.reporter.refresh([names[backend]])
+        if fault := core.board.faults[names[backend]]:
+            raise BackendError(f"{names[backend]} is down: {fault}")
+        yield core.reporter.backend(names[backend]).driver()
+
+
+def upgrade_ledger(config: Config) -> tuple[str | None, str]:
+    """The versions before and after."""
+    with closing(Database(config)) as db:
+        return upkeep.upgrade(db)
+
+
+def backup_ledger(config: Config, target: Path) -> None:
+    with closing(Database(config)) as db:
+        upkeep.backup(db, target)
+
+
+def trace_folders(config: Config, others: Sequence[Path] = ()) -> list[Path]:
+    """The given folders, or else this configuration's own."""
+    return list(others) or [Path(config.conf.trace.path)]
+
+
+class Tokens:
+    """API tokens. They are long and random, so a plain hash keeps them safe."""
+
+    def __init__(self, config: Config) -> None:
+        self._db = Database(config)
+        upkeep.open_ledger(self._db)
+
+    def create(self, tenant: str, admin: bool = False) -> Token:
+        secret = f"cap_{secrets.token_urlsafe(32)}"
+        stored = self._db.write(catalog.add_token, str(uuid.uuid4()), _hash(secret), inputs.tenant(tenant), admin)
+        return replace(stored, token=secret)
+
+    def find(self, secret: str) -> Token | None:
+        return self._db.read(catalog.find_token, _hash(secret))
+
+    def list(self) -> list[Token]:
+        return self._db.read(catalog.list_tokens)
+
+    def revoke(self, token_id: str) -> None:
+        self._db.write(catalog.revoke_token, inputs.text("a token's id", token_id))
+
+    def ping(self) -> None:
+        """Raise unless the ledger answers."""
+        self._db.now_us()
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def _hash(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

@@ -1,0 +1,64 @@
+"""Keeps the leases of this process's live operations from running out."""
+
+import logging
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from capacity.errors import Conflict, LedgerUnavailable, NoValidPool, QuotaExceeded
+from capacity.ledger import claims
+from capacity.ledger.claims import Owner
+from capacity.ledger.database import Database
+
+LOG = logging.getLogger(__name__)
+
+
+class Leases:
+    def __init__(self, db: Database, lease_s: float) -> None:
+        self._db = db
+        self._lease_s = lease_s
+        self._live: set[str] = set()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._keeper: threading.Thread | None = None
+
+    @contextmanager
+    def operation(self) -> Iterator[Owner]:
+        """An owner whose claims are renewed for the length of the block.
+
+        What it still owns after an error or Ctrl-C goes to `reconcile` at once.
+        """
+        owner = Owner(uuid.uuid4().hex, self._lease_s)
+        with self._lock:
+            if self._closed.is_set():
+                raise Conflict("the manager is closed")
+            self._live.add(owner.token)
+            if self._keeper is None:
+                self._keeper = threading.Thread(target=self._keep, name="leases", daemon=True)
+                self._keeper.start()
+        try:
+            yield owner
+        except (NoValidPool, QuotaExceeded, LedgerUnavailable):
+            # It owns nothing, or the ledger can't be told.
+            raise
+        except BaseException:
+            self._live.discard(owner.token)
+            with suppress(LedgerUnavailable):
+                self._db.write(claims.set_leases, [owner.token], 0)
+            raise
+        finally:
+            self._live.discard(owner.token)
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._keeper:
+            self._keeper.join()
+
+    def _keep(self) -> None:
+        while not self._closed.wait(self._lease_s / 3):
+            try:
+                if tokens := list(self._live):
+                    self._db.write(claims.set_leases, tokens, self._lease_s)
+            except LedgerUnavailable as error:
+                LOG.warning("leases were not renewed: %s", error)

@@ -1,0 +1,49 @@
+"""Extend and delete: the flow, or the result of whoever took it over."""
+
+from capacity.core import Core
+from capacity.errors import BackendError, Conflict, InvalidRequest
+from capacity.ledger import claims, lifecycle, volumes
+from capacity.ledger.claims import ClaimRow, Superseded
+from capacity.ledger.volumes import VolumeRow
+from capacity.model import Status, Volume
+from capacity.recovery import Reconciler
+from capacity.units import round_up, show_gb
+
+
+def claim_of(core: Core, row: VolumeRow) -> ClaimRow:
+    """The claim of the copy that `row` shows."""
+    claim = core.db.read(claims.get, row.claim_id) if row.claim_id else None
+    if claim is None or claim.size_bytes != row.volume.size_bytes:
+        raise Conflict(f"volume {row.volume.id} has just been changed by someone else")
+    return claim
+
+
+def extend(core: Core, reconciler: Reconciler, row: VolumeRow, size_bytes: int) -> Volume:
+    from capacity.flows.extend import extend as run_flow
+
+    lifecycle.require_idle(row.volume, Status.EXTENDING)
+    claim, volume_id = claim_of(core, row), row.volume.id
+    if size_bytes <= claim.size_bytes:
+        if round_up(size_bytes, core.board.record(claim.pool).state.figures.step_bytes) < claim.size_bytes:
+            raise InvalidRequest(f"volume {volume_id} has {show_gb(claim.size_bytes)} GB, and can't shrink")
+        return row.volume
+    core.reach(claim)[0].require("extend_volume", "extend volumes")
+    try:
+        return run_flow(core, row, claim, size_bytes)
+    except Superseded:
+        volume = reconciler.wait(volume_id, lambda v: v.status is Status.EXTENDING and v.size_bytes < size_bytes)
+    if volume is None:
+        raise volumes.not_found(volume_id)
+    if volume.size_bytes < size_bytes:
+        raise BackendError(f"the extend of volume {volume_id} was taken over, and failed")
+    return volume
+
+
+def delete(core: Core, reconciler: Reconciler, volume_id: str) -> None:
+    from capacity.flows.delete import delete as run_flow
+
+    try:
+        run_flow(core, volume_id)
+    except Superseded:
+        if volume := reconciler.wait(volume_id, lambda volume: volume.status is Status.DELETING):
+            raise volumes.busy(volume, "deleted") from None

@@ -1,0 +1,53 @@
+"""Finds pools for several requests at once, where taking each one's favourite leaves a later one without."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from capacity import accounting
+from capacity.model import Policy, PoolState, Request
+
+if TYPE_CHECKING:
+    from capacity.scheduler.engine import Scheduler
+
+#: Packing is NP-hard, so the search gives up after this many steps back.
+MAX_RETREATS = 2000
+
+
+def charged(scheduler: "Scheduler", store: Sequence[str], name: str, request: Request) -> list[PoolState]:
+    """The pools of a store, were the named one to take the request."""
+    legs = accounting.legs(scheduler.pools[name], request.size_bytes, request.extra_specs)
+    amounts = {resource: leg.amount for resource, leg in legs.items()}
+    return accounting.charge((scheduler.pools[member] for member in store), name, amounts)
+
+
+def search(
+    scheduler: "Scheduler", stores: dict[int, set[str]], asks: Sequence[tuple[Request, Policy]]
+) -> list[Request] | None:
+    """The requests with the pools excluded that each must pass over, so that all fit in this order."""
+    requests = [request for request, _ in asks]
+    taken: list[tuple[str, list[PoolState]]] = []
+    retreats = 0
+    try:
+        while len(taken) < len(asks):
+            at = len(taken)
+            if name := scheduler.decide(requests[at], asks[at][1]).pool:
+                store = list(stores[scheduler.pools[name].store])
+                taken.append((name, [scheduler.pools[member] for member in store]))
+                _put(scheduler, charged(scheduler, store, name, requests[at]))
+            elif taken and retreats < MAX_RETREATS:
+                retreats += 1
+                name, before = taken.pop()
+                _put(scheduler, before)
+                requests[at] = asks[at][0]
+                requests[at - 1] = requests[at - 1]._replace(excluded=(*requests[at - 1].excluded, name))
+            else:
+                return None
+        return requests
+    finally:
+        for _, before in reversed(taken):
+            _put(scheduler, before)
+
+
+def _put(scheduler: "Scheduler", pools: Sequence[PoolState]) -> None:
+    for pool in pools:
+        scheduler.put(pool)

@@ -1,0 +1,144 @@
+"""Streams a volume's bytes to another, keeping holes, and checksums them."""
+
+import errno
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
+
+from capacity.backends import Backend
+from capacity.errors import BackendError
+from capacity.model import BackendVolume
+from capacity.units import MIB
+
+#: Called with the offset that was reached and the bytes that were read to get there. It may raise.
+Tick = Callable[[int, int], object]
+
+_CHUNK = MIB
+_PAGE = 4096
+_ZEROS = bytes(_CHUNK)
+_ZERO_PAGE = bytes(_PAGE)
+
+
+@contextmanager
+def entered(backend: Backend, method: str, *args: Any) -> Iterator[Any]:
+    """One of a driver's contexts. Its own errors are translated, and those of the block pass as they are."""
+    with ExitStack() as stack:
+        with backend.translated():
+            value = stack.enter_context(getattr(backend.driver(), method)(*args))
+        yield value
+        with backend.translated():
+            stack.close()
+
+
+def opened(backend: Backend, volume: BackendVolume, mode: str) -> Any:
+    return entered(backend, "open_volume", volume, mode)
+
+
+def copy(
+    source: tuple[Backend, BackendVolume], target: tuple[Backend, BackendVolume], tick: Tick, room_bytes: int
+) -> str:
+    """Returns the digest of what was read. It stops rather than write more than `room_bytes`."""
+    checksum, written = hashlib.sha256(), 0
+    with opened(*source, "rb") as reader, opened(*target, "wb") as writer:
+        for offset, chunk in _chunks(source[0], reader, source[1].size_bytes, tick, exact=True):
+            _add(checksum, offset, chunk)
+            for start, end in _runs(chunk):
+                if (written := written + end - start) > room_bytes:
+                    raise BackendError(f"{target[0].name}: too little is physically free for the volume's data")
+                with target[0].translated():
+                    writer.seek(offset + start)
+                    _write_all(writer, chunk[start:end])
+    return checksum.hexdigest()
+
+
+def digest(backend: Backend, volume: BackendVolume, tick: Tick = lambda *_: None, exact: bool = False) -> str:
+    """Of the first `size_bytes`; the same whether zeros are stored or are holes."""
+    checksum = hashlib.sha256()
+    with opened(backend, volume, "rb") as reader:
+        for offset, chunk in _chunks(backend, reader, volume.size_bytes, tick, exact):
+            _add(checksum, offset, chunk)
+    return checksum.hexdigest()
+
+
+def throttle(rate_mb: float | None) -> Callable[[int], None]:
+    """A function that is told of bytes, and sleeps so that they pass no faster than this many MB a second."""
+    due_s = time.monotonic()
+
+    def wait(count: int) -> None:
+        nonlocal due_s
+        if rate_mb:
+            # Time spent otherwise buys no burst.
+            due_s = max(due_s, time.monotonic() - 0.1) + count / (rate_mb * MIB)
+            time.sleep(max(0, due_s - time.monotonic()))
+
+    return wait
+
+
+def _add(checksum: Any, offset: int, chunk: bytes) -> None:
+    checksum.update(offset.to_bytes(8))
+    checksum.update(chunk)
+
+
+def _chunks(backend: Backend, stream: IO[bytes], size: int, tick: Tick, exact: bool) -> Iterator[tuple[int, bytes]]:
+    """The aligned chunks that aren't all zeros. With `exact`, a stream of another size is an error."""
+    offset = 0
+    with backend.translated():
+        skips = hasattr(stream, "seekable") and stream.seekable()
+    while offset < size:
+        with backend.translated():
+            if skips:
+                offset, skips = _next_data(stream, offset, size)
+            chunk = _read_all(stream, min(_CHUNK, size - offset))
+        if chunk != _ZEROS[: len(chunk)]:
+            yield offset, chunk
+        offset += len(chunk)
+        tick(offset, len(chunk))
+    with backend.translated():
+        if exact and stream.read(1):
+            raise BackendError("the volume is larger than the ledger says; extend it to its real size first")
+
+
+def _next_data(stream: IO[bytes], offset: int, size: int) -> tuple[int, bool]:
+    """Seek to the next chunk with data, and say whether the stream can tell holes."""
+    try:
+        found = stream.seek(offset, os.SEEK_DATA)
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) != errno.ENXIO:
+            return offset, False
+        found = size
+    # The last chunk is always read, which shows a volume that is too short.
+    start = max(offset, min(found, size - 1) // _CHUNK * _CHUNK)
+    stream.seek(start)
+    return start, True
+
+
+def _read_all(stream: IO[bytes], count: int) -> bytes:
+    data = stream.read(count)
+    while len(data) < count:
+        if not (more := stream.read(count - len(data))):
+            raise BackendError("the volume is smaller than the ledger says")
+        data += more
+    return data
+
+
+def _write_all(stream: IO[bytes], data: bytes) -> None:
+    while data:
+        count = stream.write(data)
+        data = b"" if count is None else data[count:]
+
+
+def _runs(chunk: bytes) -> Iterator[tuple[int, int]]:
+    """The stretches of pages that aren't all zeros."""
+    start = None
+    for at in range(0, len(chunk), _PAGE):
+        if _ZERO_PAGE.startswith(chunk[at : at + _PAGE]):
+            if start is not None:
+                yield start, at
+            start = None
+        elif start is None:
+            start = at
+    if start is not None:
+        yield start, len(chunk)

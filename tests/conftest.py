@@ -1,0 +1,47 @@
+import os
+
+import pytest
+
+from tests.support.databases import MariaDB, PostgreSQL
+from tests.support.site import Site
+
+
+def _on_server(name):
+    # One worker runs all the tests of a server, so that it is started once.
+    return pytest.param(name, marks=[pytest.mark.servers, pytest.mark.xdist_group(name)])
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    with PostgreSQL() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with MariaDB() as server:
+        yield server
+
+
+@pytest.fixture
+def site(tmp_path):
+    """On SQLite."""
+    made = Site(tmp_path)
+    yield made
+    made.close()
+
+
+@pytest.fixture(params=["sqlite", _on_server("postgresql"), _on_server("mariadb")])
+def any_site(request, site):
+    """On each of the three databases."""
+    if request.param != "sqlite":
+        site.url = request.getfixturevalue(request.param).new_database()
+    return site
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CAPACITY_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"no test may be skipped here: {report.longrepr}"
+    return report

@@ -1,0 +1,65 @@
+"""A deployment in a scratch folder: its configuration file, its managers and its simulated storage."""
+
+import time
+
+from capacity import VolumeManager
+from capacity.testing import SimulatedBackend
+
+
+class Site:
+    def __init__(self, folder, url=None):
+        self.folder = folder
+        self.url = url
+        self.path = folder / "capacity.conf"
+        self._managers = []
+
+    def write(self, default=None, extra="", file="capacity.conf", **backends):
+        """Each backend is a size in GB, for simulated storage, or a dict of options."""
+        sections = {"DEFAULT": {"enabled_backends": ", ".join(backends), **(default or {})}}
+        if self.url:
+            sections["database"] = {"connection": self.url}
+        for name, given in backends.items():
+            options = given if isinstance(given, dict) else {"size_gb": given}
+            simulated = {"volume_driver": "simulated", "state_file": "storage.sqlite"}
+            sections[name] = options if "volume_driver" in options else simulated | options
+        lines = [
+            line
+            for section, options in sections.items()
+            for line in (f"[{section}]", *(f"{key} = {value}" for key, value in options.items()))
+        ]
+        (self.folder / file).write_text("\n".join([*lines, extra]))
+        return self.folder / file
+
+    def start(self, default=None, extra="", **backends):
+        """Write the configuration, and open a manager on it."""
+        self.write(default, extra, **backends)
+        return self.manager()
+
+    def manager(self, path=None, **keywords):
+        self._managers.append(VolumeManager.from_config(path or self.path, **keywords))
+        return self._managers[-1]
+
+    def storage(self, section):
+        return SimulatedBackend(self.folder / "storage.sqlite", section)
+
+    def files(self, name, **options):
+        """The options of a file backend, in a new folder."""
+        (self.folder / name).mkdir(exist_ok=True)
+        return {"volume_driver": "file", "path": name, **options}
+
+    def close(self):
+        while self._managers:
+            self._managers.pop().close()
+
+
+def claimed(manager):
+    return {pool.name: pool.claimed_gb for pool in manager.list_pools()}
+
+
+def eventually(condition, timeout_s=60):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
