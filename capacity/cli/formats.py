@@ -1,0 +1,60 @@
+"""Sizes, times, states and bars as people read them."""
+
+import math
+from collections.abc import Mapping
+from datetime import datetime
+
+from capacity.cli.screen import Screen, Styled
+from capacity.units import GIB, show_gb
+
+NOTHING = "-"
+
+_BAR_CELLS = 12
+_COLOURS = {
+    "green": ("up", "available", "placed", "moved", "passed", "done", "adopted"),
+    "yellow": ("disabled", "skipped", "refused", "quota", "warning", "creating", "extending", "moving", "deleting"),
+    "red": ("down", "error", "failed"),
+}
+
+
+def gb(size_gb: float) -> str:
+    return show_gb(round(size_gb * GIB))
+
+
+def about_gb(size_gb: float) -> str:
+    """Rounded down, so that a room that is shown fits when it is typed back."""
+    steps = 100 if size_gb >= 1 else 10_000
+    return gb(math.floor(size_gb * steps) / steps)
+
+
+def when(time: datetime, zone: bool = True) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S{' %Z' if zone else ''}}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def state(word: str) -> Styled:
+    return Styled(str(word), next((colour for colour, words in _COLOURS.items() if word in words), ""))
+
+
+def pairs(values: Mapping[str, object]) -> list[str]:
+    return [f"{key}={value}" for key, value in sorted(values.items())]
+
+
+def marks(screen: Screen) -> tuple[str, str, str]:
+    """A bar's characters for what is taken, promised and free."""
+    return ("\u2588", "\u2592", "\u00b7") if screen.draws_blocks else ("#", "=", ".")
+
+
+def bar(screen: Screen, taken: float, promised: float = 0) -> Styled:
+    """Two shares of 1, and the larger as a percentage. Only a full pool has a full bar."""
+    share = max(taken, promised)
+    solid, filled = (
+        _BAR_CELLS if each >= 1 else min(round(each * _BAR_CELLS), _BAR_CELLS - 1) for each in (taken, share)
+    )
+    lengths = (solid, filled - solid, _BAR_CELLS - filled)
+    drawn = "".join(mark * length for mark, length in zip(marks(screen), lengths, strict=True))
+    percent = round(100 * share) if share >= 1 else min(round(100 * share), 99)
+    return Styled(f"{drawn} {percent:3}%", "red" if share >= 0.9 else "yellow" if share >= 0.75 else "green")

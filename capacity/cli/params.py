@@ -1,0 +1,172 @@
+"""Arguments and options. Each is checked as it is read, so bad input never gets as far as the ledger."""
+
+import re
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from capacity import units
+from capacity.errors import InvalidRequest
+
+F = TypeVar("F", bound=Callable[..., Any])
+Pairs = tuple[tuple[str, str], ...]
+
+_AGO = re.compile(r"([0-9]{1,6})([smhd])")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_NO_LIMIT = ("none", "unlimited", "-1")
+_MAX_COUNT = 10**9
+
+
+class Checked(click.ParamType[Any]):
+    def __init__(self, name: str, read: Callable[[str], object]) -> None:
+        self.name = name
+        self._read = read
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._read(value)
+        except InvalidRequest as error:
+            self.fail(str(error), param, ctx)
+
+
+def _by_manager(name: str, check: Callable[[Any, str], object]) -> Checked:
+    """By the rule that the manager has for it."""
+
+    def read(text: str) -> object:
+        from capacity.manager import inputs
+
+        return check(inputs, text)
+
+    return Checked(name, read)
+
+
+def _size_gb(text: str) -> float:
+    size_gb = units.parse_gb(text)
+    if not size_gb:
+        raise InvalidRequest("a size must be above 0")
+    return size_gb
+
+
+def _volume_gb(text: str) -> float:
+    return units.to_gb(units.volume_bytes(_size_gb(text)))
+
+
+def _rate_mb(text: str) -> float:
+    try:
+        return _size_gb(f"{text}M" if text[-1:].isdigit() else text) * units.GIB / units.MIB
+    except InvalidRequest:
+        raise InvalidRequest(f"{text!r:.40} is not a rate above 0: write it like 50 (MB a second) or 1G") from None
+
+
+def _quota_gb(text: str) -> float:
+    if text.lower() in _NO_LIMIT:
+        return -1
+    if (size_gb := units.parse_gb(text)) * units.GIB > units.MAX_POOL_BYTES:
+        raise InvalidRequest(f"a quota can be at most {units.show_gb(units.MAX_POOL_BYTES)} GB; `none` lifts it")
+    return size_gb
+
+
+def _quota_count(text: str) -> int:
+    if text.lower() in _NO_LIMIT:
+        return -1
+    if not re.fullmatch("[0-9]{1,12}", text):
+        raise InvalidRequest(f"{text!r:.40} is neither a number of volumes nor `none`")
+    return int(text)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key.strip() and equals):
+        raise InvalidRequest(f"write KEY=VALUE, not {text!r:.40}")
+    return key, value
+
+
+def _time(text: str) -> datetime:
+    try:
+        if ago := _AGO.fullmatch(text):
+            return datetime.now(UTC) - timedelta(seconds=int(ago[1]) * _SECONDS[ago[2]])
+        return datetime.fromisoformat(text).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise InvalidRequest(f"{text!r:.40} is not a time: write it like 2026-03-02T09:30, or 2h for ago") from None
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise InvalidRequest("a path can't be empty")
+    return Path(text)
+
+
+SIZE = Checked("size", _size_gb)
+VOLUME_SIZE = Checked("size", _volume_gb)
+RATE = Checked("mb", _rate_mb)
+QUOTA_GB = Checked("size", _quota_gb)
+QUOTA_COUNT = Checked("n", _quota_count)
+COUNT = click.IntRange(1, _MAX_COUNT)
+PAIR = Checked("key=value", _pair)
+TIME = Checked("time", _time)
+PATH = Checked("path", _path)
+NAME = _by_manager("name", lambda inputs, text: inputs.text("it", text))
+NAME_OR_EMPTY = _by_manager("name", lambda inputs, text: inputs.text("it", text, may_be_empty=True))
+TEXT = _by_manager("text", lambda inputs, text: inputs.text("it", text, inputs.MAX_VALUE_CHARS, may_be_empty=True))
+LABEL = _by_manager("name", lambda inputs, text: inputs.label("it", text))
+TENANT = _by_manager("name", lambda inputs, text: inputs.tenant(text))
+UUID = _by_manager("uuid", lambda inputs, text: inputs.volume_id(text))
+
+
+def mapping(what: str, given: Pairs, removed: Iterable[str] = ()) -> dict[str, Any]:
+    """The pairs, and None for each key that is to go."""
+    from capacity.manager import inputs
+
+    values: dict[str, str | None] = {}
+    for key, value in (*given, *((key, None) for key in removed)):
+        if values.setdefault(key, value) != value:
+            raise InvalidRequest(f"the key {key!r:.40} of {what} is given twice")
+    return inputs.pairs(what, values, removals=None in values.values())
+
+
+def require_some(**options: object) -> None:
+    if all(value in (None, ()) for value in options.values()):
+        names = ", ".join(f"--{name}" for name in options)
+        raise click.UsageError(f"Nothing to change: give one of {names}.")
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _several(name: str, help: str) -> Callable[[F], F]:
+    return click.option(name, type=NAME, metavar="VOLUME", multiple=True, help=f"{help} Repeatable.")
+
+
+size = click.option("--size", "size_gb", type=VOLUME_SIZE, required=True, help="In GB, or like 512M or 1T.")
+
+volume = together(
+    click.argument("volume", type=NAME),
+    click.option("--tenant", type=TENANT, help="Look only among this tenant's volumes."),
+)
+
+#: Under the names of the manager's keywords.
+placement = together(
+    click.option(
+        "--pool",
+        "pools",
+        type=NAME,
+        multiple=True,
+        callback=lambda _context, _option, given: given or None,
+        help="Only this pool, backend or glob. Repeatable.",
+    ),
+    click.option("--host", type=NAME, help="Only this host's pools and the shared ones."),
+    click.option("--type", "volume_type", type=NAME, help="The volume type."),
+    click.option("--tenant", type=TENANT, help="Whose it is. The default is `default`."),
+    click.option("--availability-zone", type=NAME, help="Only pools in this zone."),
+    _several("--same-pool-as", "On the pool of this volume."),
+    _several("--different-pool-from", "Not on the pool of this volume."),
+)

@@ -1,0 +1,154 @@
+"""`capacity pool`"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from capacity.cli import formats, moves
+from capacity.cli.formats import about_gb
+from capacity.cli.params import NAME
+from capacity.cli.screen import Cell, Screen, Styled
+from capacity.cli.session import Exit, Group, Session
+from capacity.model import Pool
+
+pool = Group("pool", help="See how full the pools are; close, drain or retire one.")
+
+_name = click.argument("name", type=NAME)
+
+
+@pool.command("list")
+def list_(session: Session) -> None:
+    """List the pools, with their use and their room."""
+    session.show(session.manager.list_pools(), _table)
+
+
+@pool.command()
+@_name
+def show(session: Session, name: str) -> None:
+    """Show a pool's figures, settings and capabilities."""
+    session.show(session.manager.get_pool(name), _details)
+
+
+@pool.command()
+@click.argument("name", type=NAME, required=False)
+def refresh(session: Session, name: str | None) -> None:
+    """Ask every backend, or one pool's, for a report now."""
+    session.show(session.manager.refresh(name), _table)
+
+
+@pool.command()
+@_name
+def disable(session: Session, name: str) -> None:
+    """Close a pool to new volumes and to growth."""
+    session.show(session.manager.disable_pool(name), f"Disabled {name}. Its volumes stay, and it takes no more.")
+
+
+@pool.command()
+@_name
+def enable(session: Session, name: str) -> None:
+    """Open a pool that was disabled or drained."""
+    opened = session.manager.enable_pool(name)
+    session.show(opened, f"Enabled {name}" + (f", but it is down: {opened.reason}" if opened.reason else "."))
+
+
+@pool.command()
+@_name
+@moves.options
+def drain(session: Session, name: str, **how: Any) -> Exit:
+    """Disable a pool, and move out all that can move.
+
+    It says why the rest can't, and can be run again.
+    """
+    with moves.progress_bar(session.err) as progress:
+        results = session.manager.drain_pool(name, progress=progress, **how)
+    status = moves.report(session, results)
+    if not session.json:
+        session.out.say(f"{name} stays disabled until `capacity pool enable`.")
+    return status
+
+
+@pool.command()
+@click.argument("old", type=NAME)
+@click.argument("new", type=NAME)
+def rename(session: Session, old: str, new: str) -> None:
+    """Follow a section that was renamed in the configuration."""
+    session.show(session.manager.rename_pool(old, new), _table)
+
+
+@pool.command()
+@_name
+@click.option("--force", is_flag=True, help="It is gone for good: drop the records of its volumes too.")
+def forget(session: Session, name: str, force: bool) -> None:
+    """Retire a pool that is empty or gone for good.
+
+    No backend is touched. While its section is enabled, it comes back as a new pool.
+    """
+    lost = session.manager.forget_pool(name, force=force)
+
+    def view(screen: Screen, _: object) -> None:
+        screen.say(f"Forgot {name}" + (f", and {formats.count(len(lost), 'volume')} with it:" if lost else "."))
+        for volume_id in lost:
+            screen.say(volume_id, indent=2)
+
+    session.show({"name": name, "lost_volumes": lost}, view)
+
+
+def _usage(screen: Screen, pool: Pool) -> Cell:
+    if not pool.total_gb:
+        return formats.NOTHING
+    promised = pool.provisioned_gb / pool.limit_gb if pool.limit_gb else 1
+    bar = formats.bar(screen, pool.allocated_gb / pool.total_gb, promised)
+    # A pool that doesn't answer has only its last figures.
+    return Styled(bar.text, "dim") if pool.reason else bar
+
+
+def _table(screen: Screen, pools: Sequence[Pool]) -> None:
+    if not pools:
+        screen.say("No pools.")
+        return
+    rows = [
+        (
+            each.name,
+            formats.state(each.state),
+            _usage(screen, each),
+            *map(about_gb, (each.allocated_gb, each.provisioned_gb, each.limit_gb, each.room_gb)),
+        )
+        for each in pools
+    ]
+    titles = ("POOL", "STATE", "USAGE", ">ALLOCATED", ">PROVISIONED", ">LIMIT", ">ROOM")
+    screen.table(titles, rows, dict(enumerate(each.reason for each in pools)))
+    if screen.is_terminal:
+        taken, promised, _ = formats.marks(screen)
+        screen.say(Styled(f"Sizes are GB.  {taken} allocated  {promised} provisioned", "dim"))
+
+
+def _details(screen: Screen, pool: Pool) -> None:
+    figures = [
+        ("total", pool.total_gb, "its size, or its cap"),
+        ("limit", pool.limit_gb, "the most that may be provisioned"),
+        ("provisioned", pool.provisioned_gb, "the sizes of all in it, ours or not"),
+        ("allocated", pool.allocated_gb, "the physical space that those take"),
+        ("available", pool.available_gb, "what the backend can still guarantee"),
+        ("claimed", pool.claimed_gb, f"ours, for {formats.count(pool.volume_count, 'volume')}"),
+        ("room", pool.room_gb, "the largest volume that fits now"),
+    ]
+    width = max(len(about_gb(size_gb)) for _, size_gb, _ in figures)
+    screen.fields(
+        [
+            ("name", pool.name),
+            ("host", pool.host),
+            ("state", formats.state(pool.state)),
+            ("reason", pool.reason),
+            ("reported", formats.when(pool.reported_at) if pool.reported_at else "never"),
+            ("usage", _usage(screen, pool)),
+            *((label, f"{about_gb(size_gb):>{width}} GB  {meaning}") for label, size_gb, meaning in figures),
+            *((name, f"{each['claimed']} of {each['limit']} claimed") for name, each in pool.resources.items()),
+            ("provisioning", f"thin, at ratio {pool.max_over_subscription_ratio:g}" if pool.thin else "thick"),
+            ("reserved", f"{pool.reserved_percentage:g}%"),
+            ("shares with", ", ".join(pool.shares_store_with)),
+            ("zone", pool.availability_zone),
+            ("backend name", pool.volume_backend_name),
+            ("capabilities", formats.pairs(pool.capabilities)),
+        ]
+    )

@@ -1,0 +1,178 @@
+"""`capacity init`, `config`, `driver`, `db` and `token`"""
+
+import shlex
+import signal
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from capacity.cli import formats, params
+from capacity.cli.screen import Screen, Styled
+from capacity.cli.session import Command, Exit, Group, Session
+from capacity.errors import ConfigError
+from capacity.model import Token
+
+if TYPE_CHECKING:
+    from capacity.admin import DriverInfo, Tokens
+    from capacity.testing.conformance import CheckResult
+
+config = Group("config", help="Check the configuration.")
+driver = Group("driver", help="List the installed drivers, or test a backend's.")
+db = Group("db", help="Upgrade or back up the ledger.")
+token = Group("token", help="Manage the tokens that `capacity serve` accepts.")
+
+_HOME = "~/.capacity"
+
+
+@click.command(cls=Command)
+@click.argument("folder", metavar="[DIR]", type=params.PATH, required=False)
+def init(session: Session, folder: Path | None) -> None:
+    """Write a working configuration with two small pools.
+
+    It goes into DIR, or ~/.capacity, where every command finds it. Nothing is overwritten.
+    """
+    from capacity.config import starter
+
+    if folder is None and session.config_file is not None:
+        raise click.UsageError("init takes a folder, not --config-file: it writes DIR/capacity.conf.")
+    path = starter.init(folder or _HOME)
+    found_unasked = folder is None or path.parent == Path(_HOME).expanduser()
+    program = "capacity" if found_unasked else f"capacity --config-file {shlex.quote(str(path))}"
+
+    def view(screen: Screen, _: object) -> None:
+        screen.say(f"Wrote {path}, with the pools fast and bulk in folders beside it.")
+        screen.heading("Next")
+        for words in ("volume create first --size 100M", "pool list"):
+            screen.verbatim(f"  {program} {words}")
+
+    session.show({"path": path}, view)
+
+
+@config.command("check")
+def check_config(session: Session) -> Exit:
+    """Check every option, rule, plugin and driver.
+
+    It makes and changes nothing.
+    """
+    from capacity import admin
+
+    try:
+        path, problems = session.config.path, admin.check_config(session.config)
+    except ConfigError as error:
+        path, problems = None, [str(error)]
+    for problem in problems:
+        session.complain(problem)
+    if session.json or not problems:
+        session.show({"path": path, "problems": problems}, f"{path} has no problems.")
+    return Exit.BAD_INPUT if problems else Exit.DONE
+
+
+@driver.command("list")
+def list_drivers(session: Session) -> None:
+    """List the installed drivers and their options."""
+    from capacity import admin
+
+    session.show(admin.list_drivers(), _drivers)
+
+
+@driver.command("check")
+@click.argument("backend", type=params.NAME)
+def check_driver(session: Session, backend: str) -> Exit:
+    """Run the conformance checks on a configured backend.
+
+    They make small volumes of their own, named check-..., and remove them.
+    """
+    from capacity import admin
+    from capacity.testing.conformance import run_checks
+
+    # No record has those volumes, so SIGTERM must leave time to remove them, as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    click.get_current_context().call_on_close(partial(signal.signal, signal.SIGTERM, before))
+    with admin.checked_driver(session.config, backend) as checked:
+        results = run_checks(checked)
+    session.show(results, _checks)
+    return Exit.FAILED if any(each.status == "failed" for each in results) else Exit.DONE
+
+
+@db.command()
+def upgrade(session: Session) -> None:
+    """Make the ledger, or migrate it to this version."""
+    from capacity import admin
+
+    before, after = admin.upgrade_ledger(session.config)
+    sentences = {None: f"Made the ledger, at version {after}.", after: f"The ledger is at version {after} already."}
+    sentence = sentences.get(before, f"Upgraded the ledger from version {before} to {after}.")
+    session.show({"before": before, "after": after}, sentence)
+
+
+@db.command()
+@click.argument("file", type=params.PATH)
+def backup(session: Session, file: Path) -> None:
+    """Copy a SQLite ledger, even in use, to a new file."""
+    from capacity import admin
+
+    admin.backup_ledger(session.config, file.absolute())
+    session.show({"path": file.absolute()}, f"Copied the ledger to {file}.")
+
+
+@token.command()
+@click.option("--tenant", type=params.TENANT, required=True, help="The tenant that it acts as.")
+@click.option("--admin", is_flag=True, help="Also let it see pools, traces, metrics and all tenants.")
+def create(session: Session, tenant: str, admin: bool) -> None:
+    """Make a token, and print it this once."""
+    made = _tokens(session).create(tenant, admin)
+    session.show(made, str(made.token))
+    if not session.json:
+        session.err.say(f"Keep it: it can't be shown again. Its id is {made.id}.")
+
+
+@token.command("list")
+def list_tokens(session: Session) -> None:
+    """List the tokens, without their secrets."""
+    session.show(_tokens(session).list(), _token_table)
+
+
+@token.command()
+@click.argument("token_id", metavar="ID", type=params.NAME)
+def revoke(session: Session, token_id: str) -> None:
+    """Revoke a token, by the id that `token list` shows."""
+    _tokens(session).revoke(token_id)
+    session.show({"id": token_id}, f"Revoked {token_id}.")
+
+
+def _tokens(session: Session) -> "Tokens":
+    from capacity import admin
+
+    return click.get_current_context().with_resource(closing(admin.Tokens(session.config)))
+
+
+def _token_table(screen: Screen, tokens: Sequence[Token]) -> None:
+    if not tokens:
+        screen.say("No tokens.")
+        return
+    rows = [(each.id, each.tenant, "yes" if each.admin else "no", formats.when(each.created_at)) for each in tokens]
+    screen.table(("ID", "TENANT", "ADMIN", "CREATED"), rows)
+
+
+def _drivers(screen: Screen, drivers: Sequence["DriverInfo"]) -> None:
+    screen.fields(
+        (
+            each.name,
+            Styled(each.error, "red")
+            if each.error
+            else [*filter(None, [each.description]), f"Options: {', '.join(each.options) or 'none'}"],
+        )
+        for each in drivers
+    )
+
+
+def _checks(screen: Screen, results: Sequence["CheckResult"]) -> None:
+    rows = [(formats.state(each.status), f"{each.pool}: {each.name}" if each.pool else each.name) for each in results]
+    screen.table(("RESULT", "CHECK"), rows, dict(enumerate(each.message for each in results)))
+    counts = Counter[str](each.status for each in results)
+    screen.say(", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped")) + ".")

@@ -1,0 +1,243 @@
+"""`capacity volume`"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from capacity.cli import data, formats, moves, params
+from capacity.cli.formats import NOTHING
+from capacity.cli.params import NAME, Pairs
+from capacity.cli.screen import Cell, Screen
+from capacity.cli.session import Exit, Group, Session
+from capacity.model import Adoption, Status, Volume
+
+volume = Group("volume", help="Create, change, move and delete volumes.", epilog="A VOLUME is an id or a name.")
+
+_metadata = click.option("--metadata", type=params.PAIR, multiple=True, help="A pair to keep with it. Repeatable.")
+
+
+@volume.command()
+@click.argument("name", type=params.NAME_OR_EMPTY, required=False)
+@params.size
+@params.placement
+@click.option("--description", type=params.TEXT, help="Any text.")
+@_metadata
+@click.option("--id", "volume_id", type=params.UUID, help="Its id. Repeating the command then makes no second volume.")
+@click.option("--claim", type=NAME, metavar="ID", help="Use the space that this claim holds.")
+def create(session: Session, metadata: Pairs, **request: Any) -> None:
+    """Create a volume on the best pool that has room."""
+    checked = params.mapping("metadata", metadata)
+    made = session.manager.create_volume(metadata=checked, **request)
+    session.show(made, f"Created {_named(made)}: {_placed(made)}.")
+
+
+@volume.command("list")
+@click.option("--tenant", type=params.TENANT, help="Only this tenant's.")
+@click.option("--pool", type=NAME, help="Only those on this pool.")
+@click.option("--status", type=click.Choice(list(map(str, Status))), metavar="STATUS", help=f"{', '.join(Status)}.")
+@click.option("--name", type=NAME, help="Only those of this name.")
+@click.option("--metadata", type=params.PAIR, multiple=True, help="Only those with this pair. Repeatable.")
+@click.option("--limit", type=params.COUNT, metavar="N", help="At most so many.")
+@click.option("--marker", type=params.UUID, help="Go on after the volume with this id.")
+def list_(session: Session, metadata: Pairs, **filters: Any) -> None:
+    """List volumes, oldest first."""
+    checked = params.mapping("metadata", metadata)
+    session.show(session.manager.list_volumes(metadata=checked, **filters), _table)
+
+
+@volume.command()
+@params.volume
+@click.option("--connection-info", is_flag=True, help="Also ask its backend how to connect to it.")
+def show(session: Session, volume: str, tenant: str | None, connection_info: bool) -> None:
+    """Show all that is on record of a volume."""
+    found = session.manager.get_volume(volume, tenant=tenant)
+    more = {"connection_info": session.manager.connection_info(found)} if connection_info else {}
+    session.show(data.attributes(found) | more, lambda screen, _: _details(screen, found, more.get("connection_info")))
+
+
+@volume.command("set")
+@params.volume
+@click.option("--name", type=params.NAME_OR_EMPTY, help="Its new name. An empty one clears it.")
+@click.option("--description", type=params.TEXT, help="Its new description. An empty one clears it.")
+@_metadata
+@click.option("--unset", type=NAME, metavar="KEY", multiple=True, help="Remove this key of its metadata. Repeatable.")
+def set_(
+    session: Session, volume: str, tenant: str | None, metadata: Pairs, unset: tuple[str, ...], **texts: str | None
+) -> None:
+    """Change a volume's name, description or metadata."""
+    params.require_some(**texts, metadata=metadata, unset=unset)
+    changes = params.mapping("metadata", metadata, unset)
+    session.show(session.manager.update_volume(volume, tenant=tenant, metadata=changes, **texts), _details)
+
+
+@volume.command()
+@params.size
+@params.volume
+def extend(session: Session, volume: str, tenant: str | None, size_gb: float) -> None:
+    """Grow a volume to a new size, on the pool where it is."""
+    grown = session.manager.extend_volume(volume, size_gb, tenant=tenant)
+    session.show(grown, f"Volume {_named(grown)} has {_placed(grown)}.")
+
+
+@volume.command()
+@params.volume
+def delete(session: Session, volume: str, tenant: str | None) -> None:
+    """Delete a volume and its data.
+
+    One that is attached, is open or has snapshots is refused.
+    """
+    found = session.manager.get_volume(volume, tenant=tenant)
+    session.manager.delete_volume(found)
+    session.show(_former(found), f"Deleted {_named(found)}{f': {_placed(found)}' if found.pool else ''}.")
+
+
+@volume.command()
+@params.volume
+@click.argument("pool", type=NAME, required=False)
+@moves.options
+def move(session: Session, volume: str, tenant: str | None, pool: str | None, **how: Any) -> None:
+    """Move a volume to POOL, or to the best other pool.
+
+    The copy is verified before the original is deleted.
+    """
+    found = session.manager.get_volume(volume, tenant=tenant)
+    with moves.progress_bar(session.err) as progress:
+        moved = session.manager.move_volume(found, pool, progress=progress, **how)
+    stayed = f"Volume {_named(moved)} is on {moved.pool} already."
+    session.show(moved, stayed if moved.pool == found.pool else f"Moved {_named(moved)} to {moved.pool}.")
+
+
+@volume.command()
+@click.argument("pool", type=NAME)
+@click.argument("backend_name", type=NAME, required=False)
+@click.option("--all", "everything", is_flag=True, help="Every volume on the pool that is not on record.")
+@click.option("--name", type=NAME, help="Its name. The default is BACKEND_NAME.")
+@click.option("--tenant", type=params.TENANT, help="Whose it is. The default is the one in its tags, or `default`.")
+@click.option("--type", "volume_type", type=NAME, help="The volume type.")
+@_metadata
+def adopt(
+    session: Session,
+    pool: str,
+    backend_name: str | None,
+    everything: bool,
+    name: str | None,
+    metadata: Pairs,
+    **owner: Any,
+) -> Exit:
+    """Put a volume that is already on a pool on record.
+
+    BACKEND_NAME is what the backend calls it. Its data is not touched.
+    """
+    if everything == (backend_name is not None):
+        raise click.UsageError("Give either BACKEND_NAME or --all.")
+    if backend_name is not None:
+        checked = params.mapping("metadata", metadata)
+        adopted = session.manager.adopt_volume(pool, backend_name, name=name, metadata=checked, **owner)
+        session.show(adopted, f"Adopted {_named(adopted)}: {_placed(adopted)}.")
+        return Exit.DONE
+    if name or metadata:
+        raise click.UsageError("--name and --metadata are for one volume, and don't go with --all.")
+    results = session.manager.adopt_all(pool, **owner)
+    session.show(results, _adoptions)
+    return Exit.FAILED if any(each.error for each in results) else Exit.DONE
+
+
+@volume.command()
+@params.volume
+def forget(session: Session, volume: str, tenant: str | None) -> None:
+    """Take a volume off the record, and leave its data."""
+    found = session.manager.get_volume(volume, tenant=tenant)
+    session.manager.forget_volume(found)
+    left = f" {found.backend_name} on {found.pool} was not touched." if found.pool else ""
+    session.show(_former(found), f"Forgot {_named(found)}.{left}")
+
+
+@volume.command()
+@params.volume
+@click.argument("holder", type=NAME)
+def attach(session: Session, volume: str, tenant: str | None, holder: str) -> None:
+    """Mark a volume as in use by HOLDER.
+
+    It can't be deleted or moved until every holder has detached.
+    """
+    session.show(session.manager.attach_volume(volume, holder, tenant=tenant), _holders)
+
+
+@volume.command()
+@params.volume
+@click.argument("holder", type=NAME)
+def detach(session: Session, volume: str, tenant: str | None, holder: str) -> None:
+    """Remove HOLDER's mark from a volume."""
+    session.show(session.manager.detach_volume(volume, holder, tenant=tenant), _holders)
+
+
+def _named(volume: Volume) -> str:
+    return f"{volume.name} ({volume.id})" if volume.name else volume.id
+
+
+def _placed(volume: Volume) -> str:
+    return f"{formats.gb(volume.size_gb)} GB on {volume.pool}"
+
+
+def _former(volume: Volume) -> dict[str, Any]:
+    """What stays true of a volume that is no longer on record."""
+    return {name: getattr(volume, name) for name in ("id", "name", "tenant", "size_gb", "pool", "backend_name")}
+
+
+def _holders(screen: Screen, volume: Volume) -> None:
+    screen.say(f"Volume {_named(volume)} is attached to {', '.join(volume.attachments) or 'nothing'}.")
+
+
+def _table(screen: Screen, volumes: Sequence[Volume]) -> None:
+    if not volumes:
+        screen.say("No volumes.")
+        return
+    columns: dict[str, list[Cell]] = {
+        "ID": [each.id for each in volumes],
+        "NAME": [each.name or NOTHING for each in volumes],
+        ">GB": [formats.gb(each.size_gb) for each in volumes],
+        "STATUS": [formats.state(each.status) for each in volumes],
+        "POOL": [each.pool or NOTHING for each in volumes],
+    }
+    if any(each.tenant != "default" or each.volume_type for each in volumes):
+        columns["TENANT"] = [each.tenant for each in volumes]
+        columns["TYPE"] = [each.volume_type or NOTHING for each in volumes]
+    screen.table(list(columns), zip(*columns.values(), strict=True))
+
+
+def _details(screen: Screen, volume: Volume, connection: Mapping[str, Any] | None = None) -> None:
+    screen.fields(
+        [
+            ("id", volume.id),
+            ("name", volume.name),
+            ("description", volume.description),
+            ("size", f"{formats.gb(volume.size_gb)} GB"),
+            ("status", formats.state(volume.status)),
+            ("causes", list(volume.causes)),
+            ("attached to", list(volume.attachments)),
+            ("tenant", volume.tenant),
+            ("type", volume.volume_type),
+            ("pool", volume.pool),
+            ("zone", volume.availability_zone),
+            ("backend name", volume.backend_name),
+            ("location", volume.location),
+            ("connection", formats.pairs(connection or {})),
+            ("metadata", formats.pairs(volume.metadata)),
+            ("created", formats.when(volume.created_at)),
+            ("updated", formats.when(volume.updated_at)),
+        ]
+    )
+
+
+def _adoptions(screen: Screen, results: Sequence[Adoption]) -> None:
+    if not results:
+        screen.say("Nothing to adopt: all that the pool holds is on record.")
+        return
+    rows = [
+        (each.backend_name, formats.state("adopted"), formats.gb(each.volume.size_gb), each.volume.id)
+        if each.volume
+        else (each.backend_name, formats.state("failed"), NOTHING, NOTHING)
+        for each in results
+    ]
+    screen.table(("BACKEND NAME", "OUTCOME", ">GB", "ID"), rows, dict(enumerate(each.error for each in results)))
