@@ -80,7 +80,7 @@ def branch(kind: str, *operands: Node) -> Node:
     return Node(kind, operands, None, frozenset().union(*(each.reads for each in operands)), steps, depth)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def compiled(option: str, text: str) -> Node:
     """The tree of that option's text. It gives 1 or 0 for filter_function, and a number for goodness_function."""
     from capacity.scheduler.grammar import parse  # Only a deployment that has an expression pays for lark.
