@@ -1,0 +1,137 @@
+"""The routes, and what happens around every request."""
+
+import functools
+import logging
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+import falcon
+import orjson
+
+from capacity.admin import Tokens
+from capacity.api import auth, faults
+from capacity.api.dashboard import Dashboard
+from capacity.api.discovery import VERSION, Health, Versions
+from capacity.api.metrics import Metrics
+from capacity.api.mover import Mover
+from capacity.api.policy import Rules
+from capacity.api.pools import Pools
+from capacity.api.quotas import Projects, Quotas
+from capacity.api.scheduler_actions import SchedulerActions
+from capacity.api.volume_actions import VolumeActions
+from capacity.api.volume_types import ExtraSpecs, Types
+from capacity.api.volumes import Metadata, Volumes
+from capacity.api.wire import Request
+from capacity.errors import CapacityError, InvalidRequest
+from capacity.manager import VolumeManager
+
+LOG = logging.getLogger(__name__)
+
+OPEN_PATHS = ("/", "/v3", "/healthz")
+#: Cinder's, which clients look in before they ask for a volume that is made from one.
+_LACKING = ("snapshots", "backups", "images", "attachments", "groups", "consistencygroups")
+_HEADERS = {
+    "OpenStack-API-Version": f"volume {VERSION}",
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+}
+
+#: By path: the resource, and the suffix of its methods.
+Routes = Mapping[str, tuple[object, str | None]]
+
+
+def make_app(manager: VolumeManager, tokens: Tokens, rules: Rules, mover: Mover) -> falcon.App[Any, Any]:
+    metrics = Metrics(manager)
+    table = routes(manager, tokens, mover, metrics)
+    gate = _Gate(table, tokens, rules, metrics, manager.config.conf.api.public_endpoint)
+    app = falcon.App(request_type=Request, middleware=[gate])
+    app.resp_options.media_handlers[falcon.MEDIA_JSON] = falcon.media.JSONHandler(
+        dumps=functools.partial(orjson.dumps, default=dict)
+    )
+    for path, (resource, suffix) in table.items():
+        app.add_route(path, resource, suffix=suffix)
+    app.add_sink(_unknown)
+    app.add_error_handler(Exception, faults.of_bugs)
+    app.add_error_handler(falcon.HTTPError, faults.of_http)
+    app.add_error_handler(CapacityError, faults.of_ours)
+    return app
+
+
+def routes(manager: VolumeManager, tokens: Tokens, mover: Mover, metrics: Metrics) -> Routes:
+    volumes, metadata, types, specs = Volumes(manager), Metadata(manager), Types(manager), ExtraSpecs(manager)
+    quotas, projects = Quotas(manager), Projects(manager, tokens)
+    actions, dashboard = SchedulerActions(manager), Dashboard(manager)
+    return {
+        "/": (Versions(), None),
+        "/v3": (Versions(), None),
+        "/healthz": (Health(tokens), None),
+        "/metrics": (metrics, None),
+        "/ui": (dashboard, None),
+        "/ui/decisions/{decision_id}": (dashboard, "decision"),
+        "/v3/volumes": (volumes, None),
+        "/v3/volumes/detail": (volumes, "detail"),
+        "/v3/volumes/{volume_id}": (volumes, "one"),
+        "/v3/volumes/{volume_id}/action": (VolumeActions(manager, mover), None),
+        "/v3/volumes/{volume_id}/metadata": (metadata, None),
+        "/v3/volumes/{volume_id}/metadata/{key:path}": (metadata, "one"),
+        "/v3/types": (types, None),
+        "/v3/types/default": (types, "default"),
+        "/v3/types/{type_id}": (types, "one"),
+        "/v3/types/{type_id}/extra_specs": (specs, None),
+        "/v3/types/{type_id}/extra_specs/{key:path}": (specs, "one"),
+        "/v3/os-quota-sets/{tenant}": (quotas, None),
+        "/v3/os-quota-sets/{tenant}/defaults": (quotas, "defaults"),
+        "/v3/projects": (projects, None),
+        "/v3/projects/{tenant}": (projects, "one"),
+        "/v3/scheduler-stats/get_pools": (Pools(manager), None),
+        "/v3/scheduler-actions": (actions, None),
+        "/v3/scheduler-actions/dry-run": (actions, "dry_run"),
+        "/v3/scheduler-actions/{decision_id}": (actions, "one"),
+    }
+
+
+class _Gate:
+    """Every request passes here first, so a route needs a token unless OPEN_PATHS lists it."""
+
+    def __init__(self, table: Routes, tokens: Tokens, rules: Rules, metrics: Metrics, endpoint: str | None) -> None:
+        self._nouns = {path.split("/")[2] for path in table if path.startswith("/v3/")} | set(_LACKING)
+        self._tokens = tokens
+        self._rules = rules
+        self._metrics = metrics
+        self._root = endpoint and endpoint.rstrip("/").removesuffix("/v3")
+
+    def process_request(self, req: Request, resp: falcon.Response) -> None:
+        req.context.id, req.context.began_s = f"req-{uuid.uuid4()}", time.monotonic()
+        req.root = self._root or f"{req.scheme}://{req.netloc}"
+        # Routed as it was sent, since once it is decoded, a slash in a name can't be told from the others.
+        req.path = self._without_project(req.env["REQUEST_URI"].partition("?")[0].rstrip("/") or "/")
+        if req.path not in OPEN_PATHS:
+            req.caller = auth.identify(req, self._tokens, self._rules)
+
+    def process_resource(self, req: Request, resp: falcon.Response, resource: object, params: dict[str, Any]) -> None:
+        params.update({name: unquote(value) for name, value in params.items()})
+
+    def process_response(self, req: Request, resp: falcon.Response, resource: object, succeeded: bool) -> None:
+        resp.set_headers({**_HEADERS, "X-OpenStack-Request-Id": req.context.id})
+        route, took_s = req.uri_template or "other", time.monotonic() - req.context.began_s
+        self._metrics.observe(req.method, route, resp.status_code, took_s, req.context.get("error_code"))
+        # The route and not the URL, into which a user may have put a token.
+        tenant = req.caller.tenant if hasattr(req, "caller") else "-"
+        LOG.info("%s %s %.10r %s %d %.3f s", req.context.id, tenant, req.method, route, resp.status_code, took_s)
+
+    def _without_project(self, path: str) -> str:
+        """The token alone says whose request it is, so a project in the path is dropped."""
+        match path.split("/"):
+            case ["", "v3", project, noun, *rest] if project not in self._nouns and noun in self._nouns:
+                return "/".join(["", "v3", noun, *rest])
+        return path
+
+
+def _unknown(req: falcon.Request, resp: falcon.Response, **_: Any) -> None:
+    match req.path.split("/"):
+        case ["", "v3", noun, *_] if noun in _LACKING:
+            raise InvalidRequest(f"{noun} are not supported by this service")
+    raise falcon.HTTPNotFound(description="This service has no such route.")

@@ -1,0 +1,54 @@
+"""Finds the caller behind a request's token."""
+
+import base64
+from dataclasses import dataclass
+
+import falcon
+
+from capacity.admin import Tokens
+from capacity.api.policy import Rule, Rules
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    tenant: str
+    admin: bool
+    rules: Rules
+
+    def may(self, rule: Rule, owner: str | None = None) -> bool:
+        """`owner` is the tenant whose thing it is, if not the caller's own."""
+        return self.rules.allow(rule, self.tenant, self.admin, self.tenant if owner is None else owner)
+
+    def require(self, rule: Rule, owner: str | None = None) -> None:
+        if not self.may(rule, owner):
+            raise falcon.HTTPForbidden(description=f"The policy's rule {rule} doesn't allow this token to do that.")
+
+    @property
+    def scope(self) -> str | None:
+        """The tenant whose volumes exist for this caller. None is all."""
+        return None if self.may(Rule.ALL_TENANTS) else self.tenant
+
+
+def identify(req: falcon.Request, tokens: Tokens, rules: Rules) -> Caller:
+    secret = req.get_header("X-Auth-Token") or _from_authorization(req)
+    if not secret or (token := tokens.find(secret)) is None:
+        raise falcon.HTTPUnauthorized(
+            description="Send a valid token: in X-Auth-Token, as a bearer token, or as a basic-auth password.",
+            challenges=['Basic realm="capacity"' if req.path.startswith("/ui") else 'Bearer realm="capacity"'],
+        )
+    return Caller(token.tenant, token.admin, rules)
+
+
+def _from_authorization(req: falcon.Request) -> str | None:
+    scheme, _, value = (req.auth or "").partition(" ")
+    if scheme.lower() == "bearer":
+        return value.strip()
+    if scheme.lower() != "basic":
+        return None
+    # A browser adds its password to a form that any other site posts here, but no form can claim to be JSON.
+    if req.method == "POST" and not (req.content_type or "").lower().startswith(falcon.MEDIA_JSON):
+        raise falcon.HTTPUnsupportedMediaType(description="With basic auth, send Content-Type: application/json.")
+    try:
+        return base64.b64decode(value).decode("latin-1").partition(":")[2]
+    except ValueError:
+        return None

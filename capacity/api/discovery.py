@@ -1,0 +1,28 @@
+"""What is answered without a token: the API's versions, and whether the service is well."""
+
+from falcon import Response
+
+from capacity.admin import Tokens
+from capacity.api.wire import Request
+
+VERSION = "3.0"
+
+
+class Versions:
+    def on_get(self, req: Request, resp: Response) -> None:
+        links = [{"rel": "self", "href": f"{req.root}/v3/"}]
+        version = {"id": "v3.0", "status": "CURRENT", "min_version": VERSION, "version": VERSION, "links": links}
+        resp.status, resp.media = 300 if req.path == "/" else 200, {"versions": [version]}
+
+
+class Health:
+    """Well means that the ledger answers. A pool that is down is no reason to take a service out of use."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+
+    def on_get(self, req: Request, resp: Response) -> None:
+        self._tokens.ping()
+        resp.media = {"status": "ok"}
+
+    on_head = on_get

@@ -1,0 +1,137 @@
+"""/metrics. A label is a pool's name or one of a fixed set: no caller can add a series."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+
+import prometheus_client as prometheus
+from falcon import Response
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from capacity.api.policy import Rule
+from capacity.api.wire import Request
+from capacity.errors import NoValidPool, QuotaExceeded
+from capacity.manager import VolumeManager
+from capacity.model import Pool, PoolStatus, Work
+from capacity.units import GIB
+
+_METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
+_LATENCIES_S = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 60)
+_REFUSALS = (NoValidPool.code, QuotaExceeded.code)
+_OUTCOMES = ("placed", "refused", "quota", "retried")
+_REMOVALS = ("retiring", "deleting", "cleanup")
+_WORK_STATES = ("held", "creating", "extending", "copying", *_REMOVALS)
+_SIZES: Mapping[str, tuple[Callable[[Pool], float], str]] = {
+    "size": (lambda pool: pool.total_gb, "The pool's total size."),
+    "limit": (lambda pool: pool.limit_gb, "The most that may be provisioned."),
+    "provisioned": (lambda pool: pool.provisioned_gb, "The nominal sizes of everything in the pool, ours or not."),
+    "allocated": (lambda pool: pool.allocated_gb, "The physical space that is taken."),
+    "available": (lambda pool: pool.available_gb, "What the backend can still guarantee."),
+    "claimed": (lambda pool: pool.claimed_gb, "The sum of our claims, finished or in flight."),
+    "room": (lambda pool: pool.room_gb, "The largest volume that the pool would take now."),
+}
+
+
+class Metrics:
+    def __init__(self, manager: VolumeManager) -> None:
+        registry = self._registry = prometheus.CollectorRegistry()
+        registry.register(_Books(manager))
+        prometheus.ProcessCollector(registry=registry)
+        self._requests = prometheus.Counter(
+            "capacity_http_requests", "Requests that were answered.", ("method", "route", "code"), registry=registry
+        )
+        self._latency = prometheus.Histogram(
+            "capacity_http_request_duration_seconds",
+            "The time to answer, which for a create, extend or delete is the whole operation's.",
+            ("method", "route"),
+            buckets=_LATENCIES_S,
+            registry=registry,
+        )
+        self._refusals = prometheus.Counter(
+            "capacity_refusals", "Creates, extends and moves that were refused.", ("reason",), registry=registry
+        )
+        for reason in _REFUSALS:
+            self._refusals.labels(reason)
+
+    def observe(self, method: str, route: str, status: int, took_s: float, error_code: str | None) -> None:
+        method = method if method in _METHODS else "other"
+        self._requests.labels(method, route, status).inc()
+        self._latency.labels(method, route).observe(took_s)
+        if error_code in _REFUSALS:
+            self._refusals.labels(error_code).inc()
+
+    def on_get(self, req: Request, resp: Response) -> None:
+        req.caller.require(Rule.METRICS)
+        resp.data = prometheus.generate_latest(self._registry)
+        resp.content_type = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class _Books(Collector):
+    def __init__(self, manager: VolumeManager) -> None:
+        self._manager = manager
+
+    def collect(self) -> Iterator[Metric]:
+        pools = self._manager.list_pools()
+        yield from _sizes(pools)
+        yield from _conditions(pools)
+        yield from _work(self._manager.list_work())
+        yield from _decisions(self._manager.decision_counts())
+
+
+def _gauge(name: str, about: str, labels: Sequence[str], values: Mapping[tuple[str, ...], float]) -> Metric:
+    family = GaugeMetricFamily(f"capacity_{name}", about, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family
+
+
+def _sizes(pools: Sequence[Pool]) -> Iterator[Metric]:
+    for name, (size_gb, about) in _SIZES.items():
+        yield _gauge(f"pool_{name}_bytes", about, ["pool"], {(p.name,): size_gb(p) * GIB for p in pools})
+    yield _gauge("pool_volumes", "Our volumes in the pool.", ["pool"], {(p.name,): p.volume_count for p in pools})
+    for side in ("limit", "claimed"):
+        yield _gauge(
+            f"pool_resource_{side}",
+            f"The {side} figure of each of count, iops and throughput that the pool declares.",
+            ["pool", "resource"],
+            {(p.name, name): budget[side] for p in pools for name, budget in p.resources.items()},
+        )
+
+
+def _conditions(pools: Sequence[Pool]) -> Iterator[Metric]:
+    now = datetime.now(UTC)
+    yield _gauge("pool_thin", "1 if the pool is thin.", ["pool"], {(p.name,): p.thin for p in pools})
+    yield _gauge(
+        "pool_state",
+        "1 for the state that the pool is in.",
+        ["pool", "state"],
+        {(p.name, state.value): p.state is state for p in pools for state in PoolStatus},
+    )
+    yield _gauge(
+        "pool_report_age_seconds",
+        "The age of the pool's last report. Absent if there has been none.",
+        ["pool"],
+        {(p.name,): max(0, (now - p.reported_at).total_seconds()) for p in pools if p.reported_at},
+    )
+
+
+def _work(work: Sequence[Work]) -> Iterator[Metric]:
+    def by_state(some: Sequence[Work]) -> dict[tuple[str, ...], float]:
+        return {(state,): sum(each.state == state for each in some) for state in _WORK_STATES}
+
+    overdue = [each for each in work if each.overdue]
+    stuck = [each for each in overdue if each.state in _REMOVALS]
+    yield _gauge("work", "Unused claims, and operations that haven't ended.", ["state"], by_state(work))
+    yield _gauge("work_overdue", "Those whose lease has run out.", ["state"], by_state(overdue))
+    yield _gauge("stuck_cleanups", "Copies that should be gone, and wait for reconcile.", [], {(): len(stuck)})
+    yield _gauge("stuck_cleanup_bytes", "The space that they hold.", [], {(): sum(s.size_gb for s in stuck) * GIB})
+
+
+def _decisions(counts: Mapping[str, int]) -> Iterator[Metric]:
+    decisions = CounterMetricFamily("capacity_decisions", "This service's scheduling passes.", labels=["outcome"])
+    for outcome in _OUTCOMES:
+        decisions.add_metric([outcome], counts.get(outcome, 0))
+    yield decisions
+    yield CounterMetricFamily(
+        "capacity_reschedules", "Passes that followed a backend's failure.", counts.get("rescheduled", 0)
+    )
