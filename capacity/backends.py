@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,19 +71,20 @@ class Backend:
         except Exception as error:
             kind = next((kind for kind in DRIVER_ERRORS if isinstance(error, kind)), None)
             if kind is None:
-                LOG.debug("%s raised an error of its own", self.name, exc_info=True)
+                LOG.debug("%s: %s", self.name, self._without_secrets(traceback.format_exc()))
                 kind = errors.OutcomeUnknown if isinstance(error, TimeoutError) else errors.BackendError
             public = kind.summary or "The storage can't serve this request."
             raise kind(f"{self.name}: {self.describe(error)}", public=public) from error
 
     def describe(self, error: BaseException) -> str:
-        """An error in one line, without the values of the section's secret options."""
-        text = errors.describe(error)
+        return self._without_secrets(errors.describe(error))[:2000]
+
+    def _without_secrets(self, text: str) -> str:
         if self.config and self.config.driver:
             for option in self.config.driver.options:
                 if option.secret and (value := getattr(self.config.conf, option.dest)):
                     text = text.replace(str(value), "***")
-        return text[:2000]
+        return text
 
     def close(self) -> None:
         driver, self._driver = self._driver, None

@@ -40,6 +40,8 @@ class _Job:
     claim: ClaimRow | None = None
     decision_id: str | None = None
     failures: list[tuple[ClaimRow, BaseException]] = field(default_factory=list)
+    #: The newest failure of any step.
+    error: BaseException | None = None
     volume: Volume | None = None
 
 
@@ -54,13 +56,11 @@ class _Reschedule(retry.Retry):  # type: ignore[misc]
         pass
 
     def on_failure(self, history: Any, *args: Any, **kwargs: Any) -> Any:
-        failure = history[-1][1].get(_Make.__name__)
-        hopeless = failure is None or isinstance(failure.exception, InvalidRequest | LedgerUnavailable)
-        return (
-            retry.REVERT
-            if hopeless or len(history) >= self._job.core.config.conf.scheduler_max_attempts
-            else retry.RETRY
-        )
+        ((step, failure),) = history[-1][1].items()
+        self._job.error = failure.exception
+        hopeless = step != _Make.__name__ or isinstance(failure.exception, InvalidRequest | LedgerUnavailable)
+        last = len(history) >= self._job.core.config.conf.scheduler_max_attempts
+        return retry.REVERT if hopeless or last else retry.RETRY
 
 
 class _Claim(engine.Step[_Job]):
@@ -121,12 +121,16 @@ def create(core: Core, want: Want, new: NewVolume | None, held: ClaimRow | None 
         job = _Job(core, owner, touched, want, new, held)
         try:
             engine.run(linear_flow.Flow("create", retry=_Reschedule(job)).add(_Claim(job), _Make(job), _Confirm(job)))
-        except CapacityError as error:
-            if isinstance(error, LedgerUnavailable) or not job.failures:
+        except Exception:
+            # Taskflow wraps the errors of different attempts into one of its own.
+            if job.error is None:
                 raise
-            raise _failed(job, error) from job.failures[-1][1]
-    assert job.volume
-    return job.volume
+        if job.volume:
+            return job.volume
+        assert job.error
+        if job.failures and isinstance(job.error, CapacityError) and not isinstance(job.error, LedgerUnavailable):
+            raise _failed(job, job.error) from job.failures[-1][1]
+        raise job.error
 
 
 def _failed(job: _Job, last: CapacityError) -> CreateFailed:

@@ -6,7 +6,7 @@ from capacity.errors import Conflict, VolumeInUse
 from capacity.ledger import affinity, budgets, changes, claims, volumes
 from capacity.ledger.claims import Bid, ClaimRow, LostRace
 from capacity.ledger.database import in_doubt
-from capacity.ledger.schema import ClaimState, pools
+from capacity.ledger.schema import NOW, ClaimState, pools
 from capacity.ledger.schema import claims as table
 from capacity.ledger.volumes import NewVolume
 from capacity.model import Volume
@@ -31,8 +31,7 @@ def adopt(tx: sa.Connection, bid: Bid, volume: NewVolume) -> Volume:
         same_name = (table.c.pool_id == claim.pool_id) & (table.c.backend_name == claim.backend_name)
         tx.execute(sa.delete(table).where(same_name, table.c.state == ClaimState.FORGOTTEN))
         budgets.add(tx, bid.draws, move_limits=bid.pool.state.figures.measured)
-        # Settled long ago: every report under way holds it.
-        claims.insert(tx, [bid], lease_s=0, settled_us=0)
+        claims.insert(tx, [bid], lease_s=0, settled_us=tx.execute(sa.select(NOW)).scalar_one())
         volumes.insert(tx, volume, claim, bid.pool.state.settings.availability_zone, None)
         changes.note(tx, [claim.store_id], totals_only=True)
     return volumes.hold(tx, volume.id).volume

@@ -16,7 +16,7 @@ _UNSETTLED = sa.select(
     claims.c.pool_id, claims.c.state, claims.c.size_bytes, claims.c.backend_name, claims.c.settled_us
 ).where(
     # Naming the states lets the index skip the many claims that settled long ago.
-    claims.c.state.in_([state for state in ClaimState if state is not ClaimState.FORGOTTEN]),
+    claims.c.state.in_(list(ClaimState)),
     claims.c.settled_us >= sa.bindparam("since"),
 )
 _SET_TOTAL = sa.update(stores).where(stores.c.id == sa.bindparam("store"))
@@ -80,11 +80,12 @@ def _member(
         if state == ClaimState.RELEASED:
             hi += size_bytes
         elif state != ClaimState.MERGED or name not in whole:
+            # For one just forgotten, this is outside use that a lagging report may not show yet.
             lo -= size_bytes
         if state == ClaimState.HELD:
             hi -= size_bytes
     vouched = stored_us is not None and all(row[4] < stored_us or row[1] == ClaimState.HELD for row in work)
-    return accounting.Member(pool.name, pool.settings, pool.figures, max(0, lo), hi, answered, vouched)
+    return accounting.Member(pool.name, pool.settings, pool.figures, lo, hi, answered, vouched)
 
 
 def _previous(members: Sequence[PoolRecord], restarts: Restarts) -> accounting.Limits:

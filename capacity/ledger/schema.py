@@ -63,9 +63,16 @@ def to_datetime(time_us: int) -> datetime:
 class Json(sa.TypeDecorator[Any]):
     """JSON as ASCII text, which every database stores alike, whatever characters it holds."""
 
-    # A length makes it a MEDIUMTEXT on MySQL, whose TEXT ends at 64 KB.
-    impl = sa.Text().with_variant(sa.Text(1 << 20), "mysql", "mariadb")
+    impl = sa.Text
     cache_ok = True
+
+    def load_dialect_impl(self, dialect: sa.Dialect) -> Any:
+        if dialect.name != "mysql":
+            return sa.Text()
+        from sqlalchemy.dialects.mysql import MEDIUMTEXT
+
+        # MySQL's TEXT ends at 64 KB.
+        return MEDIUMTEXT()
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
         return None if value is None else json.dumps(value, sort_keys=True)

@@ -6,7 +6,7 @@ from typing import Literal
 from capacity.core import Core
 from capacity.errors import CapacityError, LedgerUnavailable
 from capacity.flows.steps import DIVERGED
-from capacity.ledger import checks, claims, pools
+from capacity.ledger import checks, claims, pools, volumes
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.schema import ClaimState
 from capacity.ledger.view import PoolRecord
@@ -30,6 +30,9 @@ def audit(core: Core) -> list[Finding]:
         elsewhere = record.state.host and record.state.backend not in core.board.faults and row and row.fresh
         findings += _audit_pool(core, record, bool(elsewhere))
     findings += [_overdue(claim) for claim in core.db.read(claims.expired) if claim.state is not ClaimState.HELD]
+    for volume in (row.volume for row in core.db.read(volumes.stalled)):
+        text = f"volume {volume.id} was left {volume.status}"
+        findings.append(Finding("interrupted", "warning", text, _RECONCILE, volume_id=volume.id))
     missing = {finding.volume_id for finding in findings if finding.code == "missing"}
     return [
         _only_copy(each) if each.code == "stalled_move" and each.volume_id in missing else each for each in findings

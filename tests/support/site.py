@@ -1,8 +1,11 @@
 """A deployment in a scratch folder: its configuration file, its managers and its simulated storage."""
 
+import contextlib
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-from capacity import VolumeManager
+from capacity import VolumeManager, errors
 from capacity.testing import SimulatedBackend
 
 
@@ -63,3 +66,53 @@ def eventually(condition, timeout_s=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return value
+
+
+def sql(manager, statement):
+    """Read or change the ledger behind the manager's back."""
+
+    def run(tx):
+        result = tx.exec_driver_sql(statement)
+        return result.all() if result.returns_rows else None
+
+    return manager._core.db.write(run)
+
+
+def let_leases_run_out(manager):
+    for table in ("claims", "volumes"):
+        sql(manager, f"UPDATE {table} SET lease_until_us = 0")
+
+
+def fill(manager, size_gb, **keywords):
+    """Create until refused, and say how many GB were accepted."""
+    for count in range(1000):
+        try:
+            manager.create_volume(size_gb, **keywords)
+        except errors.NoValidPool:
+            return count * size_gb
+    raise AssertionError("it never filled")
+
+
+@contextlib.contextmanager
+def in_mid_call(storage, call, when, work):
+    """Runs `work` in a thread, held at that driver call for the length of the block. Yields its future."""
+    with ThreadPoolExecutor(1) as threads, storage.pause(call, when) as gate:
+        future = threads.submit(work)
+        eventually(lambda: gate.reached or future.done())
+        assert gate.reached, future.result()
+        yield future
+
+
+def at_once(*works):
+    """Each one's result or exception, from threads that start together."""
+    barrier = threading.Barrier(len(works))
+
+    def run(work):
+        barrier.wait(60)
+        try:
+            return work()
+        except errors.CapacityError as error:
+            return error
+
+    with ThreadPoolExecutor(len(works)) as threads:
+        return list(threads.map(run, works))

@@ -8,11 +8,12 @@ from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
+from sqlalchemy.dialects.mysql import MEDIUMTEXT
 
 revision = "0001"
 down_revision = None
 
-JSON = sa.Text().with_variant(sa.Text(1 << 20), "mysql", "mariadb")
+JSON = sa.Text().with_variant(MEDIUMTEXT(), "mysql")
 
 
 def _table(name: str, *parts: Any, **options: Any) -> sa.Table:

@@ -1,0 +1,112 @@
+import itertools
+import socket
+import threading
+
+import mock
+import pytest
+import sqlalchemy as sa
+
+from capacity import errors
+from capacity.ledger import changes
+from capacity.ledger.changes import Cursor
+from tests.support.site import at_once, claimed, sql
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "mysql"])
+@pytest.mark.parametrize("listening", [False, True])
+def test_an_unreachable_database_is_a_clear_error_without_the_password(site, scheme, listening):
+    with socket.socket() as mute:
+        mute.bind(("127.0.0.1", 0))
+        if listening:
+            mute.listen()
+        site.url = f"{scheme}://me:hunter2@127.0.0.1:{mute.getsockname()[1]}/books\ntimeout = 0.2"
+        with pytest.raises(errors.LedgerUnavailable, match=r"127\.0\.0\.1") as failure:
+            site.start(a=10)
+    assert "hunter2" not in str(failure.value)
+    assert not site.storage("a").calls
+
+
+@pytest.mark.parametrize("url", ["oracle://me:hunter2@127.0.0.1/x", "postgresql://me:hunter2", "me:hunter2"])
+def test_a_bad_url_is_named_but_not_repeated(site, url):
+    site.url = url
+    with pytest.raises(errors.ConfigError, match="connection") as failure:
+        site.start(a=10)
+    assert "hunter2" not in str(failure.value)
+
+
+@pytest.mark.parametrize("committed", [True, False])
+def test_a_connection_that_drops_at_any_commit_changes_no_result(any_site, committed):
+    manager = any_site.start(a=10, b=10)
+    manager.refresh()
+    dialect, turns = manager._core.db.engine.dialect, itertools.cycle([True, False])
+    commit = dialect.do_commit
+
+    def every_first_try_drops(connection):
+        drops = threading.current_thread() is threading.main_thread() and next(turns)
+        if committed or not drops:
+            commit(connection)
+        if drops:
+            connection.rollback()
+            raise dialect.loaded_dbapi.OperationalError("the connection dropped")
+
+    with mock.patch.object(dialect, "do_commit", every_first_try_drops):
+        any_site.storage("a").fail("create_volume")
+        volume = manager.extend_volume(manager.create_volume(5), 10)
+        assert manager.move_volume(volume, "a").pool == "a"
+        manager.delete_volume(manager.create_volume(10, claim=manager.claim(10)[0]))
+        manager.release(manager.claim(10)[0])
+        manager.forget_volume(volume)
+        manager.adopt_all("a")
+    assert (claimed(manager), manager.get_quota("default").claimed_gb) == ({"a": 10, "b": 0}, 10)
+    assert (manager.list_work(), manager.audit()) == ([], [])
+
+
+def test_a_deadlock_is_tried_again(any_site):
+    managers = [any_site.start(a=10), any_site.manager()]
+    managers[0].set_quota("blue", gb=1)
+    both_hold_one = threading.Barrier(2)
+
+    def crosswise(tx, first, second):
+        for resource in (first, second):
+            tx.execute(sa.text("UPDATE budgets SET claimed = claimed + 1 WHERE id = :id"), {"id": resource})
+            # SQLite has one writer at a time, and so no deadlock.
+            if resource == first and any_site.url and not both_hold_one.broken:
+                both_hold_one.wait(60)
+            if resource == second:
+                both_hold_one.abort()
+
+    at_once(lambda: managers[0]._core.db.write(crosswise, 1, 2), lambda: managers[1]._core.db.write(crosswise, 2, 1))
+    assert sql(managers[0], "SELECT claimed FROM budgets") == [(2,), (2,)]
+
+
+def test_a_lock_that_is_never_let_go_ends_in_an_error_and_touches_no_backend(any_site):
+    any_site.url = f"{any_site.url or 'sqlite:///ledger.db'}\ntimeout = 0.2"
+    manager, holder = any_site.start(a=10), any_site.manager()
+    manager.release(manager.claim(1)[0])
+    with holder._core.db.engine.connect() as tx:
+        tx.exec_driver_sql("UPDATE budgets SET claimed = claimed")
+        with pytest.raises(errors.LedgerUnavailable):
+            manager.create_volume(1)
+    assert any_site.storage("a").calls["create_volume"] == 0
+
+
+def test_a_change_that_commits_after_a_later_one_is_still_read(site):
+    manager = site.start(a=10)
+    db = manager._core.db
+    cursor, _ = db.read(Cursor().advance)
+    sql(manager, "INSERT INTO changes VALUES (3, 30, 1)")
+    cursor, unread = db.read(cursor.advance)
+    assert unread == {30: True}
+    sql(manager, "INSERT INTO changes VALUES (2, 20, 0)")
+    cursor, unread = db.read(cursor.advance)
+    assert (unread, cursor.floor) == ({20: False}, 3)
+
+
+def test_the_changes_are_bounded_and_a_reader_left_behind_rereads_all(site):
+    manager = site.start(a=10)
+    db = manager._core.db
+    cursor, _ = db.read(Cursor().advance)
+    for _ in range(20):
+        db.write(changes.note, range(200))
+    assert len(sql(manager, "SELECT id FROM changes")) <= 2500
+    assert db.read(cursor.advance)[1] is None

@@ -1,0 +1,35 @@
+"""Drivers as their authors might write them, loaded by class path."""
+
+from oslo_config import cfg
+
+from capacity import BaseDriver, CapacityInfo
+
+
+class Minimal(BaseDriver):
+    def create_volume(self, volume):
+        pass
+
+    def delete_volume(self, volume):
+        pass
+
+
+class Saying(Minimal):
+    """Reports the number in its section, whatever that is."""
+
+    options = [cfg.StrOpt("says")]
+
+    def get_capacity_info(self):
+        return CapacityInfo(
+            0, 0, self.conf.says if self.conf.says in ("infinite", "unknown") else float(self.conf.says)
+        )
+
+
+class Indiscreet(Minimal):
+    options = [cfg.StrOpt("password", secret=True)]
+
+    def get_capacity_info(self):
+        raise RuntimeError(f"can't log in with {self.conf.password}")
+
+
+def section(driver, **options):
+    return {"volume_driver": f"{__name__}.{driver.__name__}", **options}
