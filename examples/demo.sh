@@ -23,7 +23,7 @@ capacity() {
 # Status 3 means no room. Anything else fails the demo.
 refused() {
     status=0
-    run "$@" || status=$?
+    run "$@" 2>&1 || status=$?
     [ "$status" -eq 3 ]
 }
 

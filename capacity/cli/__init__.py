@@ -1,18 +1,27 @@
 """The `capacity` command. Each command imports what it needs when it runs, so that `--help` needs next to nothing."""
 
 import gc
+import os
 import sys
 from typing import NoReturn
 
-# Start-up makes many objects and little garbage. At the usual 700, looking for it takes a tenth of a short command.
+# Start-up makes many objects and little garbage, so looking for it after every 700 is wasted.
 _OBJECTS_PER_COLLECTION = 50_000
 
 
 def main() -> NoReturn:
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    from capacity.cli.program import run
+    with open(os.devnull, "w") as nowhere:
+        # A stream that the caller closed is None.
+        sys.stdout, sys.stderr = sys.stdout or nowhere, sys.stderr or nowhere
+        from capacity.cli.program import run
 
-    status = run(sys.argv[1:])
-    # Everything is closed by now, so the exit needn't search it all once more.
+        status = run(sys.argv[1:])
+        try:
+            sys.stdout.flush()
+        except OSError:
+            # It has been reported, and must not fail once more as the interpreter exits.
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+    # Everything is closed by now, so the exit needn't search it all for garbage.
     gc.freeze()
     sys.exit(status)

@@ -34,9 +34,10 @@ def explain(session: Session, **request: Any) -> Exit:
 
 
 def _explanation(screen: Screen, found: Explanation) -> None:
-    size = f"{formats.gb(found.size_gb)} GB"
+    size = formats.size(found.size_gb)
     if found.quota:
         screen.say(Styled(f"The quota refuses {size}: {found.quota}", "bold red"))
+        screen.say("The verdicts below are the pools' own, and leave the quota aside.")
     elif found.pool is None:
         screen.say(Styled(f"No pool can take {size} under the policy {found.policy}.", "bold red"))
     else:

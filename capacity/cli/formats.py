@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import datetime
 
 from capacity.cli.screen import Screen, Styled
-from capacity.units import GIB, show_gb
+from capacity.units import GIB, MIB, show_gb
 
 NOTHING = "-"
 
@@ -19,6 +19,11 @@ _COLOURS = {
 
 def gb(size_gb: float) -> str:
     return show_gb(round(size_gb * GIB))
+
+
+def size(size_gb: float) -> str:
+    """With its unit: a volume that was asked for as 100M reads better as that than as 0.0977 GB."""
+    return f"{size_gb * GIB / MIB:g} MB" if 0 < size_gb < 1 else f"{gb(size_gb)} GB"
 
 
 def about_gb(size_gb: float) -> str:

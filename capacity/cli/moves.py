@@ -67,7 +67,7 @@ def apply(session: Session, file: Path | None, max_moves: int | None, max_gb: fl
         results = session.manager.apply_plan(planned, progress=progress, **how)
     status = report(session, results)
     for note in planned.notes:
-        session.err.say(f"note: {note}")
+        session.err.say("note: ", note)
     return status
 
 
@@ -95,7 +95,7 @@ def progress_bar(screen: Screen) -> Iterator["Progress | None"]:
         return
     from rich import progress
 
-    columns = progress.BarColumn(None), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+    columns = progress.BarColumn(16), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
     label = progress.TextColumn("{task.description}", markup=False)
     with progress.Progress(label, *columns, console=screen.console, transient=True, redirect_stdout=False) as bar:
         task, current, number = bar.add_task("", visible=False), "", 0
@@ -132,25 +132,25 @@ def _results(screen: Screen, results: Sequence[MoveResult]) -> None:
     rows = [
         (
             each.volume_id,
-            formats.gb(each.size_gb),
+            formats.size(each.size_gb),
             each.source,
             each.target or formats.NOTHING,
             formats.state(each.outcome),
         )
         for each in results
     ]
-    screen.table(("VOLUME", ">GB", "FROM", "TO", "OUTCOME"), rows, dict(enumerate(each.reason for each in results)))
+    screen.table(("VOLUME", ">SIZE", "FROM", "TO", "OUTCOME"), rows, dict(enumerate(each.reason for each in results)))
     moved_gb = [each.size_gb for each in results if each.outcome == "moved"]
-    screen.say(f"Moved {len(moved_gb)} of {formats.count(len(results), 'volume')}, {formats.gb(sum(moved_gb))} GB.")
+    screen.say(f"Moved {len(moved_gb)} of {formats.count(len(results), 'volume')}, {formats.size(sum(moved_gb))}.")
 
 
 def _plan(screen: Screen, plan: "Plan") -> None:
     if plan.moves:
         ending = "would even out the pools" if plan.balanced else "would leave the pools still uneven"
-        screen.say(f"{formats.count(len(plan.moves), 'move')}, {formats.gb(plan.total_gb)} GB in all, {ending}.")
+        screen.say(f"{formats.count(len(plan.moves), 'move')}, {formats.size(plan.total_gb)} in all, {ending}.")
         screen.say()
-        rows = [(each.volume_id, formats.gb(each.size_gb), each.source, each.target) for each in plan.moves]
-        screen.table(("VOLUME", ">GB", "FROM", "TO"), rows)
+        rows = [(each.volume_id, formats.size(each.size_gb), each.source, each.target) for each in plan.moves]
+        screen.table(("VOLUME", ">SIZE", "FROM", "TO"), rows)
     else:
         screen.say("No move is needed." if plan.balanced else "The pools are uneven, but no move is planned.")
     for metric, deviation in plan.deviations.items():

@@ -1,5 +1,6 @@
 """Arguments and options. Each is checked as it is read, so bad input never gets as far as the ledger."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
@@ -96,7 +97,7 @@ def _time(text: str) -> datetime:
 def _path(text: str) -> Path:
     if not text:
         raise InvalidRequest("a path can't be empty")
-    return Path(text)
+    return Path(os.path.expanduser(text))
 
 
 SIZE = Checked("size", _size_gb)

@@ -62,10 +62,9 @@ def drain(session: Session, name: str, **how: Any) -> Exit:
     """
     with moves.progress_bar(session.err) as progress:
         results = session.manager.drain_pool(name, progress=progress, **how)
-    status = moves.report(session, results)
     if not session.json:
-        session.out.say(f"{name} stays disabled until `capacity pool enable`.")
-    return status
+        session.out.say(f"Disabled {name}, until `capacity pool enable`.")
+    return moves.report(session, results)
 
 
 @pool.command()

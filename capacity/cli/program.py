@@ -47,8 +47,7 @@ def run(args: Sequence[str]) -> int:
             error.show()
             return Exit.BAD_INPUT
         except click.UsageError as error:
-            where = error.ctx.command_path if error.ctx else "capacity"
-            session.complain(f"{error.format_message()[:_MAX_USAGE_ERROR_CHARS]} (see `{where} --help`)")
+            session.complain(_usage(error))
             return Exit.BAD_INPUT
         except (click.Abort, KeyboardInterrupt):
             session.err.say("Interrupted. `capacity reconcile` finishes what had begun.")
@@ -62,12 +61,22 @@ def run(args: Sequence[str]) -> int:
             return Exit.FAILED
 
 
+def _usage(error: click.UsageError) -> str:
+    message = error.format_message()[:_MAX_USAGE_ERROR_CHARS]
+    if type(error) is click.BadParameter or getattr(error, "possibilities", None) or error.ctx is None:
+        return message
+    return f"{message} See `{error.ctx.command_path} --help`."
+
+
 def _report(session: Session, error: errors.CapacityError) -> None:
+    # What lies behind an error in the configuration may quote a password that is not yet known to be one.
+    LOG.debug("the command ended with %s", error.code, exc_info=not isinstance(error, errors.ConfigError))
     if isinstance(error, errors.NoValidPool) and error.verdicts:
         reasons = [f"{verdict.pool}: {verdict.reason}" for verdict in error.verdicts]
         session.complain(str(error).partition(f": {reasons[0]}")[0])
         session.err.some(reasons, MAX_REFUSING_POOLS, "and {} more pools; `capacity explain --json` has them all")
         return
-    session.complain(str(error) or errors.describe(error))
+    start = "over quota: " if isinstance(error, errors.QuotaExceeded) else ""
+    session.complain(start + (str(error) or error.code))
     if isinstance(error, errors.CreateFailed):
-        session.err.say(f"It stays on record, in error. To remove it: capacity volume delete {error.volume_id}")
+        session.err.say(f"It stays on record, in error, until `capacity volume delete {error.volume_id}`.")

@@ -42,7 +42,7 @@ def _findings(screen: Screen, findings: Sequence[Finding]) -> None:
         where = f" on {each.pool}" if each.pool else ""
         screen.say(formats.state(each.severity), f": {each.code}{where}")
         screen.say(each.message, indent=2)
-        screen.verbatim(f"  {each.advice}")
+        screen.say(each.advice, indent=2)
 
 
 def _repairs(screen: Screen, repairs: Sequence[Repair]) -> None:
@@ -52,7 +52,7 @@ def _repairs(screen: Screen, repairs: Sequence[Repair]) -> None:
                 formats.state("failed" if each.error else "done"),
                 each.action,
                 each.pool or NOTHING,
-                each.volume_id or "-",
+                each.volume_id or NOTHING,
             )
             for each in repairs
         ]

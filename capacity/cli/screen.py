@@ -1,9 +1,9 @@
 """Lays out text for a terminal or a pipe. All of it is escaped here, and none is read as markup or cut short.
 
-Rich's own tables would cut or fold an id, and take minutes for 100,000 volumes.
+Rich gives the terminal's size, colours and widths of characters. Its tables would cut or fold an id, and are slow.
 """
 
-import textwrap
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TextIO
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 _GAP = 2
 _NARROWEST_PROSE = 20
+# A command in backquotes counts as one word, so that it can be copied.
+_WORD = re.compile(r" *(?:`[^`]*`|[^ ])+")
 
 
 class Styled(NamedTuple):
@@ -38,13 +40,22 @@ def _width(text: str) -> int:
     return cell_len(text)
 
 
+def _wrapped(text: str, columns: int) -> list[str]:
+    lines = [""]
+    for word in _WORD.findall(text):
+        if lines[-1] and _width(lines[-1] + word) > columns:
+            lines.append(word.lstrip())
+        else:
+            lines[-1] += word
+    return lines
+
+
 class Screen:
     """A pipe gets one plain line for each row or sentence. A terminal gets colour, and lines that fit it."""
 
-    def __init__(self, stream: TextIO, wrap: bool = True) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self.is_terminal = stream.isatty()
-        self._wrap = wrap and self.is_terminal
 
     @cached_property
     def console(self) -> "Console":
@@ -58,16 +69,13 @@ class Screen:
 
     @cached_property
     def _columns(self) -> int | None:
-        return self.console.width if self._wrap else None
+        return self.console.width if self.is_terminal else None
 
     def say(self, *cells: Cell, indent: int = 0) -> None:
         """A line, whose last cell wraps under its own start."""
         *lead, last = [self._safe(cell) for cell in (" " * indent, *cells)] if cells else [Styled("")]
         margin = sum(_width(cell.text) for cell in lead)
-        parts = [last.text]
-        if self._columns and margin + _width(last.text) > self._columns:
-            room = max(self._columns - margin, _NARROWEST_PROSE)
-            parts = textwrap.wrap(last.text, room, break_long_words=False, break_on_hyphens=False)
+        parts = _wrapped(last.text, max(self._columns - margin, _NARROWEST_PROSE)) if self._columns else [last.text]
         for part in parts:
             self._write([*lead, Styled(part, last.style)])
             lead = [Styled(" " * margin)]
@@ -103,10 +111,12 @@ class Screen:
         head = [Styled(title.lstrip(">"), "bold") for title in titles]
         grid = [[self._safe(cell) for cell in row] for row in (head, *rows)]
         widths = [max(_width(cell.text) for cell in column) for column in zip(*grid, strict=True)]
-        bands = list(self._bands(widths))
+        # Under the second column where there is room, so that the first marks each row.
+        indent = _GAP if self._columns and widths[0] + _GAP + max(widths[1:]) > self._columns else widths[0] + _GAP
+        bands = list(self._bands(widths, indent))
         for number, row in enumerate(grid, -1):
             for band in bands:
-                line = [Styled(" " * _GAP)] if band.start else []
+                line = [Styled(" " * indent)] if band.start else []
                 for column in band:
                     spare = " " * (widths[column] - _width(row[column].text))
                     before, after = (spare, "") if titles[column].startswith(">") else ("", spare)
@@ -115,13 +125,13 @@ class Screen:
             if note := (notes or {}).get(number):
                 self.say(note, indent=2 * _GAP)
 
-    def _bands(self, widths: Sequence[int]) -> Iterator[range]:
+    def _bands(self, widths: Sequence[int], indent: int) -> Iterator[range]:
         """The columns of each line of a row. Those that don't fit go on to an indented line."""
         start = used = 0
         for column, width in enumerate(widths):
             if self._columns and column > start and used + width > self._columns:
                 yield range(start, column)
-                start, used = column, _GAP
+                start, used = column, indent
             used += width + _GAP
         yield range(start, len(widths))
 

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import click
 
 from capacity.cli import params
 from capacity.cli.session import Command, Session
 from capacity.errors import ConfigError
+
+if TYPE_CHECKING:
+    from capacity.config import Config
 
 
 @click.command(cls=Command, service=True)
@@ -36,9 +40,26 @@ def agent(session: Session) -> None:
         run(session.config)
 
 
+def check(config: "Config") -> list[str]:
+    """The problems that `serve` would have with the certificate and the rules, if the configuration names any."""
+    api = config.conf.api
+    if not (api.tls_cert_file or api.policy_file or config.foreign.get("oslo_policy")):
+        return []
+    try:
+        with _needing("service"):
+            from capacity.api import server
+
+            server.check(config)
+    except ConfigError as error:
+        return [str(error)]
+    return []
+
+
 @contextmanager
 def _needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ConfigError(f"this needs the {extra} extra: pip install 'volume-capacity[{extra}]' ({error})") from None
+        if str(error.name).partition(".")[0] == "capacity":
+            raise
+        raise ConfigError(f"the {extra} extra is missing: pip install 'volume-capacity[{extra}]' ({error})") from None

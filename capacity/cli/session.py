@@ -39,7 +39,7 @@ class Session:
         self.debug = False
         self.json = False
         self.out = Screen(sys.stdout)
-        self.err = Screen(sys.stderr, wrap=False)
+        self.err = Screen(sys.stderr)
         self.logs = Logs()
 
     @cached_property

@@ -123,11 +123,11 @@ def _table(screen: Screen, page: Sequence["TracedDecision"]) -> None:
     rows = [
         (
             *(each.id, formats.when(each.time, zone=False), each.operation, formats.state(each.outcome)),
-            *(formats.gb(each.size_gb), each.pool or NOTHING, each.volume_id or NOTHING, each.tenant),
+            *(formats.size(each.size_gb), each.pool or NOTHING, each.volume_id or NOTHING, each.tenant),
         )
         for each in page
     ]
-    screen.table(("ID", "TIME", "FOR", "OUTCOME", ">GB", "POOL", "VOLUME", "TENANT"), rows)
+    screen.table(("ID", "TIME", "FOR", "OUTCOME", ">SIZE", "POOL", "VOLUME", "TENANT"), rows)
 
 
 def _decision(screen: Screen, made: "ShownDecision") -> None:
@@ -137,7 +137,7 @@ def _decision(screen: Screen, made: "ShownDecision") -> None:
         [
             ("decision", made.id),
             ("time", formats.when(made.time)),
-            ("request", f"{made.operation} {formats.gb(made.size_gb)} GB, attempt {made.attempt}"),
+            ("request", f"{made.operation} {formats.size(made.size_gb)}, attempt {made.attempt}"),
             ("outcome", formats.state(made.outcome)),
             ("pool", made.pool),
             ("cause", made.cause),

@@ -5,13 +5,14 @@ import signal
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from capacity.cli import formats, params
+from capacity.cli import formats, params, services
 from capacity.cli.screen import Screen, Styled
 from capacity.cli.session import Command, Exit, Group, Session
 from capacity.errors import ConfigError
@@ -62,7 +63,7 @@ def check_config(session: Session) -> Exit:
     from capacity import admin
 
     try:
-        path, problems = session.config.path, admin.check_config(session.config)
+        path, problems = session.config.path, admin.check_config(session.config) + services.check(session.config)
     except ConfigError as error:
         path, problems = None, [str(error)]
     for problem in problems:
@@ -94,7 +95,7 @@ def check_driver(session: Session, backend: str) -> Exit:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.get_current_context().call_on_close(partial(signal.signal, signal.SIGTERM, before))
     with admin.checked_driver(session.config, backend) as checked:
-        results = run_checks(checked)
+        results = [replace(each, message=session.logs.masked(each.message)) for each in run_checks(checked)]
     session.show(results, _checks)
     return Exit.FAILED if any(each.status == "failed" for each in results) else Exit.DONE
 
@@ -128,7 +129,7 @@ def create(session: Session, tenant: str, admin: bool) -> None:
     made = _tokens(session).create(tenant, admin)
     session.show(made, str(made.token))
     if not session.json:
-        session.err.say(f"Keep it: it can't be shown again. Its id is {made.id}.")
+        session.err.say(f"It can't be shown again. Its id is {made.id}.")
 
 
 @token.command("list")

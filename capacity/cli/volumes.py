@@ -177,7 +177,7 @@ def _named(volume: Volume) -> str:
 
 
 def _placed(volume: Volume) -> str:
-    return f"{formats.gb(volume.size_gb)} GB on {volume.pool}"
+    return f"{formats.size(volume.size_gb)} on {volume.pool}"
 
 
 def _former(volume: Volume) -> dict[str, Any]:
@@ -196,7 +196,7 @@ def _table(screen: Screen, volumes: Sequence[Volume]) -> None:
     columns: dict[str, list[Cell]] = {
         "ID": [each.id for each in volumes],
         "NAME": [each.name or NOTHING for each in volumes],
-        ">GB": [formats.gb(each.size_gb) for each in volumes],
+        ">SIZE": [formats.size(each.size_gb) for each in volumes],
         "STATUS": [formats.state(each.status) for each in volumes],
         "POOL": [each.pool or NOTHING for each in volumes],
     }
@@ -212,7 +212,7 @@ def _details(screen: Screen, volume: Volume, connection: Mapping[str, Any] | Non
             ("id", volume.id),
             ("name", volume.name),
             ("description", volume.description),
-            ("size", f"{formats.gb(volume.size_gb)} GB"),
+            ("size", formats.size(volume.size_gb)),
             ("status", formats.state(volume.status)),
             ("causes", list(volume.causes)),
             ("attached to", list(volume.attachments)),
@@ -235,9 +235,9 @@ def _adoptions(screen: Screen, results: Sequence[Adoption]) -> None:
         screen.say("Nothing to adopt: all that the pool holds is on record.")
         return
     rows = [
-        (each.backend_name, formats.state("adopted"), formats.gb(each.volume.size_gb), each.volume.id)
+        (each.backend_name, formats.state("adopted"), formats.size(each.volume.size_gb), each.volume.id)
         if each.volume
         else (each.backend_name, formats.state("failed"), NOTHING, NOTHING)
         for each in results
     ]
-    screen.table(("BACKEND NAME", "OUTCOME", ">GB", "ID"), rows, dict(enumerate(each.error for each in results)))
+    screen.table(("BACKEND NAME", "OUTCOME", ">SIZE", "ID"), rows, dict(enumerate(each.error for each in results)))
