@@ -1,5 +1,6 @@
 """A real volume group on loop devices, without activation. What needs devices is in tests/guest."""
 
+import contextlib
 import os
 from dataclasses import replace
 
@@ -9,12 +10,13 @@ import pytest
 from capacity.drivers import lvm_device
 from capacity.drivers.command import Runner
 from capacity.drivers.lvm import LvmDriver
-from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest
+from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, NoValidPool
 from capacity.model import VOLUME_TAG
 from capacity.testing import make_driver
 from capacity.testing.conformance import run_checks
 from capacity.units import GIB, MIB
 from tests.support.lvm import loop_group, planned
+from tests.support.site import Site, at_once
 
 pytestmark = pytest.mark.storage
 
@@ -202,3 +204,15 @@ def test_a_missing_lvm_conf_is_refused_before_lvm_runs(lvm, driver):
     lvm.conf.unlink()
     with mock.patch.object(Runner, "start", side_effect=AssertionError), pytest.raises(ConfigError, match="must exist"):
         driver.check()
+
+
+def test_the_manager_fills_a_group_to_the_last_extent_around_someone_elses_volume(lvm, tmp_path):
+    lvm.run("lvcreate", "--name", "theirs", "--size", "256m", "vg")
+    with contextlib.closing(Site(tmp_path)) as site:
+        manager = site.start(bulk={"volume_driver": "lvm", **lvm.options("vg")})
+        # Each is rounded up to 256 MiB.
+        results = at_once(*[lambda: manager.create_volume(253 / 1024)] * 5)
+        assert sorted(isinstance(result, NoValidPool) for result in results) == [False, False, False, True, True]
+        manager.delete_volume(manager.adopt_volume("bulk", "theirs").id)
+        assert manager.create_volume(0.25).size_gb == 0.25
+        assert (list(lvm.sizes("vg").values()), manager.audit()) == ([256 * MIB] * 4, [])

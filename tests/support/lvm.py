@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shutil
 import subprocess
 import uuid
@@ -76,3 +77,14 @@ def _loop_device(image, size_mb):
         yield made.stdout.strip()
     finally:
         subprocess.run(["losetup", "--detach", made.stdout.strip()], check=True, timeout=60)
+
+
+def write_with_holes(path, size_mb):
+    """Data at the start, off every boundary in the middle, and in the last bytes. Gives all the volume's bytes."""
+    whole = bytearray(size_mb * MIB)
+    with open(path, "r+b") as volume:
+        for offset, count in ((0, MIB), (size_mb * MIB // 2 + 1001, 70_000), (size_mb * MIB - 3, 3)):
+            whole[offset : offset + count] = data = random.Random(offset).randbytes(count)
+            volume.seek(offset)
+            volume.write(data)
+    return bytes(whole)

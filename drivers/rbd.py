@@ -1,0 +1,344 @@
+"""Volumes as RBD images in one Ceph pool, through the `rbd`, `ceph` and `rados` commands."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from typing import IO, Any, Literal, NamedTuple, cast
+
+import tenacity
+from oslo_config import cfg
+
+from capacity.drivers import rbd_report, rbd_stream
+from capacity.drivers.base import BaseDriver, PathOpt
+from capacity.drivers.command import COMMAND_OPTIONS, CommandFailed, Runner, paced
+from capacity.drivers.rbd_client import Client, is_absent
+from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, OutcomeUnknown, VolumeInUse
+from capacity.model import LEDGER_TAG, VOLUME_TAG, BackendVolume, CapacityInfo
+
+_PACKAGES = dict.fromkeys(("rbd", "ceph", "rados"), "ceph-common")
+#: `rbd` reads / and @ in a name as a pool and a snapshot.
+_NAME = r"[^/@\x00-\x1f]+"
+#: The key in an image's metadata. Its value names the image, since clones and copies inherit it.
+_META_KEY = "capacity"
+#: An image can't be made and tagged in one step. This flag, with its name, marks it as ours in between.
+_CREATING = "capacity.creating."
+_LISTING_THREADS = 8
+
+#: A twin's command shows as a watcher for a moment, and its image as half made or half removed.
+_beside_twins = tenacity.retry(
+    retry=tenacity.retry_if_exception_type((CommandFailed, VolumeInUse)),
+    stop=tenacity.stop_after_attempt(6),
+    wait=tenacity.wait_random_exponential(multiplier=0.1, max=1),
+    reraise=True,
+)
+
+
+class _Image(NamedTuple):
+    name: str
+    id: str
+    size_bytes: int
+    #: With those that were removed but still have clones.
+    snapshots: int
+    features: list[str]
+
+
+class RbdDriver(BaseDriver):
+    """RBD images in a Ceph pool, or in one of its namespaces."""
+
+    options = [
+        cfg.StrOpt("rbd_pool", default="rbd", regex=f"^{_NAME}$", help="The replicated pool. It must exist."),
+        cfg.StrOpt("rbd_namespace", regex=f"^{_NAME}$", help="A namespace of that pool. It must exist."),
+        cfg.StrOpt("rbd_user", help="The cephx user, without `client.`. By default Ceph's own: admin."),
+        PathOpt("rbd_ceph_conf", help="The cluster's ceph.conf. By default Ceph looks in its usual places."),
+        PathOpt("rbd_keyring_conf", help="The user's keyring. By default the one that ceph.conf leads to."),
+        cfg.StrOpt("rbd_cluster_name", help="The cluster's name, where it is not `ceph`."),
+        cfg.StrOpt("rbd_secret_uuid", help="The libvirt secret that holds the user's key, for connection info."),
+        cfg.FloatOpt(
+            "rbd_stats_lag",
+            default=15,
+            min=0,
+            max=600,
+            help="Seconds by which Ceph's figures may trail. Raise it with mgr_stats_period.",
+        ),
+        *COMMAND_OPTIONS,
+    ]
+
+    def check(self) -> None:
+        self._client.runner.check()
+        self._verify()
+        self._client.within(self.conf.report_timeout).rbd("list")
+
+    def setup(self) -> None:
+        client = self._client.within(self.conf.report_timeout)
+        if self.first_contact and not rbd_report.is_full(self._verify()):
+            # Fails if the namespace is missing, which `rados` would not notice.
+            client.rbd("list")
+            # Every removal passes through this object, and a pool at its quota could no longer make it.
+            client.set_flag("rbd_trash")
+            if client.namespace:
+                client.set_flag(rbd_report.BACKEND_FLAG)
+
+    def get_capacity_info(self) -> CapacityInfo:
+        return rbd_report.measure(self._client.within(self.conf.report_timeout), self.conf.rbd_stats_lag)
+
+    def create_volume(self, volume: BackendVolume) -> str:
+        self._create(volume, self._verify(volume))
+        return self._client.spec(volume.backend_name)
+
+    @_beside_twins
+    def _create(self, volume: BackendVolume, pool: Any) -> None:
+        client, name = self._client, volume.backend_name
+        if self._find(name):
+            image = self._own(volume)
+            finished = self._tags(image.id) is not None
+        else:
+            _require_room(pool)
+            client.set_flag(_CREATING + name)
+            # A default data pool from ceph.conf would take the data to where we don't measure.
+            client.rbd("create", f"--image={name}", f"--size={volume.size_bytes}B", f"--data-pool={client.pool}")
+            image, finished = self._existing(name), False
+        if not finished:
+            self._tag(image, volume.tags)
+        client.clear_flag(_CREATING + name)
+        self._grow(image, volume.size_bytes, pool)
+
+    def extend_volume(self, volume: BackendVolume) -> None:
+        pool = self._verify(volume)
+        self._grow(self._own(volume), volume.size_bytes, pool)
+
+    def _grow(self, image: _Image, size_bytes: int, pool: Any) -> None:
+        if image.size_bytes >= size_bytes:
+            return
+        _require_room(pool)
+        try:
+            self._client.rbd("resize", "--no-progress", f"--image={image.name}", f"--size={size_bytes}B")
+        except CommandFailed:
+            # It refuses to shrink what a twin has grown meanwhile.
+            if self._existing(image.name).size_bytes < size_bytes:
+                raise
+
+    def delete_volume(self, volume: BackendVolume) -> None:
+        self._verify(volume)
+        try:
+            self._remove(volume)
+        except CommandFailed as error:
+            if "still has watchers" not in error.stderr:
+                raise
+            spec = self._client.spec(volume.backend_name)
+            if self._find(volume.backend_name):
+                raise VolumeInUse(f"{spec} is open") from error
+            raise OutcomeUnknown(f"{spec} is being removed by another process, or by one that just died") from error
+        self._client.clear_flag(_CREATING + volume.backend_name)
+
+    @_beside_twins
+    def _remove(self, volume: BackendVolume) -> None:
+        try:
+            if image := self._find(volume.backend_name):
+                if not self._is_own(image, volume):
+                    return
+                self._require_unused(image)
+            # Also where none can be opened: this finishes a removal, or undoes a creation, that broke off.
+            self._client.rbd("remove", "--no-progress", f"--image={volume.backend_name}")
+        except CommandFailed as error:
+            # A removal that fails on a full pool also says that there is no such image.
+            if not is_absent(error) or volume.backend_name in self._client.rbd_json("list"):
+                raise
+
+    def list_volumes(self, pool: str) -> list[BackendVolume]:
+        self._verify()
+
+        def listed(row: Any) -> BackendVolume | None:
+            name = row["image"]
+            try:
+                tags, unfinished = self._owner(name, row.get("id", ""))
+            except CommandFailed as error:
+                if is_absent(error):
+                    return None
+                raise
+            return None if unfinished else BackendVolume(name, pool, row["size"], client.spec(name), tags=tags or {})
+
+        client = self._client
+        rows = client.rbd_survey("list", "--long")
+        images = [row for row in rows if "snapshot" not in row and re.fullmatch(_NAME, row["image"])]
+        with ThreadPoolExecutor(_LISTING_THREADS) as threads:
+            return [volume for volume in threads.map(listed, images) if volume]
+
+    def adopt_volume(self, volume: BackendVolume) -> str:
+        _require_room(self._verify(volume))
+        self._tag(self._existing(volume.backend_name), volume.tags)
+        return self._client.spec(volume.backend_name)
+
+    def is_in_use(self, volume: BackendVolume) -> bool:
+        self._verify(volume)
+        image = self._existing(volume.backend_name)
+        return bool(image.snapshots or self._watchers(image.name))
+
+    @contextmanager
+    def open_volume(self, volume: BackendVolume, mode: Literal["rb", "wb"]) -> Iterator[IO[bytes]]:
+        self._verify(volume)
+        image = self._own(volume)
+        args = ("--no-progress", f"--image={image.name}", "--path=-")
+        if mode == "rb":
+            with self._client.start_rbd("export", *args) as export:
+                yield io.BufferedReader(rbd_stream.Reader(export, image.size_bytes))
+        else:
+            # Without the cache, a write that failed shows in the command's status.
+            with self._client.start_rbd("import-diff", "--rbd-cache=false", *args) as importer:
+                writer = rbd_stream.Writer(importer, image.size_bytes)
+                yield cast(IO[bytes], writer)
+                writer.finish()
+
+    @contextmanager
+    def fence_volume(self, volume: BackendVolume) -> Iterator[Callable[[], bool]]:
+        """A lock would outlive a killed process and block the volume, so writers are noticed, not kept out."""
+        pool = self._verify(volume)
+        image = self._own(volume)
+        spec = self._client.spec(image.name)
+        if "exclusive-lock" not in image.features:
+            raise BackendError(
+                f"a writer to {spec} could go unnoticed during a copy: run `rbd feature enable {spec} exclusive-lock`"
+            )
+        self._require_unused(image)
+        if rbd_report.is_full(pool):
+            # Nobody can watch an image here, and nobody can write to one.
+            yield paced(lambda: rbd_report.is_full(self._verify(volume)))
+            return
+        # Whoever writes, resizes or takes a snapshot first gets the image's lock, and announces that to every watcher.
+        with self._client.start_rbd("watch", f"--image={image.name}") as watch:
+            try:
+                if not (greeting := watch.read(4096)):
+                    watch.finish()
+                alone = paced(lambda: len(self._watchers(image.name)) == 1)
+                if greeting.count(b"\n") != 1 or not alone():
+                    raise VolumeInUse(f"{spec} is open")
+                yield lambda: alone() and watch.is_silent()
+            finally:
+                # If it were killed instead, Ceph would count it as a watcher for half a minute.
+                watch.stop(patience_s=self.conf.report_timeout)
+
+    def connection_info(self, volume: BackendVolume) -> Mapping[str, Any]:
+        self._verify(volume)
+        image = self._own(volume)
+        monitors = self._client.ceph("mon", "dump")
+        addresses = (mon["public_addrs"]["addrvec"][-1]["addr"].rpartition(":") for mon in monitors["mons"])
+        return {
+            "kind": "rbd",
+            "format": "raw",
+            "name": self._client.spec(image.name),
+            "pool": self._client.pool,
+            "namespace": self._client.namespace,
+            "image": image.name,
+            "fsid": monitors["fsid"],
+            "hosts": [{"name": host.strip("[]"), "port": int(port)} for host, _, port in addresses],
+            "auth_username": self._user,
+            "secret_uuid": self.conf.rbd_secret_uuid,
+        }
+
+    @property
+    def _user(self) -> str | None:
+        return (self.conf.rbd_user or "").removeprefix("client.") or None
+
+    @cached_property
+    def _client(self) -> Client:
+        for option in ("rbd_ceph_conf", "rbd_keyring_conf"):
+            # Ceph would go on without the file, and might find another cluster or user.
+            if (path := getattr(self.conf, option)) and not self.conf.root_helper:
+                self._require_readable(option, path)
+        given = {
+            "conf": self.conf.rbd_ceph_conf,
+            "keyring": self.conf.rbd_keyring_conf,
+            "cluster": self.conf.rbd_cluster_name,
+            "id": self._user,
+        }
+        access = tuple(f"--{key}={value}" for key, value in given.items() if value)
+        return Client(Runner.from_conf(self.conf, _PACKAGES), access, self.conf.rbd_pool, self.conf.rbd_namespace or "")
+
+    def _require_readable(self, option: str, path: str) -> None:
+        try:
+            open(path, "rb").close()
+        except PermissionError as error:
+            raise AccessDenied(f"user {os.geteuid()} needs read access to {path}") from error
+        except OSError as error:
+            raise ConfigError(f"[{self.name}] {option}: {path}: {error.strerror}") from error
+
+    def _verify(self, volume: BackendVolume | None = None) -> Any:
+        """Ceph's record of the pool, once it has shown to be the one that is meant."""
+        if volume and not re.fullmatch(_NAME, volume.backend_name):
+            raise InvalidRequest(f"{volume.backend_name!r} is not the name of an image")
+        osd_map = self._client.within(self.conf.report_timeout).ceph("osd", "dump")
+        found = self._client.pool_id(osd_map)
+        if volume and volume.pool_id not in (None, found):
+            raise BackendError(f"{self._client.spec()} is pool {found}, not {volume.pool_id}")
+        return self._client.find_pool(osd_map)
+
+    def _find(self, name: str) -> _Image | None:
+        try:
+            info = self._client.rbd_json("info", f"--image={name}")
+        except CommandFailed as error:
+            if is_absent(error):
+                return None
+            raise
+        return _Image(name, info.get("id", ""), info["size"], info["snapshot_count"], info.get("features", []))
+
+    def _existing(self, name: str) -> _Image:
+        if image := self._find(name):
+            return image
+        raise BackendError(f"there is no image {self._client.spec(name)}")
+
+    def _own(self, volume: BackendVolume) -> _Image:
+        image = self._existing(volume.backend_name)
+        if not self._is_own(image, volume):
+            raise BackendError(f"{self._client.spec(image.name)} is someone else's image, and was left alone")
+        return image
+
+    def _is_own(self, image: _Image, volume: BackendVolume) -> bool:
+        tags, unfinished = self._owner(image.name, image.id)
+        if tags is not None:
+            return all(tags.get(key) == volume.tags[key] for key in (LEDGER_TAG, VOLUME_TAG) if key in volume.tags)
+        if not unfinished and volume.location is not None:
+            raise BackendError(
+                f"{volume.location} has lost its tags, and was left alone: forget it, then adopt it again"
+            )
+        return unfinished
+
+    def _owner(self, name: str, image_id: str) -> tuple[dict[str, str] | None, bool]:
+        """Its tags, and whether it has none because our create of it has not finished."""
+        if (tags := self._tags(image_id)) is not None:
+            return tags, False
+        if self._client.has_flag(_CREATING + name):
+            return None, True
+        # That create may have finished between the two looks.
+        return self._tags(image_id), False
+
+    def _tags(self, image_id: str) -> dict[str, str] | None:
+        # An image of the old format has neither id nor metadata.
+        text = image_id and self._client.image_meta(image_id, _META_KEY)
+        try:
+            stored = json.loads(text)
+            return dict(stored["tags"]) if stored["image_id"] == image_id else None
+        except (ValueError, TypeError, KeyError):
+            return None
+
+    def _tag(self, image: _Image, tags: Mapping[str, str]) -> None:
+        stored = json.dumps({"image_id": image.id, "tags": dict(tags)})
+        self._client.rbd("image-meta", "set", f"--image={image.name}", _META_KEY, stored)
+
+    def _watchers(self, name: str) -> list[str]:
+        return [watcher["address"] for watcher in self._client.rbd_json("status", f"--image={name}")["watchers"]]
+
+    def _require_unused(self, image: _Image) -> None:
+        if image.snapshots:
+            raise VolumeInUse(f"{self._client.spec(image.name)} has snapshots or clones")
+        if watchers := self._watchers(image.name):
+            raise VolumeInUse(f"{self._client.spec(image.name)} is open on {watchers[0]}")
+
+
+def _require_room(pool: Any) -> None:
+    # Ceph doesn't refuse a write to a full pool: it lets it wait.
+    if rbd_report.is_full(pool):
+        raise BackendError(f"Ceph pool {pool['pool_name']} is full, or has reached its quota")

@@ -1,0 +1,120 @@
+"""Ceph's commands, bound to one cluster, user, pool and namespace."""
+
+import json
+import re
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from capacity.drivers.command import CommandFailed, Process, Runner
+from capacity.errors import AccessDenied, BackendError
+
+_DENIED = re.compile(r"permission denied|operation not permitted|access denied|unable to find a keyring", re.I)
+# The status is 2 as well for a missing pool, namespace or keyring, so only these words show what is absent.
+_ABSENT = re.compile(r"(error (opening image|stat-ing|removing|getting omap value) .*|delete error): \(2\) ")
+
+
+def is_absent(error: CommandFailed) -> bool:
+    """Whether the command reached the pool, and found no such image or object there."""
+    return bool(_ABSENT.search(error.stderr))
+
+
+@dataclass(frozen=True)
+class Client:
+    runner: Runner
+    #: The arguments that name the cluster and the user.
+    access: tuple[str, ...]
+    pool: str
+    namespace: str
+
+    def within(self, total_s: float) -> Self:
+        return replace(self, runner=self.runner.within(total_s))
+
+    def at(self, namespace: str) -> Self:
+        return replace(self, namespace=namespace)
+
+    def spec(self, name: str = "") -> str:
+        return "/".join(part for part in (self.pool, self.namespace, name) if part)
+
+    def ceph(self, *args: str) -> Any:
+        return json.loads(self._run("ceph", *args, "--format=json", *self.access))
+
+    def rbd(self, *args: str) -> str:
+        return self._run("rbd", *args, *self._scope())
+
+    def rbd_json(self, *args: str) -> Any:
+        return json.loads(self.rbd(*args, "--format=json") or "{}")
+
+    def rbd_survey(self, *args: str) -> Any:
+        """For a command that opens every image. It skips one that is being removed, and then claims to have failed."""
+        try:
+            return self.rbd_json(*args)
+        except CommandFailed as error:
+            if error.stdout and "failed: (2) " in error.stderr:
+                return json.loads(error.stdout)
+            raise
+
+    def start_rbd(self, *args: str) -> AbstractContextManager[Process]:
+        return self.runner.start("rbd", *args, *self._scope())
+
+    def find_pool(self, osd_map: Any) -> Any:
+        for pool in osd_map["pools"]:
+            if pool["pool_name"] == self.pool:
+                return pool
+        raise BackendError(f"Ceph cluster {osd_map['fsid']} has no pool {self.pool!r}")
+
+    def pool_id(self, osd_map: Any) -> str:
+        # A pool's number is never used again, though its name may be.
+        return f"rbd:{osd_map['fsid']}:{self.find_pool(osd_map)['pool']}" + (self.namespace and f":{self.namespace}")
+
+    def image_meta(self, image_id: str, key: str) -> str:
+        """Read from the image's header, since `rbd image-meta` becomes a watcher, and hangs on a full pool."""
+        try:
+            return self._run("rados", "getomapval", f"rbd_header.{image_id}", f"metadata_{key}", "-", *self._scope())
+        except CommandFailed as error:
+            if "No such key" in error.stdout + error.stderr:
+                return ""
+            raise
+
+    def set_flag(self, name: str) -> None:
+        """A flag is an empty object in the namespace. An object that is there already stays as it is."""
+        try:
+            self._run("rados", "create", name, *self._scope())
+        except CommandFailed as error:
+            if "(17) " not in error.stderr:
+                raise
+
+    def has_flag(self, name: str) -> bool:
+        return self._on_object("stat", name)
+
+    def clear_flag(self, name: str) -> None:
+        # Also on a full pool, where it would otherwise wait for ever.
+        self._on_object("rm", name, "--force-full")
+
+    def _on_object(self, *args: str) -> bool:
+        try:
+            self._run("rados", *args, *self._scope())
+        except CommandFailed as error:
+            if is_absent(error):
+                return False
+            raise
+        return True
+
+    def _scope(self) -> list[str]:
+        return [f"--pool={self.pool}", *([f"--namespace={self.namespace}"] if self.namespace else []), *self.access]
+
+    def _run(self, *argv: str) -> str:
+        try:
+            return self.runner.run(*argv)
+        except CommandFailed as error:
+            # Earlier lines may only warn, as of a log file that this user can't write.
+            if not is_absent(error) and _DENIED.search(_cause(error.stderr)):
+                raise AccessDenied(
+                    f"the Ceph user needs a readable keyring and the rights mon 'profile rbd' and "
+                    f"osd 'profile rbd pool={self.pool}': {error}"
+                ) from error
+            raise
+
+
+def _cause(stderr: str) -> str:
+    return "\n".join(line for line in stderr.splitlines() if not re.search(r"asok|admin_socket|log file", line))

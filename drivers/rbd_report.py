@@ -1,0 +1,114 @@
+"""The capacity of a Ceph pool, or of one namespace in it."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from capacity.drivers.rbd_client import Client
+from capacity.errors import AccessDenied, BackendError, OutcomeUnknown
+from capacity.model import CapacityInfo
+from capacity.units import to_gb
+
+#: Set in a namespace that is a backend of its own, so that a backend on the whole pool doesn't count it as well.
+BACKEND_FLAG = "capacity.backend"
+
+
+class _Share(NamedTuple):
+    provisioned_bytes: int
+    allocated_bytes: int
+    #: What the rest of the Ceph pool holds of its quota.
+    others_bytes: int
+
+
+def is_full(pool: Any) -> bool:
+    return not {"full", "full_quota"}.isdisjoint(pool["flags_names"].split(","))
+
+
+def measure(client: Client, lag_s: float) -> CapacityInfo:
+    osd_map = client.ceph("osd", "dump")
+    pool = client.find_pool(osd_map)
+    _require_manager(client)
+    stats = next((each["stats"] for each in client.ceph("df", "detail")["pools"] if each["id"] == pool["pool"]), None)
+    if stats is None:
+        raise BackendError(f"Ceph has no figures for pool {client.pool} yet")
+    share = _share(client, stats["stored"])
+    # max_avail grows while replicas are missing, though they will be made again.
+    available = min(stats["max_avail"], stats["avail_raw"] // pool["size"])
+    # Images without data are still promised; what is stored beyond all promises belongs to no image.
+    allocated = min(share.allocated_bytes, share.provisioned_bytes)
+    quota = None
+    if is_full(pool):
+        quota = allocated
+    elif pool["quota_max_bytes"]:
+        quota = max(0, pool["quota_max_bytes"] - share.others_bytes - (share.allocated_bytes - allocated))
+    return CapacityInfo(
+        provisioned_gb=to_gb(share.provisioned_bytes),
+        allocated_gb=to_gb(allocated),
+        available_gb=to_gb(available),
+        quota_gb=None if quota is None else to_gb(quota),
+        thin=True,
+        pool_id=client.pool_id(osd_map),
+        store_id=f"rbd:{osd_map['fsid']}:{store_name(pool, osd_map['pools'], client.ceph('osd', 'crush', 'dump'))}",
+        age_s=lag_s,
+        capabilities={"shared": True},
+    )
+
+
+def _require_manager(client: Client) -> None:
+    """`ceph df` repeats its last figures for as long as no manager runs, so one must answer."""
+    try:
+        # A refusal is an answer too.
+        with suppress(AccessDenied):
+            client.ceph("pg", "stat")
+    except OutcomeUnknown as error:
+        raise OutcomeUnknown(f"no Ceph manager answers, so the cluster's figures are old: {error}") from error
+
+
+def _share(client: Client, stored_bytes: int) -> _Share:
+    """Ceph measures what is stored only by pool, and what is provisioned only by namespace."""
+    provisioned = _provisioned_bytes(client)
+    try:
+        names = {"", *(each["name"] for each in client.at("").rbd_json("namespace", "list"))} - {client.namespace}
+        others = {name: size for name in sorted(names) if (size := _provisioned_bytes(client.at(name)))}
+    except AccessDenied:
+        # This user sees only its own namespace.
+        allocated = min(stored_bytes, _used_bytes(client))
+        return _Share(provisioned, allocated, stored_bytes - allocated)
+    if client.namespace:
+        allocated = min(stored_bytes, _used_bytes(client)) if others else stored_bytes
+    else:
+        for name in [name for name in others if not client.at(name).has_flag(BACKEND_FLAG)]:
+            provisioned += others.pop(name)
+        allocated = max(0, stored_bytes - sum(_used_bytes(client.at(name)) for name in others))
+    return _Share(provisioned, allocated, max(sum(others.values()), stored_bytes - allocated))
+
+
+def _provisioned_bytes(client: Client) -> int:
+    stats = client.rbd_json("pool", "stats")
+    return int(stats["images"]["provisioned_bytes"] + stats["trash"]["provisioned_bytes"])
+
+
+def _used_bytes(client: Client) -> int:
+    return int(client.rbd_survey("du").get("total_used_size", 0))
+
+
+def store_name(pool: Any, pools: list[Any], crush: Any) -> str:
+    """The same name for all pools of images that share a disk, directly or through another such pool."""
+    children = {bucket["id"]: [item["id"] for item in bucket["items"]] for bucket in crush["buckets"]}
+
+    def disks(item: int) -> set[int]:
+        return {item} if item >= 0 else {disk for child in children[item] for disk in disks(child)}
+
+    def roots(of: Any) -> dict[str, set[int]]:
+        (rule,) = (rule for rule in crush["rules"] if rule["rule_id"] == of["crush_rule"])
+        return {step["item_name"]: disks(step["item"]) for step in rule["steps"] if step["op"] == "take"}
+
+    # Ceph's own small pools span every disk, and would make all stores one.
+    for_images = (each for each in pools if "rbd" in (each["application_metadata"] or ["rbd"]))
+    rules = [roots(each) for each in {each["crush_rule"]: each for each in for_images}.values()]
+    store = roots(pool)
+    for _ in rules:
+        reached = set().union(*store.values())
+        for rule in rules:
+            if any(reached & each for each in rule.values()):
+                store |= rule
+    return min(store)
