@@ -19,6 +19,7 @@ from capacity.ledger import catalog, upkeep
 from capacity.ledger.database import Database
 from capacity.manager import inputs
 from capacity.model import Token
+from capacity.remote import Bus
 
 _DRIVERS = "capacity.drivers"
 
@@ -67,8 +68,6 @@ def check_config(config: Config) -> list[str]:
         upkeep.check(db)
     if config.conf.transport_url:
         with noting():
-            from capacity.remote import Bus
-
             Bus(config).close()
     return problems
 

@@ -17,6 +17,7 @@ from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.model import LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume
 from capacity.placement import Placer
+from capacity.remote import Bus
 from capacity.reports import Board, Reporter
 from capacity.trace.writer import TraceWriter
 from capacity.units import MIB
@@ -28,14 +29,12 @@ class Core:
     def __init__(self, config: Config, use_agents: bool = True) -> None:
         scheduler.check(config)
         self.config = config
-        self._bus = None
-        if use_agents and config.conf.transport_url:
-            from capacity.remote import Bus
-
-            self._bus = Bus(config)
         self.db = Database(config)
+        self._bus = None
         try:
             self.ledger_id = upkeep.open_ledger(self.db)
+            if use_agents and config.conf.transport_url:
+                self._bus = Bus(config, self.ledger_id)
         except BaseException:
             self.db.close()
             raise

@@ -105,6 +105,13 @@ DEFAULT_OPTIONS: tuple[cfg.Opt, ...] = (
     cfg.FloatOpt(
         "rpc_response_timeout", default=60, min=0.05, max=DAY_S, help="Seconds to wait for an agent's answer."
     ),
+    cfg.FloatOpt(
+        "service_down_time",
+        default=15,
+        min=1,
+        max=DAY_S,
+        help="For an agent: the seconds after its last heartbeat at which its pools count as down.",
+    ),
 )
 
 DATABASE_OPTIONS: tuple[cfg.Opt, ...] = (

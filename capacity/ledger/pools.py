@@ -23,7 +23,6 @@ _BACKENDS = sa.select(
     backends.c.fresh_until_us > NOW,
     backends.c.hung,
     backends.c.agent_until_us > NOW,
-    backends.c.agent_methods,
 )
 
 
@@ -34,7 +33,6 @@ class BackendRow(NamedTuple):
     hung: bool
     #: None if no agent has ever served it.
     agent_alive: bool | None
-    agent_methods: list[str] | None
 
 
 def backend_rows(tx: sa.Connection) -> dict[str, BackendRow]:
@@ -49,11 +47,10 @@ def enrol_backends(tx: sa.Connection, names: Sequence[str]) -> None:
         tx.execute(sa.insert(backends), rows)
 
 
-def heartbeat(tx: sa.Connection, backend: str, methods: Sequence[str], for_s: float) -> None:
-    """Say that an agent serves this backend, with these optional methods."""
-    enrol_backends(tx, [backend])
-    alive = {"agent_until_us": NOW + to_us(for_s), "agent_methods": methods}
-    tx.execute(sa.update(backends).where(backends.c.name == backend).values(alive))
+def heartbeat(tx: sa.Connection, names: Sequence[str], for_s: float) -> None:
+    """Say that an agent serves these backends."""
+    for chunk in chunks(sorted(names)):
+        tx.execute(sa.update(backends).where(backends.c.name.in_(chunk)).values(agent_until_us=NOW + to_us(for_s)))
 
 
 def set_disabled(tx: sa.Connection, record: PoolRecord, disabled: bool) -> None:

@@ -106,7 +106,6 @@ backends = _table(
     _required("fresh_until_us", sa.BigInteger),
     _required("hung", sa.Boolean),
     sa.Column("agent_until_us", sa.BigInteger),  # an agent serves it, and counts as alive until then
-    sa.Column("agent_methods", Json),
 )
 
 stores = _table(

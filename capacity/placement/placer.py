@@ -111,7 +111,7 @@ class Placer:
             except (NoValidPool, QuotaExceeded) as refusal:
                 if final:
                     raise
-                if shard is None or isinstance(refusal, QuotaExceeded):
+                if shard is None:
                     self._look_again(refusal.verdicts if isinstance(refusal, NoValidPool) else [])
                     final = True
                 shard = None
@@ -221,7 +221,8 @@ class Placer:
                     after = packing.charged(scheduler, store, decision.pool, request)
                 passes.append(_Pass(want, request, decision, after))
                 if decision.pool is None:
-                    return passes, scheduler.verdicts(request, policy)
+                    # Within a shard, a miss is not yet a refusal that needs its reasons.
+                    return passes, [] if request.shard else scheduler.verdicts(request, policy)
                 for pool in after:
                     scheduler.put(pool)
             return passes, None

@@ -110,8 +110,9 @@ class Board:
     def _describe(self, state: PoolState, row: pools.BackendRow | None) -> Pool:
         if state.name not in self.view.records or row is None:
             return accounting.describe(state)
-        if state.host and state.backend not in self.faults and row.fresh and row.agent_alive is not False:
-            # Another host's: out of our reach, but that host says how it is.
+        elsewhere = state.host and state.backend not in self.faults and not self._config.conf.transport_url
+        if elsewhere and row.fresh and row.agent_alive is not False:
+            # Without a bus, another host's pools are not ours to use, and that host says how they are.
             state = self.view.records[state.name].state
         mates = self.view.members[state.store]
         return replace(

@@ -28,12 +28,13 @@ _PATIENCE_S = 1.0
 # An answer this new is not asked for again before a refusal, and agents' heartbeats are read this often.
 _RECENT_S = 1.0
 _PRUNE_EVERY_S = 60
-_SILENT = "its agent is silent"
+_RETRY_AGENT_S = 2
+_SILENT = "its agent is silent: it has stopped, or its log says why it can't serve this backend"
 
 
 class Reporter:
     def __init__(
-        self, db: Database, config: Config, board: Board, remote: Callable[[pools.BackendRow], Backend] | None = None
+        self, db: Database, config: Config, board: Board, remote: Callable[[str], Backend] | None = None
     ) -> None:
         """`remote` makes a backend for one that an agent serves."""
         self._db = db
@@ -127,6 +128,10 @@ class Reporter:
             watch.proven, watch.asked_s, self._due_s = False, -math.inf, -math.inf
         self._board.sync()
 
+    def is_proven(self, backend: str) -> bool:
+        """Whether it has shown this process that it is the storage which the ledger knows."""
+        return self._watches[backend].proven
+
     def backend(self, name: str) -> Backend:
         return self._watches[name].backend
 
@@ -139,7 +144,7 @@ class Reporter:
         return list(self._watches.values())
 
     def _next_s(self, watch: Watch) -> float:
-        if watch.backend.config is None and not watch.hung:
+        if watch.backend.config is None and self._board.faults.get(watch.backend.name) in (None, _SILENT):
             # Its agent keeps it fresh.
             return math.inf
         return watch.asked_s + watch.interval_s
@@ -150,7 +155,9 @@ class Reporter:
         now_us, faults = self._db.now_us(), {}
         for name, row in rows.items():
             if self._remote and row.agent_alive is not None and name not in self._watches:
-                self._watches.setdefault(name, Watch(self._remote(row), self._config.conf.rpc_response_timeout, 5))
+                self._watches.setdefault(
+                    name, Watch(self._remote(name), self._config.conf.rpc_response_timeout, _RETRY_AGENT_S)
+                )
             if (watch := self._watches.get(name)) is None:
                 continue
             if watch.backend.config is None:

@@ -1,12 +1,13 @@
 """Asking one backend for its report: one call at a time, within a time limit."""
 
-import json
 import math
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import Any, NamedTuple
+
+import orjson
 
 from capacity import accounting
 from capacity.backends import Backend
@@ -85,7 +86,8 @@ class Watch:
         try:
             driver = self.backend.driver(first_contact)
         except BaseException as error:
-            return Outcome(fault=self.backend.describe(error))
+            # An agent that can't be greeted has kept us waiting, and may again.
+            return Outcome(fault=self.backend.describe(error), hung=self.backend.config is None)
         began_s = time.monotonic()
         try:
             if self.backend.config is None:
@@ -149,9 +151,9 @@ def _require_name(what: str, value: object) -> None:
 def _as_json(capabilities: Mapping[str, Any]) -> Any:
     """As the ledger will give them back, so that an unchanged report compares equal."""
     try:
-        text = json.dumps(dict(capabilities), allow_nan=False)
+        text = orjson.dumps(dict(capabilities))
     except (TypeError, ValueError) as error:
         raise BackendError(f"the driver reported capabilities that are not JSON values: {error}") from None
     if len(text) > _MAX_CAPABILITIES_CHARS:
         raise BackendError(f"the driver reported more than {_MAX_CAPABILITIES_CHARS >> 10} KB of capabilities")
-    return json.loads(text)
+    return orjson.loads(text)

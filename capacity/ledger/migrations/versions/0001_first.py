@@ -36,7 +36,6 @@ def upgrade() -> None:
         sa.Column("fresh_until_us", sa.BigInteger, nullable=False),
         sa.Column("hung", sa.Boolean, nullable=False),
         sa.Column("agent_until_us", sa.BigInteger),
-        sa.Column("agent_methods", JSON),
     )
     _table(
         "stores",

@@ -1,0 +1,103 @@
+"""An agent's life: report, say that it is alive, and serve until it is told to stop."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any
+
+from capacity.agent.endpoint import Endpoint
+from capacity.config.values import Config
+from capacity.core import Core
+from capacity.errors import CapacityError, ConfigError, LedgerUnavailable
+from capacity.ledger import pools
+from capacity.remote import Bus
+
+LOG = logging.getLogger(__name__)
+
+_BEATS_PER_DOWN_TIME = 5
+_LONGEST_STOP_S = 60
+
+
+def run(config: Config) -> None:
+    """Blocks until SIGTERM or SIGINT, and then finishes the calls in hand."""
+    if not config.conf.transport_url:
+        raise ConfigError(f"{config.place('DEFAULT', 'transport_url')}: an agent needs it")
+    if not config.backends:
+        raise ConfigError(f"{config.place('DEFAULT', 'enabled_backends')}: an agent needs at least one")
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    with closing(Core(config, use_agents=False)) as core:
+        agent = _Agent(core, Bus(config, core.ledger_id), stop)
+        agent.start()
+        stop.wait()
+        agent.finish()
+
+
+class _Agent:
+    def __init__(self, core: Core, bus: Bus, stop: threading.Event) -> None:
+        self._core = core
+        self._bus = bus
+        self._stop = stop
+        self._down_s: float = core.config.conf.service_down_time
+        self._beat_s = self._down_s / _BEATS_PER_DOWN_TIME
+        self._servers: dict[str, Any] = {}
+        self._faults: dict[str, str | None] = {}
+
+    def start(self) -> None:
+        # A thread each: the broker, a backend and the ledger can all hang, and none may hold up another.
+        _spawn(self._listen)
+        _spawn(lambda: self._repeat(self._report))
+        _spawn(lambda: self._repeat(lambda: self._beat(self._down_s)))
+
+    def finish(self) -> None:
+        LOG.info("stopping")
+        # Soon silent, unless another agent serves the same backends.
+        with suppress(LedgerUnavailable):
+            self._beat(2 * self._beat_s)
+        _spawn(self._drain).join(_LONGEST_STOP_S)
+
+    def _listen(self) -> None:
+        messaging, config = self._bus.messaging, self._core.config
+        for name in config.backends:
+            target = self._bus.target(name)
+            endpoints = [Endpoint(self._core, name, target)]
+            server = messaging.get_rpc_server(self._bus.transport, target(server=config.conf.host), endpoints)
+            # It waits for a broker that is away, and logs why.
+            server.start()
+            self._servers[name] = server
+            LOG.info("serving %s", name)
+
+    def _report(self) -> None:
+        self._core.reporter.ensure_fresh()
+        for name, fault in dict(self._core.board.faults).items():
+            if fault and fault != self._faults.get(name):
+                LOG.error("%s can't be used: %s", name, fault)
+            self._faults[name] = fault
+
+    def _beat(self, for_s: float) -> None:
+        if serving := [name for name in list(self._servers) if self._core.reporter.is_proven(name)]:
+            self._core.db.write(pools.heartbeat, serving, for_s)
+
+    def _repeat(self, work: Callable[[], None]) -> None:
+        while not self._stop.is_set():
+            try:
+                work()
+            except Exception as error:
+                LOG.warning("%s", error, exc_info=not isinstance(error, CapacityError))
+            self._stop.wait(min(1, self._beat_s))
+
+    def _drain(self) -> None:
+        for server in list(self._servers.values()):
+            server.stop()
+        for server in list(self._servers.values()):
+            server.wait()
+        self._bus.close()
+
+
+def _spawn(work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,171 @@
+"""Backends that an agent serves, reached over oslo.messaging. To the core, each is just another driver."""
+
+import dataclasses
+import threading
+from collections.abc import Mapping
+from concurrent import futures
+from typing import Any
+
+from oslo_config import cfg
+
+from capacity.backends import DRIVER_ERRORS, Backend
+from capacity.config.values import Config
+from capacity.drivers.base import BaseDriver, Report
+from capacity.errors import BackendError, ConfigError, OutcomeUnknown, describe
+from capacity.model import BackendVolume
+from capacity.plugins import nearest
+
+#: Of the calls between managers and agents. Raise the minor for an addition, the major for any other change.
+RPC_VERSION = "1.0"
+#: The optional driver methods that travel. Volume data doesn't.
+OPTIONAL_CALLS = ("extend_volume", "list_volumes", "adopt_volume", "is_in_use", "connection_info")
+
+_RABBIT = "oslo_messaging_rabbit"
+# An agent at work on a call keeps saying so, and may go on for this long: clearing a large volume takes hours.
+_LONGEST_CALL_S = 12 * 3600
+_HELLO_S = 10
+
+
+class Bus:
+    """Making one checks the options, and connects to nothing."""
+
+    def __init__(self, config: Config, ledger_id: str = "") -> None:
+        place = config.place("DEFAULT", "transport_url")
+        try:
+            import oslo_messaging
+            from oslo_messaging import opts
+        except ImportError:
+            raise ConfigError(f"{place}: install volume-capacity with its agent extra") from None
+        self.messaging: Any = oslo_messaging
+        self._ledger_id = ledger_id
+        self._timeout_s = config.conf.rpc_response_timeout
+        conf = _library_options(config, dict(opts.list_opts())[_RABBIT])
+        try:
+            self.transport = oslo_messaging.get_rpc_transport(conf, config.conf.transport_url)
+        except Exception:
+            # Its message would repeat the password.
+            raise ConfigError(f"{place}: not a URL like rabbit://USER:PASSWORD@HOST:5672/") from None
+        self._greeting: futures.Future[Any] | None = None
+        self._lock = threading.Lock()
+
+    def target(self, backend: str) -> Any:
+        # With the ledger's id, two deployments can share a broker.
+        topic = f"capacity.{self._ledger_id}.{backend}"
+        return self.messaging.Target(exchange="capacity", topic=topic, version=RPC_VERSION)
+
+    def backend(self, name: str) -> Backend:
+        return Backend(name, lambda _: RemoteDriver(name, self))
+
+    def greet(self, backend: str) -> list[str]:
+        """The optional methods of an agent's driver.
+
+        The library's first call waits for the broker without end, so it is made in a thread, one at a time.
+        """
+        limit_s = min(_HELLO_S, self._timeout_s)
+        with self._lock:
+            if self._greeting is None:
+                self._greeting = futures.Future()
+                threading.Thread(target=self._first_call, args=(backend, limit_s, self._greeting), daemon=True).start()
+        if futures.wait([self._greeting], 1.5 * limit_s).not_done:
+            raise BackendError("the message broker can't be reached")
+        try:
+            return list(self.call(backend, "hello", limit_s))
+        except OutcomeUnknown as error:
+            # Nothing that could land later has been sent.
+            raise BackendError(str(error)) from None
+
+    def _first_call(self, backend: str, limit_s: float, done: "futures.Future[Any]") -> None:
+        try:
+            done.set_result(self.call(backend, "hello", limit_s))
+        except Exception as error:
+            done.set_exception(error)
+
+    def call(self, backend: str, method: str, limit_s: float | None = None, **arguments: Any) -> Any:
+        limits = (
+            {"timeout": limit_s} if limit_s else {"timeout": _LONGEST_CALL_S, "call_monitor_timeout": self._timeout_s}
+        )
+        client = self.messaging.get_rpc_client(self.transport, self.target(backend), retry=1, **limits)
+        try:
+            reply = client.call({}, method, **arguments)
+        except self.messaging.MessagingTimeout:
+            raise OutcomeUnknown(f"its agent did not answer within {limit_s or self._timeout_s:g} s") from None
+        except Exception as error:
+            # The message may have got through all the same.
+            raise OutcomeUnknown(f"the call to its agent failed: {describe(error)}") from None
+        if "error" in reply:
+            raise next((kind for kind in DRIVER_ERRORS if kind.code == reply["error"]), BackendError)(reply["detail"])
+        return reply["result"]
+
+    def close(self) -> None:
+        # While the first call still waits for the broker, it holds a lock that the cleanup needs.
+        if self._greeting is None or self._greeting.done():
+            self.transport.cleanup()
+
+
+class RemoteDriver(BaseDriver):
+    def __init__(self, name: str, bus: Bus) -> None:
+        super().__init__(name, None)
+        self._bus = bus
+        self._methods: list[str] = []
+
+    def setup(self) -> None:
+        self._methods = self._bus.greet(self.name)
+
+    def supports(self, method: str) -> bool:
+        return method in self._methods
+
+    def get_capacity_info(self) -> Report:
+        """The agent has the pools' settings and store-mates, so it puts the report into the ledger itself."""
+        self._bus.call(self.name, "report")
+        return {}
+
+    def create_volume(self, volume: BackendVolume) -> str | None:
+        location: str | None = self._on_volume("create_volume", volume)
+        return location
+
+    def delete_volume(self, volume: BackendVolume) -> None:
+        self._on_volume("delete_volume", volume)
+
+    def extend_volume(self, volume: BackendVolume) -> None:
+        self._on_volume("extend_volume", volume)
+
+    def adopt_volume(self, volume: BackendVolume) -> str | None:
+        location: str | None = self._on_volume("adopt_volume", volume)
+        return location
+
+    def is_in_use(self, volume: BackendVolume) -> bool | None:
+        in_use: bool | None = self._on_volume("is_in_use", volume)
+        return in_use
+
+    def connection_info(self, volume: BackendVolume) -> Mapping[str, Any]:
+        return dict(self._on_volume("connection_info", volume))
+
+    def list_volumes(self, pool: str) -> list[BackendVolume]:
+        return [BackendVolume(**fields) for fields in self._bus.call(self.name, "list_volumes", pool=pool)]
+
+    def _on_volume(self, call: str, volume: BackendVolume) -> Any:
+        return self._bus.call(self.name, "on_volume", call=call, volume=to_wire(volume))
+
+
+def to_wire(volume: BackendVolume) -> dict[str, Any]:
+    fields = {field.name: getattr(volume, field.name) for field in dataclasses.fields(volume)}
+    return fields | {"extra_specs": dict(volume.extra_specs), "tags": dict(volume.tags)}
+
+
+def _library_options(config: Config, options: list[cfg.Opt]) -> cfg.ConfigOpts:
+    conf = cfg.ConfigOpts()
+    conf([], default_config_files=[], default_config_dirs=[], use_env=False)
+    conf.register_opts(options, _RABBIT)
+    # RabbitMQ refuses the library's default kind of queue from 4.3 on.
+    for option in ("rabbit_quorum_queue", "rabbit_transient_quorum_queue"):
+        conf.set_default(option, True, _RABBIT)
+    known = [option.dest for option in options]
+    for option, text in config.foreign[_RABBIT].items():
+        place = config.place(_RABBIT, option)
+        if option not in known:
+            raise ConfigError(f"{place}: unknown option{nearest(option, known)}")
+        try:
+            conf.set_override(option, text, _RABBIT)
+        except ValueError as error:
+            raise ConfigError(f"{place}: {error}") from None
+    return conf

@@ -1,0 +1,74 @@
+"""An agent acts only on what the ledger backs, so a call that comes late or twice does no harm."""
+
+import dataclasses
+
+import pytest
+
+from capacity import admin, config, errors
+from capacity.agent import run
+from capacity.agent.endpoint import Endpoint
+from capacity.remote import to_wire
+from capacity.units import GIB
+
+
+@pytest.fixture
+def scene(site):
+    manager, storage = site.start(a=100), site.storage("a")
+    volume = manager.create_volume(10)
+    (message,) = storage.volumes()
+    endpoint = Endpoint(manager._core, "a", None)
+
+    def send(call, **changes):
+        return endpoint.on_volume({}, call, to_wire(dataclasses.replace(message, **changes)))
+
+    return manager, storage, volume, send
+
+
+def test_a_create_that_comes_twice_gets_the_first_answer(scene):
+    _, storage, volume, send = scene
+    assert (send("create_volume"), storage.calls["create_volume"]) == ({"result": volume.location}, 1)
+
+
+def test_a_create_that_comes_after_the_delete_makes_nothing(scene):
+    manager, storage, volume, send = scene
+    manager.delete_volume(volume)
+    assert (send("create_volume")["error"], storage.volumes()) == ("backend_error", [])
+    assert send("delete_volume") == {"result": None}
+
+
+def test_no_delete_or_extend_without_a_claim_for_it(scene):
+    manager, storage, volume, send = scene
+    storage.put("theirs", 1)
+    assert "does not back" in send("delete_volume")["detail"]
+    assert "does not back" in send("extend_volume", size_bytes=20 * GIB)["detail"]
+    assert "does not back" in send("close")["detail"]
+    manager.forget_volume(volume)
+    for name in (volume.backend_name, "theirs"):
+        send("delete_volume", backend_name=name)
+    assert (storage.calls["delete_volume"], storage.calls["extend_volume"]) == (0, 0)
+
+
+def test_a_late_adopt_cannot_change_whose_a_volume_is(scene):
+    _, storage, _, send = scene
+    before = storage.volumes()
+    send("adopt_volume", tags={"volume_id": "other"})
+    assert storage.volumes() == before
+
+
+def test_an_agent_needs_a_transport_url(site):
+    with pytest.raises(errors.ConfigError, match="transport_url"):
+        run(config.load(site.write(a=1)))
+
+
+@pytest.mark.parametrize(
+    ("url", "extra", "text"),
+    [
+        ("rabit://me:hunter2@127.0.0.1/", "", "transport_url"),
+        ("rabbit://me:hunter2@127.0.0.1/", "[oslo_messaging_rabbit]\nssl_ca_fil = x", "did you mean ssl_ca_file"),
+        ("rabbit://me:hunter2@127.0.0.1/", "[oslo_messaging_rabbit]\nssl = maybe", "ssl"),
+    ],
+)
+def test_the_buses_options_are_checked_without_connecting(site, url, extra, text):
+    (problem,) = admin.check_config(config.load(site.write({"transport_url": url}, extra, a=1)))
+    assert text in problem
+    assert "hunter2" not in problem
