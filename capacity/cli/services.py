@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import click
@@ -35,9 +36,10 @@ def agent(session: Session) -> None:
     It logs to stderr, and runs until SIGTERM or Ctrl-C.
     """
     with _needing("agent"):
-        from capacity.agent import run
+        import_module("oslo_messaging")
+    from capacity.agent import run
 
-        run(session.config)
+    run(session.config)
 
 
 def check(config: "Config") -> list[str]:

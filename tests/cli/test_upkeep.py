@@ -127,9 +127,10 @@ def test_ctrl_c_names_reconcile_which_puts_the_books_right(shell):
 def test_a_missing_extra_is_named(shell, command, package, library, extra):
     shell.site.write({"transport_url": "fake:/"}, a=1)
     with mock.patch.dict(sys.modules, {library: None}):
-        for name in [name for name in sys.modules if name.startswith((package, "capacity.remote", f"{library}."))]:
+        for name in [name for name in sys.modules if name.startswith((package, f"{library}."))]:
             del sys.modules[name]
         assert f"volume-capacity[{extra}]" in shell.error(command, status=2)
+    assert not (shell.site.folder / "state").exists()
 
 
 @pytest.mark.servers
@@ -142,4 +143,17 @@ def test_serve_logs_where_it_listens_and_ends_on_sigterm(cli):
         out, err = process.communicate(timeout=120)
     assert "listening" in line
     assert "apscheduler" not in err
+    assert (process.returncode, out) == (0, "")
+
+
+@pytest.mark.servers
+def test_the_agent_logs_at_info_and_ends_on_sigterm(shell):
+    shell.site.write({"transport_url": "fake:/", "host": "one"}, a=1)
+    with shell.start("agent") as process:
+        try:
+            line = next(line for line in process.stderr if "one@a" in line)
+        finally:
+            process.terminate()
+        out, _ = process.communicate(timeout=120)
+    assert " INFO " in line
     assert (process.returncode, out) == (0, "")
