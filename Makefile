@@ -1,18 +1,31 @@
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := $(CURDIR)/.venv/bin
+INSTALL := "$(BIN)/pip" install --quiet --disable-pip-version-check --editable
 
-.PHONY: test lint
+.PHONY: demo test lint bench
 
-.venv/.dev: setup.cfg pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
-	touch $@
+demo: .venv/.base
+	PATH="$(BIN):$$PATH" sh examples/demo.sh
 
 test: .venv/.dev
-	$(BIN)/pytest
+	"$(BIN)/pytest" --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: .venv/.dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+bench: .venv/.dev
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: setup.cfg pyproject.toml | .venv/bin/pip
+	$(INSTALL) .
+	touch $@
+
+.venv/.dev: setup.cfg pyproject.toml | .venv/bin/pip
+	$(INSTALL) '.[test,lint]'
+	touch $@ .venv/.base
