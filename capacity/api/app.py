@@ -33,6 +33,7 @@ LOG = logging.getLogger(__name__)
 OPEN_PATHS = ("/", "/v3", "/healthz")
 #: Cinder's, which clients look in before they ask for a volume that is made from one.
 _LACKING = ("snapshots", "backups", "images", "attachments", "groups", "consistencygroups")
+_METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 _HEADERS = {
     "OpenStack-API-Version": f"volume {VERSION}",
     "Cache-Control": "no-store",
@@ -107,7 +108,7 @@ class _Gate:
         req.context.id, req.context.began_s = f"req-{uuid.uuid4()}", time.monotonic()
         req.root = self._root or f"{req.scheme}://{req.netloc}"
         # Routed as it was sent, since once it is decoded, a slash in a name can't be told from the others.
-        req.path = self._without_project(req.env["REQUEST_URI"].partition("?")[0].rstrip("/") or "/")
+        req.path = self._plain(req.env["REQUEST_URI"].partition("?")[0].rstrip("/") or "/")
         if req.path not in OPEN_PATHS:
             req.caller = auth.identify(req, self._tokens, self._rules)
 
@@ -116,17 +117,21 @@ class _Gate:
 
     def process_response(self, req: Request, resp: falcon.Response, resource: object, succeeded: bool) -> None:
         resp.set_headers({**_HEADERS, "X-OpenStack-Request-Id": req.context.id})
-        route, took_s = req.uri_template or "other", time.monotonic() - req.context.began_s
-        self._metrics.observe(req.method, route, resp.status_code, took_s, req.context.get("error_code"))
         # The route and not the URL, into which a user may have put a token.
+        method, route = req.method if req.method in _METHODS else "other", req.uri_template or "other"
+        took_s = time.monotonic() - req.context.began_s
+        self._metrics.observe(method, route, resp.status_code, took_s, req.context.get("error_code"))
         tenant = req.caller.tenant if hasattr(req, "caller") else "-"
-        LOG.info("%s %s %.10r %s %d %.3f s", req.context.id, tenant, req.method, route, resp.status_code, took_s)
+        LOG.info("%s %s %s %s %d %.3f s", req.context.id, tenant, method, route, resp.status_code, took_s)
 
-    def _without_project(self, path: str) -> str:
+    def _plain(self, path: str) -> str:
         """The token alone says whose request it is, so a project in the path is dropped."""
         match path.split("/"):
             case ["", "v3", project, noun, *rest] if project not in self._nouns and noun in self._nouns:
                 return "/".join(["", "v3", noun, *rest])
+            case ["", noun, *_] if noun in self._nouns:
+                # What `openstack` asks for when its endpoint has no version.
+                return f"/v3{path}"
         return path
 
 

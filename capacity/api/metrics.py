@@ -15,7 +15,6 @@ from capacity.manager import VolumeManager
 from capacity.model import Pool, PoolStatus, Work
 from capacity.units import GIB
 
-_METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 _LATENCIES_S = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 60)
 _REFUSALS = (NoValidPool.code, QuotaExceeded.code)
 _OUTCOMES = ("placed", "refused", "quota", "retried")
@@ -54,7 +53,6 @@ class Metrics:
             self._refusals.labels(reason)
 
     def observe(self, method: str, route: str, status: int, took_s: float, error_code: str | None) -> None:
-        method = method if method in _METHODS else "other"
         self._requests.labels(method, route, status).inc()
         self._latency.labels(method, route).observe(took_s)
         if error_code in _REFUSALS:

@@ -86,6 +86,8 @@ class Server(wsgi.Server):
     ConnectionClass = _Connection
     max_request_header_size = MAX_HEAD_BYTES
     keep_alive_conn_limit = _MAX_CONNECTIONS
+    # Also how soon it notices that it is to stop.
+    expiration_interval = 0.1
 
     def __init__(self, host: str, port: int, app: Callable[..., Any], threads: int, tls: _Tls | None) -> None:
         super().__init__(

@@ -15,10 +15,6 @@ from capacity import config
 from capacity.admin import Tokens
 from tests.support.site import eventually
 
-_SERVE = (
-    "import logging, sys; from capacity import config; from capacity.api.server import serve; logging.basicConfig();"
-    "serve(config.load(sys.argv[1]), '127.0.0.1', int(sys.argv[2]))"
-)
 _READY = "capacity is listening on "
 
 
@@ -125,7 +121,8 @@ class Service:
         """Returns once it listens."""
         with self._log.open("a") as log:
             starts = self.log.count(_READY)
-            command = [sys.executable, "-c", _SERVE, self.config_path, str(self.port)]
+            command = [sys.executable, "-m", "capacity", "--config-file", self.config_path]
+            command += ["serve", "--host", "127.0.0.1", "--port", str(self.port)]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         eventually(lambda: self.log.count(_READY) > starts or self.process.poll() is not None)
         assert self.process.poll() is None, self.log

@@ -1,0 +1,52 @@
+from contextlib import ExitStack, closing, contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from capacity import config
+from capacity.admin import Tokens
+from capacity.api.server import running
+from tests.support.service import Client
+
+
+@contextmanager
+def served(site, default=None, extra="", **backends):
+    """The service in this process, with a client for an admin, two tenants and a stranger, and a second manager."""
+    loaded = config.load(site.write(default, extra, **(backends or {"fast": 10, "bulk": 20})))
+    with running(loaded, port=0) as url, closing(Tokens(loaded)) as tokens:
+        yield SimpleNamespace(
+            url=url,
+            tokens=tokens,
+            manager=site.manager(),
+            admin=Client(url, tokens.create("ops", admin=True).token),
+            alice=Client(url, tokens.create("alice").token),
+            bob=Client(url, tokens.create("bob").token),
+            stranger=Client(url),
+        )
+
+
+@pytest.fixture
+def serve(site):
+    with ExitStack() as stack:
+        yield lambda *args, **backends: stack.enter_context(served(site, *args, **backends))
+
+
+@pytest.fixture
+def api(serve):
+    return serve()
+
+
+def made(reply):
+    assert reply.status == 202, reply.text
+    return reply.json["volume"]
+
+
+def pages(client, path, key):
+    """Each page's items, by following the links."""
+    found = []
+    while path:
+        assert len(found) < 50
+        body = client.get(path).json
+        found.append(body[key])
+        path = next((link["href"] for link in body.get(f"{key}_links", ())), None)
+    return found

@@ -1,0 +1,109 @@
+"""Types, quotas, pools and the scheduler's actions."""
+
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+import pytest
+
+from tests.api.conftest import made, pages
+
+pytestmark = pytest.mark.servers
+
+
+def test_type_steers_volumes_and_a_tenant_reads_only_its_harmless_specs(api):
+    harmless = {"provisioning:type": "thick", "resources:iops": "0"}
+    body = {"volume_type": {"name": "gold", "extra_specs": harmless, "os-volume-type-access:is_public": True}}
+    path = f"/v3/types/{api.admin.post('/v3/types', body).json['volume_type']['id']}"
+    assert api.admin.post("/v3/types", body).status == 409
+    assert api.admin.post(f"{path}/extra_specs", {"extra_specs": {"volume_backend_name": "bulk"}}).status == 200
+    assert api.admin.put(f"{path}/extra_specs/volume_backend_name", {"volume_backend_name": "fast"}).status == 200
+    volume = made(api.alice.create(1, volume_type="gold"))
+    assert (volume["volume_type"], api.manager.get_volume(volume["id"]).pool) == ("gold", "fast")
+
+    assert api.admin.get(path).json["volume_type"]["extra_specs"] == harmless | {"volume_backend_name": "fast"}
+    assert api.alice.get(path).json["volume_type"]["extra_specs"] == harmless
+    assert api.alice.get("/v3/types?is_public=None").json["volume_types"][0]["extra_specs"] == harmless
+    assert api.alice.get(f"{path}/extra_specs").json == {"extra_specs": harmless}
+    assert api.alice.get(f"{path}/extra_specs/volume_backend_name").status == 404
+
+    assert api.admin.delete(path).status == 409
+    api.manager.delete_volume(volume["id"])
+    assert [api.admin.delete(path).status for _ in range(2)] == [202, 404]
+
+
+def test_types_are_public_keep_their_names_and_have_a_default(serve):
+    api = serve({"default_volume_type": "b"})
+    assert api.alice.get("/v3/types/default").status == 404
+    for name in "abc":
+        api.manager.create_type(name)
+    assert api.alice.get("/v3/types/default").json["volume_type"]["name"] == "b"
+    assert [len(page) for page in pages(api.alice, "/v3/types?limit=2", "volume_types")] == [2, 1]
+    assert api.alice.get("/v3/types?is_public=False").json == {"volume_types": []}
+    assert api.admin.post("/v3/types", {"volume_type": {"name": "d", "is_public": False}}).status == 400
+    assert api.admin.put("/v3/types/a", {"volume_type": {"name": "z"}}).status == 400
+    assert api.admin.put("/v3/types/a", {"volume_type": {"description": "x"}}).json["volume_type"]["description"] == "x"
+    assert api.admin.post("/v3/types/a/extra_specs", {"extra_specs": {"provisioning:type": "x"}}).status == 400
+
+
+def test_quota_refuses_with_a_413_until_it_is_lifted(api):
+    path = "/v3/os-quota-sets/alice"
+    assert api.admin.put(path, {"quota_set": {"gigabytes": 5, "volumes": "2"}}).json["quota_set"]["volumes"] == 2
+    made(api.alice.create(4))
+    refusal = api.alice.create(2)
+    assert refusal.json["overLimit"]["reason"] == "quota_exceeded" and "4 of its 5 GB" in refusal.fault["message"]
+    assert api.alice.get(f"{path}?usage=True").json["quota_set"]["gigabytes"] == {
+        "limit": 5,
+        "in_use": 4,
+        "reserved": 0,
+    }
+    assert api.alice.get(f"{path}/defaults").json["quota_set"]["gigabytes"] == -1
+    assert api.admin.put(path, {"quota_set": {"gigabytes_gold": 1}}).status == 400
+    assert api.admin.delete(path).status == 200
+    made(api.alice.create(2))
+    assert [each["id"] for each in api.admin.get("/v3/projects").json["projects"]] == ["alice", "bob", "ops"]
+
+
+def test_pools_have_cinders_figures(site, serve):
+    thin = {"size_gb": 100, "thin_provisioning": True, "max_over_subscription_ratio": 2}
+    api = serve(thin=thin | {"extra_capabilities": '{"tier": "gold"}'}, small=1)
+    made(api.alice.create(30))
+    assert pages(api.admin, "/v3/scheduler-stats/get_pools?limit=1", "pools") == [
+        [{"name": "small"}],
+        [{"name": "thin"}],
+    ]
+    shown = api.admin.get("/v3/scheduler-stats/get_pools?detail=True").json["pools"][1]["capabilities"]
+    expected = {"total_capacity_gb": 100, "free_capacity_gb": 100, "allocated_capacity_gb": 30, "room_gb": 170}
+    assert shown.items() >= (expected | {"provisioned_capacity_gb": 30, "tier": "gold", "state": "up"}).items()
+
+
+def test_scheduler_actions_are_listed_by_time_paged_and_shown(api):
+    first = made(api.alice.create(1))
+    between = datetime.now(UTC)
+    made(api.bob.create(2))
+    assert api.bob.create(50).status == 413
+
+    def sizes(query):
+        found = pages(api.admin, f"/v3/scheduler-actions?{query}", "scheduler_actions")
+        return [[each["size_gb"] for each in page] for page in found]
+
+    assert sizes("limit=2") == [[50, 2], [1]]
+    assert sizes(f"since={quote(between.isoformat())}&limit=1") == [[50], [2]]
+    assert sizes(f"until={between.replace(tzinfo=None).isoformat()}") == sizes(f"volume_id={first['id']}") == [[1]]
+    assert sizes("project_id=bob&outcome=placed") == [[2]]
+    for bad in ("since=yesterday", "until=0001-01-01T00:00%2B05:00", "outcome=x"):
+        assert api.admin.get(f"/v3/scheduler-actions?{bad}").status == 400
+    refused = api.admin.get("/v3/scheduler-actions").json["scheduler_actions"][0]
+    shown = api.admin.get(f"/v3/scheduler-actions/{refused['id']}").json["scheduler_action"]
+    assert {each["pool"]: each["kind"] for each in shown["verdicts"]} == {"fast": "full", "bulk": "full"}
+    assert api.admin.get("/v3/scheduler-actions/none").status == 404
+
+
+def test_dry_run_explains_and_claims_nothing(api):
+    def dry_run(size, query=""):
+        return api.admin.post(f"/v3/scheduler-actions/dry-run{query}", {"volume": {"size": size}}).json["dry_run"]
+
+    assert dry_run(15)["pool"] == "bulk"
+    assert (dry_run(25)["pool"], dry_run(25)["largest_gb"]) == (None, 20)
+    api.manager.set_quota("alice", gb=1)
+    assert "tenant alice needs 15" in dry_run(15, "?project_id=alice")["quota"]
+    assert (api.manager.list_volumes(), api.manager.list_work()) == ([], [])

@@ -1,0 +1,55 @@
+import mock
+import pytest
+
+from capacity.api import mover
+from tests.api.conftest import served
+from tests.support.site import claimed, eventually
+
+pytestmark = pytest.mark.servers
+
+SLOW = "[rebalance]\nrate_limit_mb = 0.5"
+
+
+def with_data(site, manager, size_mb=8):
+    volume = manager.create_volume(1, tenant="alice", pools="fast")
+    site.storage("fast").write_data(volume.backend_name, b"x" * (size_mb << 20))
+    return volume
+
+
+def test_migrate_answers_once_the_copy_has_begun_and_the_data_arrives(site, serve):
+    api = serve(None, "[rebalance]\nrate_limit_mb = 4")
+    volume = with_data(site, api.manager, 1)
+    with site.storage("fast").pause("delete_volume") as gate:
+        assert api.admin.act(volume.id, "os-migrate_volume", host="bulk", lock_volume=True).status == 202
+        gate.wait_reached()
+    eventually(lambda: claimed(api.manager) == {"bulk": 1, "fast": 0})
+    assert site.storage("bulk").read_data(api.manager.get_volume(volume).backend_name, 4) == b"xxxx"
+
+
+def test_migrate_is_refused_in_the_same_request(site, api):
+    large = api.manager.create_volume(15, pools="bulk")
+    reply = api.admin.act(large.id, "os-migrate_volume", host="fast")
+    assert reply.status == 413 and "fast: needs 15 GB, has room for 10" in reply.fault["message"]
+    assert api.admin.act(large.id, "os-migrate_volume", host="fats").status == 404
+    assert api.admin.act(large.id, "os-migrate_volume", host="bulk").status == 202
+    small = api.manager.create_volume(1, pools="bulk")
+    site.storage("bulk").set_in_use(small.backend_name, None)
+    # More often than there are threads, so a refusal that kept its thread would show.
+    for _ in range(mover.MAX_MOVES + 1):
+        assert api.admin.act(small.id, "os-migrate_volume", host="fast").status == 409
+    assert api.admin.act(small.id, "os-migrate_volume", assume_idle=True).status == 202
+    eventually(lambda: api.manager.get_volume(small).pool == "fast")
+
+
+def test_moves_are_bounded_and_stopping_undoes_those_that_are_too_slow(site, caplog):
+    with mock.patch.object(mover, "GRACE_S", 0), served(site, None, SLOW) as api:
+        volumes = [with_data(site, api.manager) for _ in range(mover.MAX_MOVES + 1)]
+        statuses = [api.admin.act(each.id, "os-migrate_volume", host="bulk").status for each in volumes]
+        assert statuses == [202] * mover.MAX_MOVES + [429]
+        path = f"/v3/volumes/{volumes[0].id}"
+        assert api.alice.get(path).json["volume"]["status"] == "maintenance"
+        assert api.admin.get(path).json["volume"]["migration_status"] == "migrating"
+        assert api.alice.delete(path).status == 409
+    assert {(each.pool, each.status) for each in api.manager.list_volumes()} == {("fast", "available")}
+    assert (api.manager.list_work(), api.manager.audit(), site.storage("bulk").volumes()) == ([], [], [])
+    assert caplog.text.count("because the service is stopping") == mover.MAX_MOVES

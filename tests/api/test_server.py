@@ -1,0 +1,118 @@
+import signal
+import socket
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from shutil import which
+from urllib.parse import urlsplit
+
+import pytest
+
+from capacity import config
+from capacity.api import server
+from capacity.errors import ConfigError
+from tests.api.conftest import made
+from tests.support.service import Client, Service
+from tests.support.site import eventually
+
+pytestmark = pytest.mark.servers
+
+TLS = "[api]\nthreads = 2\ntls_cert_file = cert\ntls_key_file = key"
+
+
+@pytest.fixture
+def openssl(site):
+    if not which("openssl"):
+        pytest.skip("openssl is not installed")
+
+    def run(words):
+        subprocess.run(["openssl", *words.split()], cwd=site.folder, check=True, capture_output=True)
+
+    run("req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1")
+    return run
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_sigterm_finishes_the_create_in_flight_and_a_second_signal_does_not_wait(site):
+    with Service(site.write(only=10)) as service, ThreadPoolExecutor() as threads:
+        alice = service.client("alice")
+        with site.storage("only").pause("create_volume") as gate:
+            reply = threads.submit(alice.create, 1)
+            gate.wait_reached()
+            service.process.terminate()
+            eventually(lambda: not is_listening(service.port))
+        assert made(reply.result())["status"] == "available"
+        assert service.process.wait(60) == 0
+        assert site.manager().audit() == []
+
+        service.start()
+        with site.storage("only").pause("create_volume") as gate:
+            threads.submit(alice.create, 1)
+            gate.wait_reached()
+            service.process.send_signal(signal.SIGINT)
+            eventually(lambda: not is_listening(service.port))
+            assert service.stop() == -signal.SIGTERM
+        assert alice.token not in service.log and "Traceback" not in service.log
+
+
+def test_collectors_finish_what_another_process_left(site, serve):
+    api = serve({"claim_lease": 0.1}, "[collector:capacity]\ninterval = 0.1", only=10)
+    api.manager.claim(10)
+    eventually(lambda: api.manager.list_work() == [])
+
+
+def test_it_listens_on_loopback_and_a_taken_port_is_a_clear_error(site, api):
+    assert urlsplit(api.url).hostname == "127.0.0.1"
+    port = urlsplit(api.url).port
+    with pytest.raises(ConfigError, match=f"^can't listen on 127.0.0.1 port {port}: Address already in use$"):
+        server.serve(config.load(site.path), port=port)
+
+
+def test_links_use_the_public_endpoint(serve):
+    api = serve(None, "[api]\npublic_endpoint = https://cloud.example/volume/")
+    assert api.stranger.get("/").json["versions"][0]["links"][0]["href"] == "https://cloud.example/volume/v3/"
+    assert 'href="/volume/ui"' in api.admin.get("/ui").text
+
+
+def test_tls_serves_though_other_clients_are_silent_or_speak_plain_http(site, openssl, serve):
+    api = serve(None, TLS)
+    client = Client(api.url, api.alice.token, 5, ssl.create_default_context(cafile=site.folder / "cert"))
+    with pytest.raises(Client.UNREACHABLE):
+        api.stranger.get("/healthz")
+    with ExitStack() as silent:
+        for _ in range(5):
+            silent.enter_context(socket.create_connection(("127.0.0.1", urlsplit(api.url).port)))
+        assert client.get("/v3/volumes").status == 200
+    assert made(client.create(1))["links"][0]["href"].startswith("https://127.0.0.1:")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        ("genpkey -algorithm ed25519 -out key", "not a certificate and its key.*MISMATCH"),
+        ("genpkey -algorithm ed25519 -out key -aes256 -pass pass:secret", "tls_key_file: the key has a passphrase"),
+        ("rand -out cert 64", "not a certificate and its key"),
+        (None, "tls_key_file: can't read .*key: No such file"),
+    ],
+)
+def test_bad_certificate_is_a_clear_error(site, openssl, spoil, words):
+    if spoil:
+        openssl(spoil)
+    else:
+        (site.folder / "key").unlink()
+    loaded = config.load(site.write(None, TLS, only=1))
+    for start in (server.check, lambda loaded: server.serve(loaded, port=0)):
+        with pytest.raises(ConfigError, match=words):
+            start(loaded)
+
+
+def test_64_clients_at_once_fill_a_pool_exactly(serve):
+    api = serve(only=40)
+    with ThreadPoolExecutor(64) as threads:
+        statuses = sorted(threads.map(lambda _: api.alice.create(1).status, range(64)))
+    assert statuses == [202] * 40 + [413] * 24
