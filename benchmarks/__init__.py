@@ -1,0 +1,1 @@
+"""Measures capacity beside Cinder, Placement and Watcher. docs/benchmarks.md has the method."""

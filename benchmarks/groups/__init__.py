@@ -1,0 +1,18 @@
+"""The measurements. Each group is a function from a bench to its rows and the raw figures behind them."""
+
+from benchmarks.groups import footprint, rebalancing, rivals, service, speed
+
+#: By the name that --only takes: the table's heading, and the function.
+GROUPS = {
+    "overbooking": ("Overbooking", rivals.overbooking),
+    "postgresql": ("Four processes on PostgreSQL (wall)", rivals.postgresql),
+    "claim": ("Deciding, claiming and creating", speed.claim),
+    "trace": ("The trace", speed.trace),
+    "ledger": ("A large ledger", speed.ledger),
+    "rebalance": ("Rebalancing beside Watcher", rebalancing.beside_watcher),
+    "large-plan": ("Rebalancing a large cluster", rebalancing.large),
+    "memory": ("Memory", footprint.memory),
+    "command": ("The command", footprint.command),
+    "files": ("The file driver", speed.files),
+    "service": ("The service", service.under_load),
+}

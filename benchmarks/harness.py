@@ -1,0 +1,129 @@
+"""Starts subjects in fresh processes, and has them take turns."""
+
+import json
+import select
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import environments
+
+ROOT = Path(__file__).parent.parent
+_PATIENCE_S = 900
+_MANY = 10**9
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The targets are set for the defaults."""
+
+    few_pools: int = 100
+    pools: int = 1000
+    many_pools: int = 10_000
+    #: In the large ledger. The small one has one volume a pool.
+    volumes_each: int = 100
+    clusters: int = 3
+    operations: int = 100_000
+    files: int = 10_000
+    clients: int = 64
+    rivals: tuple[int, ...] = (1, 2, 4)
+    turns: int = 10
+    turn_s: float = 0.4
+
+
+QUICK = Scale(
+    few_pools=20, pools=100, many_pools=300, volumes_each=10, operations=2000, files=1000, turns=2, turn_s=0.2
+)
+
+
+class Worker:
+    """A subject in its process."""
+
+    def __init__(self, python: Path, subject: str, is_peer: bool, arguments: Mapping[str, Any]) -> None:
+        self._subject = subject
+        command = [python, "-m", "benchmarks.subjects"]
+        self._process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._write([subject, is_peer, arguments])
+
+    def send(self, method: str, *values: object) -> None:
+        self._write([method, values])
+
+    def receive(self) -> Any:
+        if not select.select([self._process.stdout], [], [], _PATIENCE_S)[0]:
+            raise TimeoutError(f"{self._subject} gave no answer in {_PATIENCE_S} s")
+        if not (line := self._process.stdout.readline()):
+            raise RuntimeError(f"{self._subject} ended with status {self._process.wait()}")
+        return json.loads(line)
+
+    def call(self, method: str, *values: object) -> Any:
+        self.send(method, *values)
+        return self.receive()
+
+    def repeat(self, step: str, seconds: float = _PATIENCE_S, most: int = _MANY) -> dict[str, float]:
+        """For work that must succeed: a refusal would be timed as something that it is not."""
+        done = self.call("repeat", step, seconds, most)
+        if done["accepted"] != done["count"]:
+            raise RuntimeError(f"{self._subject} refused to {step}")
+        return done
+
+    def warm_up(self, *steps: str) -> None:
+        for step in steps:
+            self.repeat(step, most=2)
+        self.call("forget")
+
+    def close(self) -> None:
+        with self._process:
+            self._process.kill()
+
+    def _write(self, value: object) -> None:
+        print(json.dumps(value), file=self._process.stdin, flush=True)
+
+
+class Bench(ExitStack):
+    """What one group of measurements has made. Leaving it ends the processes and removes the folders."""
+
+    def __init__(self, home: Path, scale: Scale, with_peers: bool) -> None:
+        super().__init__()
+        self.home = home
+        self.ledgers = home / "ledgers"
+        self.scale = scale
+        self.with_peers = with_peers
+
+    def folder(self) -> Path:
+        """Not in the system's temporary folder, which may be in memory."""
+        return Path(self.enter_context(tempfile.TemporaryDirectory(prefix="scratch-", dir=self.home)))
+
+    def start(self, subject: str, **arguments: Any) -> Worker:
+        """`subject` is MODULE:CLASS. Returns when it is ready."""
+        module = subject.partition(":")[0]
+        is_peer = module in environments.PEERS
+        python = environments.python_of(module, self.home) if is_peer else Path(sys.executable)
+        worker = Worker(python, subject, is_peer, arguments)
+        self.callback(worker.close)
+        worker.receive()
+        return worker
+
+    def compare(self, steps: Mapping[str, tuple[Worker, str]], finer: int = 1) -> dict[str, dict[str, float]]:
+        """Each named step's `count` and mean `cpu_ms`. They take turns, so a drift in speed touches all alike."""
+        workers = dict.fromkeys(worker for worker, _ in steps.values())
+        for worker in workers:
+            worker.warm_up(*(step for owner, step in steps.values() if owner is worker))
+        for _ in range(self.scale.turns * finer):
+            for worker, step in steps.values():
+                worker.repeat(step, self.scale.turn_s / finer)
+        costs = {worker: worker.call("finish") for worker in workers}
+        return {name: costs[worker][step] for name, (worker, step) in steps.items()}
+
+
+def at_once(workers: Sequence[Worker], step: str, seconds: float = _PATIENCE_S, most: int = _MANY) -> tuple[int, float]:
+    """How many were accepted, and in how many seconds on the wall."""
+    for worker in workers:
+        worker.send("repeat", step, seconds, most)
+    done = [worker.receive() for worker in workers]
+    wall_s = max(each["ended_s"] for each in done) - min(each["began_s"] for each in done)
+    return sum(each["accepted"] for each in done), wall_s

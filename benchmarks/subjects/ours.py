@@ -1,0 +1,98 @@
+"""Capacity, through its public interface."""
+
+import random
+from pathlib import Path
+
+from benchmarks import workloads
+from benchmarks.subjects.base import Subject, memory_mb
+from benchmarks.workloads import VOLUME_GB
+from capacity import VolumeManager, errors
+from capacity.drivers.file import FileDriver
+from capacity.testing import make_driver
+from capacity.units import GIB
+
+_CLAIMS_PER_ROUND = 16
+OPERATIONS_PER_ROUND = 2 + 3 * _CLAIMS_PER_ROUND
+
+
+class Manager(Subject):
+    def __init__(self, config: str, extra_specs: dict[str, str] | None = None) -> None:
+        super().__init__()
+        self._manager = VolumeManager.from_config(config)
+        down = [pool for pool in self._manager.list_pools() if pool.state != "up"]
+        assert not down, down[0]
+        self._type = self._manager.create_type("gold", extra_specs).name if extra_specs else None
+        self._pools: list[str] | None = None
+        self._made: list[str] = []
+
+    def aim_at(self, pool: str) -> None:
+        self._pools = [pool]
+
+    def claim(self) -> bool:
+        try:
+            self._manager.claim(VOLUME_GB, volume_type=self._type, pools=self._pools)
+        except errors.NoValidPool:
+            return False
+        return True
+
+    def create(self) -> None:
+        self._made.append(self._manager.create_volume(VOLUME_GB).id)
+
+    def delete(self) -> None:
+        self._manager.delete_volume(self._made.pop())
+
+    def refresh(self) -> None:
+        self._manager.refresh()
+
+    def mixed_round(self) -> None:
+        """OPERATIONS_PER_ROUND operations, which leave the books as they were."""
+        self.create()
+        for _ in range(_CLAIMS_PER_ROUND):
+            self._manager.release(*self._manager.claim(VOLUME_GB))
+            self._manager.get_volume(self._made[-1])
+        self.delete()
+
+    def claimed_gb(self) -> float:
+        return sum(pool.claimed_gb for pool in self._manager.list_pools() if pool.name in (self._pools or [pool.name]))
+
+    def peak_mb(self) -> float:
+        return memory_mb("VmHWM")
+
+    def close(self) -> None:
+        self._manager.close()
+
+
+class Reader(Manager):
+    """Also shows volumes, drawn from all that the ledger has."""
+
+    def __init__(self, config: str) -> None:
+        super().__init__(config)
+        self._ids = [volume.id for volume in self._manager.list_volumes()]
+        self._chance = random.Random(1)
+
+    def show(self) -> None:
+        self._manager.get_volume(self._chance.choice(self._ids))
+
+
+class Planner(Manager):
+    def plan(self) -> None:
+        self._plan = self._manager.plan_rebalance()
+
+    def outcome(self, pools: int, volumes_each: int, seed: int, names: list[str]) -> dict[str, float]:
+        number = {name: at for at, name in enumerate(names)}
+        moves = [(number[move.source], number[move.target], move.size_gb) for move in self._plan.moves]
+        return workloads.outcome(workloads.cluster(pools, volumes_each, seed), moves)
+
+
+class Files(Subject):
+    def __init__(self, folder: str, count: int) -> None:
+        super().__init__()
+        self._count = count
+        self._driver = make_driver(FileDriver, path=folder, thin_provisioning=True)
+        self._driver.setup()
+        for number in range(count):
+            with Path(folder, f"volume-{number}").open("wb") as file:
+                file.truncate(GIB)
+
+    def report(self) -> None:
+        assert self._driver.get_capacity_info().provisioned_gb == self._count

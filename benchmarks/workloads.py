@@ -1,0 +1,41 @@
+"""The seeded work that we and the peers are given. It is imported in every environment."""
+
+import random
+import statistics
+from collections.abc import Iterable
+
+VOLUME_GB = 10
+POOL_GB = 100_000
+#: The pool that rivals fill.
+SMALL_POOL_GB = 100
+CLUSTER_POOL_GB = 1000
+THRESHOLD = 0.1
+
+
+def used_gb(pools: int) -> list[int]:
+    """What each pool of POOL_GB holds already: up to half."""
+    chance = random.Random(1)
+    return [chance.randrange(1, POOL_GB // 2) for _ in range(pools)]
+
+
+def cluster(pools: int, volumes_each: int, seed: int) -> list[list[int]]:
+    """Each pool's volumes in GB, which fill 10% to 95% of CLUSTER_POOL_GB."""
+    chance = random.Random(seed)
+
+    def volumes(total_gb: float) -> list[int]:
+        shares = [chance.uniform(0.2, 1.8) for _ in range(volumes_each)]
+        whole = sum(shares)
+        return [max(1, round(total_gb * share / whole)) for share in shares]
+
+    return [volumes(chance.uniform(0.1, 0.95) * CLUSTER_POOL_GB) for _ in range(pools)]
+
+
+def outcome(layout: list[list[int]], moves: Iterable[tuple[int, int, float]]) -> dict[str, float]:
+    """What a plan's (source, target, GB) come to, so that no planner is taken at its word."""
+    held_gb: list[float] = [sum(sizes) for sizes in layout]
+    sizes_gb = []
+    for source, target, size_gb in moves:
+        held_gb[source] -= size_gb
+        held_gb[target] += size_gb
+        sizes_gb.append(size_gb)
+    return {"moves": len(sizes_gb), "gb": sum(sizes_gb), "deviation": statistics.pstdev(held_gb) / CLUSTER_POOL_GB}
