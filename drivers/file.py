@@ -186,6 +186,8 @@ class FileDriver(BaseDriver):
                 with self._errors():
                     file.flush()
                     os.fsync(fd)
+                    # So that the copy is verified from the disk, and not from memory.
+                    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
     @contextmanager
     def fence_volume(self, volume: BackendVolume) -> Iterator[Callable[[], bool]]:

@@ -10,7 +10,6 @@ from capacity.cli.params import NAME, Pairs
 from capacity.cli.screen import Screen
 from capacity.cli.session import Group, Session
 from capacity.model import Quota, VolumeType
-from capacity.units import GIB
 
 type_ = Group("type", help="Manage volume types: named sets of extra specs.")
 quota = Group("quota", help="Limit what a tenant may hold.")
@@ -83,12 +82,10 @@ def show(session: Session, tenant: str | None) -> None:
 
 
 def _specs(given: Pairs, removed: Sequence[str] = ()) -> dict[str, Any]:
-    from capacity import accounting
     from capacity.scheduler import extra_specs
 
     changes = params.mapping("extra specs", given, removed)
     extra_specs.check(dict(given))
-    accounting.demands(dict(given), GIB)
     return changes
 
 

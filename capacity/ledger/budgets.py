@@ -120,7 +120,7 @@ def of_stores(tx: sa.Connection, store_ids: Iterable[int] | None) -> dict[tuple[
     )
     found: dict[tuple[int, int | None], Holdings] = {}
     for result in results:
-        for budget_id, store_id, pool_id, word, limit, claimed in result:
+        for budget_id, store_id, pool_id, word, limit, claimed in result.all():
             holdings = found.get((store_id, pool_id)) or found.setdefault((store_id, pool_id), Holdings({}, {}))
             resource = _RESOURCES[word]
             holdings.ids[resource], holdings.values[resource] = budget_id, Budget(limit, claimed)

@@ -98,7 +98,9 @@ class VolumeManager(OperatorCalls):
 
     def explain(self, size_gb: float, **placement: Unpack[Placement]) -> Explanation:
         """A dry run: where it would go, each pool's verdict, and what would make a refused request fit."""
-        return self._core.placer.explain(placing.want_for(self._core, Asked.of(size_gb, placement)))
+        want = placing.want_for(self._core, Asked.of(size_gb, placement))
+        self._reconciler.release_expired()
+        return self._core.placer.explain(want)
 
     def get_volume(self, volume: Volume | str, *, tenant: str | None = None) -> Volume:
         return self._find(volume, tenant).volume

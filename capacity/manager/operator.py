@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from capacity import accounting, units
+from capacity import units
 from capacity.core import Core
 from capacity.errors import Conflict, InvalidRequest
 from capacity.ledger import budgets, catalog, claims, pools
@@ -152,5 +152,4 @@ class OperatorCalls:
 def _checked(given: Mapping[str, str] | None) -> dict[str, str]:
     values = inputs.pairs("extra specs", given)
     specs.check(values)
-    accounting.demands(values, units.GIB)
     return values

@@ -39,6 +39,13 @@ class Reconciler:
         due = [claim for claim in self._core.db.read(claims.expired) if not claim.digest]
         self._run(due, sweep=time.monotonic() > self._swept_s + self._core.config.conf.claim_lease)
 
+    def release_expired(self) -> None:
+        """All that a dry run may do: no backend hears of it."""
+        for claim in self._core.db.read(claims.expired):
+            if claim.state is ClaimState.HELD:
+                with suppress(Superseded):
+                    self._take_up(claim, set())
+
     def settle(self, volume_id: str) -> list[Repair]:
         """Finish what stands in the way of one volume, if its lease has run out."""
         found = self._core.db.read(claims.of_volume, volume_id)

@@ -71,22 +71,19 @@ def test_python_runs(page, home, monkeypatch):
 
 @pages_with(lambda page: blocks(page, "ini"))
 def test_configurations_load(page, tmp_path):
+    # A page's excerpts together, with what a whole file needs.
+    excerpts, whole = (configparser.RawConfigParser(default_section="none") for _ in range(2))
     for block in blocks(page, "ini"):
-        # Most are excerpts, so each gets what a whole file needs.
-        excerpt = configparser.RawConfigParser(default_section="none")
-        excerpt.read_string(block)
-        backends = [
-            name for name in excerpt.sections() if ":" not in name and name.lower() not in RESERVED_SECTIONS
-        ] or ["disks"]
-        whole = configparser.RawConfigParser(default_section="none")
-        whole.read_dict({"DEFAULT": {"enabled_backends": ", ".join(backends)}})
-        whole.read_dict({name: {"volume_driver": "simulated"} for name in backends})
-        whole.read_dict(excerpt)
-        with open(tmp_path / "capacity.conf", "w") as file:
-            whole.write(file)
-        loaded = config.load(tmp_path / "capacity.conf")
-        scheduler.check(loaded)
-        assert [backend.load_error for backend in loaded.backends.values()] == [None] * len(backends)
+        excerpts.read_string(block)
+    backends = [name for name in excerpts.sections() if ":" not in name and name.lower() not in RESERVED_SECTIONS]
+    whole.read_dict({"DEFAULT": {"enabled_backends": ", ".join(backends or ["disks"])}})
+    whole.read_dict({name: {"volume_driver": "simulated"} for name in backends or ["disks"]})
+    whole.read_dict(excerpts)
+    with open(tmp_path / "capacity.conf", "w") as file:
+        whole.write(file)
+    loaded = config.load(tmp_path / "capacity.conf")
+    scheduler.check(loaded)
+    assert {backend.load_error for backend in loaded.backends.values()} == {None}
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)

@@ -119,6 +119,14 @@ def test_an_expired_claim_gives_way_to_a_new_request(any_site):
     assert manager.create_volume(10).status == "available"
 
 
+def test_a_dry_run_does_not_count_expired_claims_and_claims_nothing(site):
+    manager = site.start(a=10)
+    manager.claim(10)
+    assert manager.explain(10).pool is None
+    let_leases_run_out(manager)
+    assert (manager.explain(10).pool, claimed(manager)) == ("a", {"a": 0})
+
+
 def test_a_live_operation_renews_its_lease(any_site):
     manager = any_site.start({"claim_lease": 0.3}, a=10)
 
