@@ -1,5 +1,6 @@
 """Cheroot, made to answer every malformed request with a 4xx, and to let no silent client hold up the others."""
 
+import io
 import logging
 import ssl
 import time
@@ -20,6 +21,7 @@ LOG = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_HEAD_BYTES = 16 * 1024
+SILENCE_S = 10
 _MAX_CONNECTIONS = 512
 _LINGER_S = 1
 
@@ -75,6 +77,13 @@ class _Connection(server.HTTPConnection):
         return bool(super().communicate())  # type: ignore[no-untyped-call]
 
 
+class _Gateway(wsgi.Gateway_10):
+    def get_environ(self) -> dict[str, Any]:  # type: ignore[override]
+        """Reads the body ahead of the application, so that one that stalls is a 408 whatever the route."""
+        environ = super().get_environ()  # type: ignore[no-untyped-call]
+        return {**environ, "wsgi.input": io.BytesIO(self.req.rfile.read())}
+
+
 class _Tls(BuiltinSSLAdapter):
     def wrap(self, sock: Any) -> tuple[ssl.SSLSocket, dict[str, str]]:
         """Leaves the handshake to a worker. Cheroot would wait for it in the one thread that accepts connections."""
@@ -95,11 +104,13 @@ class Server(wsgi.Server):
             app,
             numthreads=threads,
             server_name="capacity",
+            timeout=SILENCE_S,
             request_queue_size=_MAX_CONNECTIONS,
             accepted_queue_size=_MAX_CONNECTIONS,
             # However long the requests in flight take.
             shutdown_timeout=None,  # type: ignore[arg-type]
         )
+        self.gateway = _Gateway
         self.ssl_adapter = tls
 
     def process_conn(self, conn: Any) -> None:

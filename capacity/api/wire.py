@@ -27,11 +27,7 @@ class Request(falcon.Request):
 
     def document(self) -> Json:
         try:
-            data = self.bounded_stream.read()
-        except OSError:
-            raise falcon.HTTPError(408, description="The request's body did not arrive.") from None
-        try:
-            found = orjson.loads(data)
+            found = orjson.loads(self.bounded_stream.read())
         except ValueError as error:
             raise InvalidRequest(f"the body is not JSON in UTF-8: {error}") from None
         return mapping("the body", _shallow(found))

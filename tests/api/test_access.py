@@ -124,7 +124,9 @@ def test_no_backends_fault_tells_a_tenant_of_the_storage(site, serve):
     assert api.admin.create(1).fault["verdicts"][0]["pool"] == "hidden"
 
 
-def test_every_error_class_has_a_status_and_keeps_its_detail_for_admins(api):
+def test_every_error_class_has_a_status_and_keeps_its_detail_for_admins(api, caplog):
+    # pytest-xdist can't carry a log with a lone surrogate.
+    caplog.set_level(logging.ERROR)
     expected = {
         400: {"InvalidRequest", "CreateRejected"},
         404: {"NotFound"},

@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from shutil import which
 from urllib.parse import urlsplit
 
+import mock
 import pytest
 
 from capacity import config
-from capacity.api import server
+from capacity.api import server, transport
 from capacity.errors import ConfigError
 from tests.api.conftest import made
 from tests.support.service import Client, Service
@@ -71,6 +72,13 @@ def test_it_listens_on_loopback_and_a_taken_port_is_a_clear_error(site, api):
     port = urlsplit(api.url).port
     with pytest.raises(ConfigError, match=f"^can't listen on 127.0.0.1 port {port}: Address already in use$"):
         server.serve(config.load(site.path), port=port)
+
+
+def test_request_that_stalls_is_a_408(serve):
+    with mock.patch.object(transport, "SILENCE_S", 0.5):
+        api = serve()
+    for client in (api.alice, api.stranger):
+        assert client.post("/v3/volumes", b"{", headers={"Content-Length": "9"}).status == 408
 
 
 def test_links_use_the_public_endpoint(serve):
