@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from capacity import plugins, scheduler
+from capacity import plugins, private, scheduler
 from capacity.backends import Backend, make_driver
 from capacity.collectors.runner import Collectors
 from capacity.config import Config
@@ -66,6 +66,8 @@ def check_config(config: Config) -> list[str]:
             make_driver(each, config.state_path, first_contact=False).check()
     with noting(), closing(Database(config)) as db:
         upkeep.check(db)
+    if config.conf.trace.enabled and (reason := private.obstacle(Path(config.conf.trace.path))):
+        problems.append(f"{config.place('trace', 'path')}: {reason}")
     if config.conf.transport_url:
         with noting():
             Bus(config).close()

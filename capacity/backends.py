@@ -1,16 +1,21 @@
 """The backends that this process can use. A driver is made when it is first needed."""
 
 import logging
+import os
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from capacity import errors
 from capacity.config.values import BackendConfig
 from capacity.drivers.base import BaseDriver
+from capacity.model import BackendVolume
 
 LOG = logging.getLogger(__name__)
 
@@ -60,8 +65,24 @@ class Backend:
     def call(self, method: str, *args: Any) -> Any:
         with self.translated():
             result = getattr(self.driver(), method)(*args)
-            # A generator would do its work, and raise, outside this block.
-            return list(result) if method == "list_volumes" else result
+            if method == "list_volumes":
+                return _listing(result)
+            return _location(result) if method in ("create_volume", "adopt_volume") else result
+
+    def call_within(self, limit_s: float, method: str, *args: Any) -> Any:
+        """For a call that changes nothing, and so can be left behind if it hangs."""
+        done: futures.Future[Any] = futures.Future()
+
+        def run() -> None:
+            try:
+                done.set_result(self.call(method, *args))
+            except BaseException as error:
+                done.set_exception(error)
+
+        threading.Thread(target=run, name=f"{method} {self.name}", daemon=True).start()
+        if futures.wait([done], limit_s).not_done:
+            raise errors.OutcomeUnknown(f"{self.name}: {method} did not answer within {limit_s:g} s")
+        return done.result()
 
     @contextmanager
     def translated(self) -> Iterator[None]:
@@ -98,4 +119,20 @@ class Backend:
 def make_driver(config: BackendConfig, state_path: Path, first_contact: bool) -> BaseDriver:
     if config.driver is None:
         raise errors.BackendError(str(config.load_error))
-    return config.driver(config.section, config.conf, first_contact=first_contact, state_path=state_path)
+    driver = config.driver(config.section, config.conf)
+    driver.first_contact, driver.state_path = first_contact, state_path
+    return driver
+
+
+def _listing(result: Iterable[object]) -> list[BackendVolume]:
+    listed = []
+    for each in result:
+        if not isinstance(each, BackendVolume):
+            raise errors.BackendError(f"list_volumes must give BackendVolume records, not {each!r:.60}")
+        listed.append(each)
+    return listed
+
+
+def _location(result: object) -> Any:
+    """As the ledger will hand it back: JSON as it is, and anything else as text."""
+    return orjson.loads(orjson.dumps(result, default=lambda it: os.fsdecode(it) if isinstance(it, bytes) else str(it)))

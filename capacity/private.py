@@ -39,3 +39,14 @@ def touch(path: Path) -> None:
     if os.geteuid() == 0:
         owner = path.parent.stat()
         os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+
+
+def obstacle(path: Path, folder: bool = True) -> str | None:
+    """Why this user can't write to the folder or file, or make it."""
+    if not os.path.exists(path):
+        return obstacle(path.parent)
+    if folder and not path.is_dir():
+        return f"{path} is not a folder"
+    if not os.access(path, os.W_OK | (os.X_OK if folder else os.R_OK), effective_ids=True):
+        return f"user {os.geteuid()} can't write to {path}"
+    return None

@@ -60,3 +60,8 @@ def to_gb(size_bytes: int) -> float:
 def show_gb(size_bytes: int) -> str:
     """GB for a message, fine enough to tell sizes 1 MiB apart."""
     return f"{size_bytes / GIB:.4f}".rstrip("0").rstrip(".")
+
+
+def typed(size_bytes: int) -> str:
+    """A size that fits when it is typed back, which one rounded to a few decimals might not."""
+    return f"{to_gb(size_bytes):.12g} GB" if size_bytes % (GIB // 8) == 0 else f"{size_bytes // MIB}M"

@@ -32,14 +32,14 @@ class BaseDriver(abc.ABC):
     #: The options of this driver's section, read as `self.conf.NAME`. The common ones are there too.
     options: ClassVar[Sequence[cfg.Opt]] = ()
 
-    def __init__(self, name: str, conf: Any, *, first_contact: bool = False, state_path: Path | None = None) -> None:
+    def __init__(self, name: str, conf: Any) -> None:
         #: The section's name.
         self.name = name
         self.conf = conf
-        #: True while the ledger knows no pool of this backend.
-        self.first_contact = first_contact
+        #: True while the ledger knows no pool of this backend. This and the next are set before `setup`.
+        self.first_contact = False
         #: The folder of the ledger and the trace. A pool on the same disk must leave them room.
-        self.state_path = state_path
+        self.state_path: Path | None = None
 
     def check(self) -> None:  # noqa: B027
         """For `config check`: raise if a folder or program is missing. Runs without `setup`; changes nothing."""
@@ -61,7 +61,7 @@ class BaseDriver(abc.ABC):
     def create_volume(self, volume: BackendVolume) -> str | None:
         """Make it at least this size, with its tags; never shrink or rewrite a finished one.
 
-        May return a location, which is stored and handed back.
+        May return a location, which is stored as JSON and handed back.
         """
 
     @abc.abstractmethod
@@ -91,8 +91,8 @@ class BaseDriver(abc.ABC):
         """The volume's bytes, for a move.
 
         "rb" is read once from the start; if the stream is `seekable`, `os.SEEK_DATA` is tried to skip holes.
-        "wb" is a volume just created. It gets `write` and forward `seek`; whatever is skipped, the tail too,
-        must read as zeros, and all must be durable when the context ends without an error.
+        "wb" is a volume just created, which must keep its size. It gets `write` and forward `seek`; whatever is
+        skipped, the tail too, must read as zeros, and all must be durable when the context ends without an error.
         """
         raise NotImplementedError
 

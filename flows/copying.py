@@ -5,7 +5,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
 from capacity.backends import Backend
@@ -28,7 +28,13 @@ def entered(backend: Backend, method: str, *args: Any) -> Iterator[Any]:
     with ExitStack() as stack:
         with backend.translated():
             value = stack.enter_context(getattr(backend.driver(), method)(*args))
-        yield value
+        try:
+            yield value
+        except BaseException as error:
+            # Closing a stream that has just failed is likely to fail too, and says nothing new.
+            with suppress(Exception):
+                stack.__exit__(type(error), error, error.__traceback__)
+            raise
         with backend.translated():
             stack.close()
 
@@ -119,7 +125,7 @@ def _read_all(stream: IO[bytes], count: int) -> bytes:
     data = stream.read(count)
     while len(data) < count:
         if not (more := stream.read(count - len(data))):
-            raise BackendError("the volume is smaller than the ledger says")
+            raise BackendError("open_volume gave fewer bytes than the volume's size in the ledger")
         data += more
     return data
 

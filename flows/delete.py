@@ -2,13 +2,10 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from taskflow.patterns import linear_flow
-from taskflow.types.failure import Failure
 
 from capacity.core import Core
-from capacity.errors import VolumeInUse
 from capacity.flows import engine, steps
 from capacity.ledger import claims, lifecycle
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
@@ -22,8 +19,6 @@ class _Job:
     touched: set[str]
     volume_id: str
     claim: ClaimRow | None = None
-    #: No delete of it has been tried before.
-    intact: bool = False
 
 
 def delete(core: Core, volume_id: str) -> None:
@@ -36,7 +31,7 @@ def delete(core: Core, volume_id: str) -> None:
 class _Mark(engine.Step[_Job]):
     def execute(self) -> None:
         job = self.job
-        job.claim, job.intact = job.core.db.write(lifecycle.begin_delete, job.volume_id, job.owner)
+        job.claim = job.core.db.write(lifecycle.begin_delete, job.volume_id, job.owner)
 
 
 class _Delete(engine.Step[_Job]):
@@ -44,7 +39,7 @@ class _Delete(engine.Step[_Job]):
         job = self.job
         if job.claim:
             job.touched.add(job.claim.pool)
-            steps.delete(job.core, job.claim)
+            steps.delete(job.core, job.claim, job.owner)
             return
         # A volume in error has only what its attempts left. One whose call may still land waits out its lease.
         for claim in job.core.db.read(claims.of_volume, job.volume_id):
@@ -52,12 +47,6 @@ class _Delete(engine.Step[_Job]):
                 job.touched.add(claim.pool)
                 with suppress(Superseded):
                     steps.clean_up(job.core, job.core.db.write(claims.take_over, claim, job.owner))
-
-    def revert(self, result: Any, **kwargs: Any) -> None:
-        job = self.job
-        if job.claim and job.intact and isinstance(result, Failure) and isinstance(result.exception, VolumeInUse):
-            with engine.reverting(f"the refused delete of {job.volume_id}"):
-                job.core.db.write(lifecycle.undo_delete, job.claim)
 
 
 class _Release(engine.Step[_Job]):

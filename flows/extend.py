@@ -1,16 +1,18 @@
 """Extend: claim the growth, extend on the backend, confirm."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import sqlalchemy as sa
 from taskflow.patterns import linear_flow
 from taskflow.types.failure import Failure
 
 from capacity.core import Core
-from capacity.errors import LedgerUnavailable
+from capacity.errors import LedgerUnavailable, NoValidPool
 from capacity.flows import engine, steps
 from capacity.ledger import lifecycle
-from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.claims import Bid, ClaimRow, Owner
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Status, Volume
 
@@ -38,9 +40,17 @@ def extend(core: Core, row: VolumeRow, claim: ClaimRow, size_bytes: int) -> Volu
 class _Claim(engine.Step[_Job]):
     def execute(self) -> None:
         job = self.job
-        job.growth = job.core.placer.grow(
-            job.claim, job.size_bytes, job.owner, lambda tx, _: lifecycle.begin(tx, job.row, Status.EXTENDING)
-        )
+        grow = partial(job.core.placer.grow, job.claim, job.size_bytes, job.owner, self._mark)
+        try:
+            job.growth = grow()
+        except NoValidPool:
+            # An extend that failed after its work was done counts as outside use, and would stand in its own way.
+            if (steps.listed_bytes(job.core, job.claim) or 0) < job.size_bytes:
+                raise
+            job.growth = grow(taken=True)
+
+    def _mark(self, tx: sa.Connection, _: Bid) -> None:
+        lifecycle.begin(tx, self.job.row, Status.EXTENDING)
 
 
 class _Grow(engine.Step[_Job]):

@@ -105,7 +105,8 @@ class _Fence(engine.Step[_Job]):
         job = self.job
         backend, volume = job.core.reach(job.source)
         if backend.supports("fence_volume"):
-            job.intact = job.fence.enter_context(copying.entered(backend, "fence_volume", volume))
+            intact = job.fence.enter_context(copying.entered(backend, "fence_volume", volume))
+            job.intact = backend.translated()(intact)
 
 
 class _Make(engine.Step[_Job]):

@@ -20,8 +20,7 @@ DIVERGED = "diverged"
 def make(core: Core, claim: ClaimRow) -> ClaimRow:
     """Create the claim's volume on its backend. Returns the claim with its location."""
     backend, volume = core.reach(claim)
-    location = backend.call("create_volume", volume)
-    return claim._replace(location=None if location is None else str(location))
+    return claim._replace(location=backend.call("create_volume", volume))
 
 
 def give_up(core: Core, claim: ClaimRow, owner: Owner, cause: str, may_land: bool) -> None:
@@ -59,13 +58,28 @@ def require_unused(backend: Backend, volume: BackendVolume, vouched: bool = True
         )
 
 
-def delete(core: Core, claim: ClaimRow) -> None:
-    """Delete a volume's own copy, or a move's source."""
+def delete(core: Core, claim: ClaimRow, owner: Owner) -> None:
+    """Delete a volume's own copy. One that is in use becomes available again."""
+    counted = False
+    try:
+        _require_deletable(core, claim)
+        core.db.write(lifecycle.count_delete, claim, owner)
+        counted = True
+        erase(core, claim)
+    except VolumeInUse:
+        core.db.write(lifecycle.undo_delete, claim, counted)
+        raise
+    except OutcomeUnknown:
+        # While the call may still land, the volume must not be forgotten and adopted again.
+        core.db.write(claims.park, claim, owner.lease_s)
+        raise
+
+
+def _require_deletable(core: Core, claim: ClaimRow) -> None:
     backend, volume = core.reach(claim)
     # It may be gone already. The delete, which must itself refuse a volume in use, will say.
     with suppress(BackendError):
         require_unused(backend, volume)
-    backend.call("delete_volume", volume)
 
 
 def finish_delete(core: Core, volume_id: str, claim: ClaimRow | None) -> None:
@@ -111,11 +125,20 @@ def retire(core: Core, source: ClaimRow, owner: Owner, unfence: Callable[[], obj
     if unfence:
         unfence()
     try:
-        delete(core, source)
-    except VolumeInUse:
-        core.db.write(claims.park, source, digest=source.digest)
+        _require_deletable(core, source)
+        erase(core, source)
+    except (VolumeInUse, BackendError, OutcomeUnknown) as error:
+        guarded = isinstance(error, VolumeInUse) or not _is_changed(core, source)
+        core.db.write(claims.park, source, digest=source.digest if guarded else None)
         raise
     core.db.write(claims.release, source)
+
+
+def _is_changed(core: Core, source: ClaimRow) -> bool:
+    """Whether a failed delete is known to have begun clearing it."""
+    with suppress(BackendError, OutcomeUnknown, VolumeInUse):
+        return source.digest is not None and copying.digest(*core.reach(source)) != source.digest
+    return False
 
 
 def current_claim(core: Core, volume_id: str) -> ClaimRow | None:
@@ -124,11 +147,18 @@ def current_claim(core: Core, volume_id: str) -> ClaimRow | None:
     return core.db.read(claims.get, row.claim_id) if row and row.claim_id else None
 
 
+def listed_bytes(core: Core, claim: ClaimRow) -> int | None:
+    """The size that the backend lists for that copy. None if it doesn't list it, or can't list."""
+    backend, volume = core.reach(claim)
+    listed = backend.call("list_volumes", volume.pool) if backend.supports("list_volumes") else []
+    return next((each.size_bytes for each in listed if each.backend_name == claim.backend_name), None)
+
+
 def is_there(core: Core, claim: ClaimRow) -> bool:
-    """Whether the backend shows that copy. Raises where that can't be known."""
+    """Whether the backend shows a copy of a volume that was being moved. Raises where that can't be known."""
     backend, volume = core.reach(claim)
     if backend.supports("list_volumes"):
-        return any(each.backend_name == claim.backend_name for each in backend.call("list_volumes", volume.pool))
+        return listed_bytes(core, claim) is not None
     with copying.opened(backend, volume, "rb"):
         return True
 

@@ -52,7 +52,7 @@ class Dashboard(Resource):
     def on_get(self, req: Request, resp: falcon.Response) -> None:
         req.caller.require(Rule.DASHBOARD)
         search = (req.get_param("pool") or "").strip()
-        pools, work = self.manager.list_pools(), self.manager.list_work()
+        pools, work = self.manager.list_pools(wait=False), self.manager.list_work()
         matching = sorted((pool for pool in pools if search.lower() in pool.name.lower()), key=_urgency)
         self._render(
             resp,

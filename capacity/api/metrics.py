@@ -69,7 +69,7 @@ class _Books(Collector):
         self._manager = manager
 
     def collect(self) -> Iterator[Metric]:
-        pools = self._manager.list_pools()
+        pools = self._manager.list_pools(wait=False)
         yield from _sizes(pools)
         yield from _conditions(pools)
         yield from _work(self._manager.list_work())

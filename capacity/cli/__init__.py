@@ -14,8 +14,10 @@ def main() -> NoReturn:
     with open(os.devnull, "w") as nowhere:
         # A stream that the caller closed is None.
         sys.stdout, sys.stderr = sys.stdout or nowhere, sys.stderr or nowhere
-        from capacity.cli.program import run
-
+        try:
+            from capacity.cli.program import run
+        except KeyboardInterrupt:
+            sys.exit(130)
         status = run(sys.argv[1:])
         try:
             sys.stdout.flush()

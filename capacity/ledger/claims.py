@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from capacity.ledger import budgets, changes
 from capacity.ledger.budgets import Draw
 from capacity.ledger.database import Row, in_doubt
-from capacity.ledger.schema import ENDED, LEASED, NOW, UNSETTLED, ClaimState, claims, pools, to_us, volumes
+from capacity.ledger.schema import ENDED, LEASED, NOW, PASSING, UNSETTLED, ClaimState, claims, pools, to_us, volumes
 from capacity.ledger.view import PoolRecord
 from capacity.model import Resource, Status
 from capacity.model.pool import TENANT_RESOURCES
@@ -74,7 +74,7 @@ _SELECT = sa.select(*(claims.c[name] for name in _STORED), pools.c.name, pools.c
     claims, pools, claims.c.pool_id == pools.c.id
 )
 _BY_ID = _SELECT.where(claims.c.id == sa.bindparam("claim"))
-_INSERT = sa.insert(claims).values(lease_until_us=_LEASE)
+_INSERT = sa.insert(claims).values(lease_until_us=_LEASE, deletes=0)
 _OPEN = sa.select(pools.c.terms).where(pools.c.id == sa.bindparam("pool"), ~pools.c.disabled, pools.c.fault.is_(None))
 
 
@@ -184,7 +184,7 @@ def of_volume(tx: sa.Connection, volume_id: str) -> list[ClaimRow]:
 
 def on_pool(tx: sa.Connection, pool_id: int, backend_name: str | None = None) -> list[ClaimRow]:
     """Those that say something of a name on the pool: all but the ones that have ended without a trace."""
-    telling = claims.c.state.not_in([ClaimState.RELEASED, ClaimState.MERGED]) | claims.c.tombstone
+    telling = claims.c.state.not_in(PASSING) | claims.c.tombstone
     named = sa.true() if backend_name is None else claims.c.backend_name == backend_name
     return _where(tx, claims.c.pool_id == pool_id, named, telling)
 
@@ -212,7 +212,7 @@ def tombstones(tx: sa.Connection) -> list[ClaimRow]:
 
 def prune(tx: sa.Connection) -> None:
     """Drop ended claims that no report's window can reach. Tombstones are `reconcile`'s to drop."""
-    ended = claims.c.state.in_([ClaimState.RELEASED, ClaimState.MERGED])
+    ended = claims.c.state.in_(PASSING)
     cutoff = tx.execute(sa.select(NOW)).scalar_one() - to_us(_ENDED_KEPT_S)
     tx.execute(sa.delete(claims).where(ended, claims.c.settled_us < cutoff, ~claims.c.tombstone))
 

@@ -16,6 +16,12 @@ from capacity.ledger.volumes import VolumeRow
 from capacity.model import Resource, Status, Volume
 from capacity.model.pool import TENANT_RESOURCES
 
+_COUNT_DELETES = (
+    sa.update(claim_table)
+    .where(claim_table.c.id == sa.bindparam("claim"))
+    .values(deletes=claim_table.c.deletes + sa.bindparam("more"))
+)
+
 
 def reclaim(tx: sa.Connection, claim: ClaimRow, zone: str | None, owner: Owner, after_error: bool) -> None:
     """Put a volume on the claim of its next attempt."""
@@ -101,19 +107,14 @@ def switch(
     """Make the target the copy on record. Returns the source, now to be removed."""
     if claims.swap(tx, target, ClaimState.ACTIVE, location=target.location):
         claims.swap(tx, source, ClaimState.RETIRING, owner.lease_s, owner=owner.token, digest=digest)
-        # The target's step may have rounded the size up.
-        extra = {Resource.TENANT_SPACE: target.size_bytes - source.size_bytes}
-        tenant_legs = budgets.lift_legs(tx, source.id, TENANT_RESOURCES)
-        more = [draw._replace(amount=extra.get(draw.resource, 0)) for draw in tenant_legs]
-        budgets.add(tx, more)
-        _join_legs(tx, target.id, tenant_legs + more)
+        _join_legs(tx, target.id, budgets.lift_legs(tx, source.id, TENANT_RESOURCES))
         values = {"claim_id": target.id, "size_bytes": target.size_bytes, "availability_zone": zone}
         volumes.change(tx, target.volume_id, {}, status=Status.AVAILABLE, **values)
     return source._replace(state=ClaimState.RETIRING, owner=owner.token, digest=digest)
 
 
-def begin_delete(tx: sa.Connection, volume_id: str, owner: Owner) -> tuple[ClaimRow | None, bool]:
-    """The claim of the copy to delete, if any, and whether this is the first try, so that nothing is lost yet."""
+def begin_delete(tx: sa.Connection, volume_id: str, owner: Owner) -> ClaimRow | None:
+    """The claim of the copy to delete, if there is one."""
     row = volumes.hold(tx, volume_id)
     claim = claims.get(tx, row.claim_id) if row.claim_id else None
     if row.volume.status is Status.CREATING and (claim.expired if claim else row.expired):
@@ -124,14 +125,26 @@ def begin_delete(tx: sa.Connection, volume_id: str, owner: Owner) -> tuple[Claim
         require_idle(row.volume, Status.DELETING)
     volumes.change(tx, volume_id, {}, status=Status.DELETING)
     if claim is None:
-        return None, False
+        return None
     # A delete may run beside its twin, so a second one needn't wait for the first one's lease.
     claims.swap(tx, claim, ClaimState.DELETING, owner.lease_s, owner=owner.token)
-    return claim._replace(state=ClaimState.DELETING, owner=owner.token), claim.state is ClaimState.ACTIVE
+    return claim._replace(state=ClaimState.DELETING, owner=owner.token)
 
 
-def undo_delete(tx: sa.Connection, claim: ClaimRow) -> None:
-    if claims.swap(tx, claim, ClaimState.ACTIVE):
+def count_delete(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> None:
+    """Note that its backend is about to be told to delete it."""
+    claims.swap(tx, claim, ClaimState.DELETING, owner.lease_s)
+    tx.execute(_COUNT_DELETES, {"claim": claim.id, "more": 1})
+
+
+def undo_delete(tx: sa.Connection, claim: ClaimRow, counted: bool) -> None:
+    """After a refusal, the volume is available again, whoever owns the delete, unless any call may have erased."""
+    # Counting one too many only keeps it `deleting`; one too few could hand out a volume that is half cleared.
+    if counted and not in_doubt(tx):
+        tx.execute(_COUNT_DELETES, {"claim": claim.id, "more": -1})
+    intact = (claim_table.c.state == ClaimState.DELETING) & (claim_table.c.deletes == 0)
+    revival = sa.update(claim_table).where(claim_table.c.id == claim.id, intact)
+    if tx.execute(revival.values(state=ClaimState.ACTIVE, settled_us=NOW)).rowcount:
         volumes.change(tx, claim.volume_id, {}, status=Status.AVAILABLE)
 
 
@@ -144,7 +157,7 @@ def finish_delete(tx: sa.Connection, volume_id: str, claim: ClaimRow | None) -> 
         # The source of an earlier move no longer has anything to be kept for.
         for old in claims.of_volume(tx, volume_id):
             if old.state is ClaimState.RETIRING:
-                claims.swap(tx, old, ClaimState.CLEANUP, owner=None)
+                claims.swap(tx, old, ClaimState.CLEANUP, owner=None, digest=None)
 
 
 def _join_legs(tx: sa.Connection, claim_id: str, more: list[Draw]) -> None:

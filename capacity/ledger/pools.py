@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from capacity import accounting
 from capacity.errors import Conflict, NotFound
-from capacity.ledger import affinity, budgets, changes, claims, volumes
+from capacity.ledger import affinity, budgets, changes, claims, custody, volumes
 from capacity.ledger.budgets import Draw
 from capacity.ledger.database import chunks
 from capacity.ledger.schema import LIVE, NOW, ClaimState, backends, legs, pools, stores, to_us
@@ -114,16 +114,15 @@ def forget(tx: sa.Connection, record: PoolRecord, with_volumes: bool) -> list[st
             "forget it with --force"
         )
     for claim in live:
-        if claim.state not in (ClaimState.ACTIVE, ClaimState.HELD) and claim.owner and not claim.expired:
+        if claim.state is not ClaimState.ACTIVE and claim.owner and not claim.expired:
             raise Conflict(f"work on volume {claim.volume_id} is under way on {name}")
-        budgets.give_back(tx, claim.id, move_limits=True)
-        affinity.drop(tx, claim.id)
         if claim.state is ClaimState.COPYING:
             volumes.change(tx, claim.volume_id, {"status": Status.MOVING}, status=Status.AVAILABLE)
         elif claim.volume_id and volumes.change(tx, claim.volume_id, {"claim_id": claim.id}):
-            volumes.remove(tx, claim.volume_id)
-            affinity.drop(tx, claim.volume_id)
+            custody.strike_off(tx, volumes.hold(tx, claim.volume_id))
             lost.append(claim.volume_id)
+        budgets.give_back(tx, claim.id, move_limits=True)
+        affinity.drop(tx, claim.id)
     tx.execute(sa.delete(claim_table).where(claim_table.c.pool_id == record.id))
     tx.execute(sa.delete(budget_table).where(budget_table.c.pool_id == record.id))
     tx.execute(sa.delete(pools).where(pools.c.id == record.id))

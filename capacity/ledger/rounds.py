@@ -42,8 +42,8 @@ class Answer(NamedTuple):
     backend: str
     host: str | None
     settings: PoolSettings
-    #: The first good answer of a process stores its settings. After that, the ledger's hold.
-    store_settings: bool
+    #: A process stores its settings with each pool's first good answer. For these keys, the ledger's hold.
+    settled_keys: frozenset[str]
     fresh_s: float
     #: By the driver's key. Text is why that pool is down.
     pools: Mapping[str, PoolReport | str] = {}
@@ -73,7 +73,7 @@ def fold(tx: sa.Connection, began_us: int, answers: Sequence[Answer]) -> dict[st
     folding = _Folding(tx, records)
     for answer in sorted(answers, key=lambda each: each.backend):
         known = by_backend.get(answer.backend, [])
-        news = answer.store_settings and any(record.state.settings != answer.settings for record in known)
+        news = any(r.driver_key not in answer.settled_keys and r.state.settings != answer.settings for r in known)
         if answer.backend not in strangers and _stamp(tx, answer, began_us, even_if_older=news):
             folding.take(answer, known)
     if folding.changed:
@@ -164,13 +164,16 @@ class _Folding:
                 if fault != record.fault:
                     self._tx.execute(_UPDATE, {"pool": record.id, "fault": fault})
                     self.changed.add(record.state.store)
+        for key, said in answer.pools.items():
+            if isinstance(said, str) and pool_name(answer.backend, key) not in self._records:
+                # Down from the start. It is on record all the same, so that its reason is shown.
+                self._add(answer, key, PoolReport(Figures()), said)
         for name, (key, report) in good.items():
             self.ages[name] = report.age_s
             if name in self._records:
                 self._update(self._records[name], answer, report)
             else:
-                place = {"name": name, "backend": answer.backend, "driver_key": key, "disabled": False, "terms": 0}
-                self._new.append(place | self._row(answer, answer.settings, report, self._store(report)))
+                self._add(answer, key, report, None)
 
     def write(self) -> None:
         tx = self._tx
@@ -185,9 +188,14 @@ class _Folding:
         for before in self._retermed:
             pools.rewrite_legs(tx, before)
 
+    def _add(self, answer: Answer, key: str, report: PoolReport, fault: str | None) -> None:
+        names = {"name": pool_name(answer.backend, key), "backend": answer.backend, "driver_key": key}
+        row = self._row(answer, answer.settings, report, self._store(report))
+        self._new.append(row | names | {"disabled": False, "terms": 0, "fault": fault})
+
     def _update(self, record: PoolRecord, answer: Answer, report: PoolReport) -> None:
         was = record.state
-        settings = answer.settings if answer.store_settings else was.settings
+        settings = was.settings if record.driver_key in answer.settled_keys else answer.settings
         if not report.figures.measured and settings.cap_bytes is None:
             settings = answer.settings
         now = (report.figures, report.capabilities, report.identity, report.store_identity, settings, answer.host, None)

@@ -24,13 +24,15 @@ class ClaimState(StrEnum):
     RETIRING = "retiring"  # a move's source, after the switch
     DELETING = "deleting"
     CLEANUP = "cleanup"  # what a failed call may have left
-    # These three hold nothing. The first two are kept so that a report taken meanwhile is read right.
+    # These hold nothing. They are kept so that a report taken meanwhile is read right.
     RELEASED = "released"
     MERGED = "merged"  # growth that went into its volume's claim
-    FORGOTTEN = "forgotten"  # kept so that `audit` knows the name
+    ORPHANED = "orphaned"  # a move's other copy, whose volume has left the books: `audit` reports it
+    FORGOTTEN = "forgotten"  # kept for good, so that `audit` doesn't report it
 
 
-ENDED = (ClaimState.RELEASED, ClaimState.MERGED, ClaimState.FORGOTTEN)
+PASSING = (ClaimState.RELEASED, ClaimState.MERGED, ClaimState.ORPHANED)
+ENDED = (*PASSING, ClaimState.FORGOTTEN)
 LIVE = tuple(state for state in ClaimState if state not in ENDED)
 LEASED = tuple(state for state in LIVE if state is not ClaimState.ACTIVE)
 
@@ -176,6 +178,7 @@ claims = _table(
     _required("lease_until_us", sa.BigInteger),
     _required("settled_us", sa.BigInteger),  # when it became active, or ended
     _required("tombstone", sa.Boolean),  # a create under this name may still land
+    _required("deletes", sa.Integer),  # calls that may have begun to erase it
     sa.Column("digest", sa.String(64)),  # of a move's source at the switch
     sa.Index("claims_state", "state", "settled_us"),
     sa.Index("claims_volume", "volume_id"),

@@ -29,6 +29,8 @@ def open_ledger(db: Database) -> str:
 
 def check(db: Database) -> None:
     """Raise what opening it would, without making it."""
+    if db.file is not None:
+        _require_rights(db.file)
     if (db.file is None or os.path.exists(db.file)) and (found := db.read(_version)):
         _require_current(db, found)
 
@@ -65,11 +67,18 @@ def backup(db: Database, target: Path) -> None:
 
 def _make_file(db: Database) -> None:
     if db.file is not None:
+        _require_rights(db.file)
         try:
             private.make_folder(db.file.parent)
             private.touch(db.file)
         except OSError as error:
             raise LedgerUnavailable(f"the ledger at {db.file} can't be used: {error.strerror}") from None
+
+
+def _require_rights(file: Path) -> None:
+    # Even a reader writes SQLite's two files beside it.
+    if reason := private.obstacle(file.parent) or private.obstacle(file, folder=False):
+        raise LedgerUnavailable(f"the ledger at {file} can't be used: {reason}")
 
 
 def _require_current(db: Database, found: str) -> None:

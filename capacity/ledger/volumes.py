@@ -118,10 +118,12 @@ def get(tx: sa.Connection, volume_id: str) -> VolumeRow | None:
     return None if row is None else _volume_row(row)
 
 
-def find(tx: sa.Connection, reference: str, tenant: str | None) -> VolumeRow:
+def find(tx: sa.Connection, reference: str, tenant: str | None, by_name: bool = True) -> VolumeRow:
     """By id, or else by name."""
     if (row := get(tx, reference.lower())) and tenant in (None, row.volume.tenant):
         return row
+    if not by_name:
+        raise not_found(reference)
     named = [row for row in tx.execute(_matching(tenant=tenant, name=reference).limit(10)) if row.name == reference]
     if not named:
         raise not_found(reference)

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from capacity import accounting
 from capacity.core import Core, tagged_tenant
@@ -20,26 +20,32 @@ from capacity.plugins import nearest
 from capacity.units import MAX_VOLUME_BYTES
 
 
+class _Listing(NamedTuple):
+    pool: PoolRecord
+    volumes: dict[str, BackendVolume]
+    began_us: int
+
+
 def adopt_one(core: Core, pool: str, backend_name: str, new: NewVolume, tenant: str | None, kind: str | None) -> Volume:
     with core.reporting() as touched:
-        record, listed = _listing(core, pool)
-        if backend_name not in listed:
-            raise NotFound(f"{pool} has no volume {backend_name!r}{nearest(backend_name, listed)}")
+        listing = _listing(core, pool)
+        if backend_name not in listing.volumes:
+            raise NotFound(f"{pool} has no volume {backend_name!r}{nearest(backend_name, listing.volumes)}")
         touched.add(pool)
-        return _adopt(core, record, listed[backend_name], new, tenant, kind)
+        return _adopt(core, listing, backend_name, new, tenant, kind)
 
 
 def adopt_all(core: Core, pool: str, tenant: str | None, kind: str | None) -> list[Adoption]:
     """One result for each volume on the pool that the ledger doesn't have."""
     results = []
     with core.reporting() as touched:
-        record, listed = _listing(core, pool)
+        listing = _listing(core, pool)
         placing.type_of(core, kind)
         touched.add(pool)
-        ours = {c.backend_name for c in core.db.read(claims.on_pool, record.id) if c.state is ClaimState.ACTIVE}
-        for name in sorted(listed.keys() - ours):
+        ours = {c.backend_name for c in core.db.read(claims.on_pool, listing.pool.id) if c.state is ClaimState.ACTIVE}
+        for name in sorted(listing.volumes.keys() - ours):
             try:
-                results.append(Adoption(name, _adopt(core, record, listed[name], NewVolume(""), tenant, kind)))
+                results.append(Adoption(name, _adopt(core, listing, name, NewVolume(""), tenant, kind)))
             except LedgerUnavailable:
                 raise
             except CapacityError as error:
@@ -47,23 +53,24 @@ def adopt_all(core: Core, pool: str, tenant: str | None, kind: str | None) -> li
     return results
 
 
-def _listing(core: Core, pool: str) -> tuple[PoolRecord, dict[str, BackendVolume]]:
+def _listing(core: Core, pool: str) -> _Listing:
     core.reporter.ensure_fresh()
     backend, record = core.reporter.reach(pool)
     backend.require("list_volumes", "list volumes, so none can be adopted")
+    began_us = core.db.now_us()
     listed = {each.backend_name: each for each in backend.call("list_volumes", record.driver_key)}
     # The limits rise by what is adopted, which is right only if the stored report has counted it.
     core.reporter.refresh([backend.name])
-    return core.board.record(pool), listed
+    return _Listing(core.board.record(pool), listed, began_us)
 
 
 def _adopt(
-    core: Core, record: PoolRecord, found: BackendVolume, new: NewVolume, tenant: str | None, kind: str | None
+    core: Core, listing: _Listing, backend_name: str, new: NewVolume, tenant: str | None, kind: str | None
 ) -> Volume:
-    backend_name = inputs.text("the name on the backend", found.backend_name)
+    record, found = listing.pool, listing.volumes[inputs.text("the name on the backend", backend_name)]
     if not 0 < found.size_bytes <= MAX_VOLUME_BYTES:
         raise InvalidRequest(f"{backend_name} has {found.size_bytes} bytes, which is no size for a volume")
-    core.db.read(custody.require_stranger, record.id, backend_name)
+    core.db.read(custody.require_stranger, record.id, backend_name, listing.began_us)
     volume_id, tagged = _identity(core, found.tags)
     new = new._replace(id=volume_id, name=new.name or backend_name)
     type_name, specs = placing.type_of(core, kind)
@@ -77,7 +84,9 @@ def _adopt(
     amounts |= {Resource.COUNT: 1} | accounting.demands(specs, found.size_bytes)
     draws = pool_draws(record, {resource: accounting.Leg(amount, 0) for resource, amount in amounts.items()})
     try:
-        volume = core.db.write(custody.adopt, core.placer.quotas.added_to(Bid(claim, record, draws)), new)
+        volume = core.db.write(
+            custody.adopt, core.placer.quotas.added_to(Bid(claim, record, draws)), new, listing.began_us
+        )
     except (Conflict, AlreadyExists, LostRace) as error:
         # A rival adopted it meanwhile, and our tags may have replaced its own.
         for winner in core.db.read(claims.on_pool, record.id, backend_name):
@@ -90,8 +99,8 @@ def _adopt(
 
 def _tag(core: Core, claim: claims.ClaimRow) -> str | None:
     backend, volume = core.reach(claim)
-    location = backend.call("adopt_volume", volume) if backend.supports("adopt_volume") else None
-    return None if location is None else str(location)
+    location: str | None = backend.call("adopt_volume", volume) if backend.supports("adopt_volume") else None
+    return location
 
 
 def _identity(core: Core, tags: Mapping[str, str]) -> tuple[str, str | None]:

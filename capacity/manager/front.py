@@ -27,6 +27,8 @@ class VolumeManager(OperatorCalls):
     """Thread-safe. A volume is named by its id, its name or its record. With `tenant=`, only that tenant's exist."""
 
     def __init__(self, config: configuration.Config, *, background: bool = False) -> None:
+        if not isinstance(config, configuration.Config):
+            raise TypeError("to open a configuration file, call VolumeManager.from_config(path)")
         self.config = config
         self._collectors = Collectors(config, refresh=self.refresh, reconcile=self.reconcile)
         self._collectors.check(config.conf.rebalance.metrics)
@@ -198,7 +200,7 @@ class VolumeManager(OperatorCalls):
 
     def forget_volume(self, volume: Volume | str, *, tenant: str | None = None) -> None:
         """Take it off the books. It stays on its backend, where it counts as someone else's."""
-        row = self._find(volume, tenant)
+        row = self._find_settled(volume, tenant)
         with self._core.reporting() as touched:
             try:
                 forgotten = self._core.db.write(custody.forget, row.volume.id)
@@ -269,7 +271,9 @@ class VolumeManager(OperatorCalls):
         return recovery.audit(self._core)
 
     def _find(self, volume: Volume | str, tenant: str | None) -> VolumeRow:
-        return self._core.db.read(volumes.find, inputs.reference("a volume", volume), inputs.scope(tenant))
+        # The record of a volume that has gone must not stand for one that is named after its id.
+        by_name = isinstance(volume, str)
+        return self._core.db.read(volumes.find, inputs.reference("a volume", volume), inputs.scope(tenant), by_name)
 
     def _find_settled(self, volume: Volume | str, tenant: str | None) -> VolumeRow:
         """An extend or a move that was interrupted must not stand in the way until someone runs `reconcile`."""

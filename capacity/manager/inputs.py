@@ -18,7 +18,9 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def text(what: str, value: object, longest: int = MAX_NAME_CHARS, may_be_empty: bool = False) -> str:
-    if not isinstance(value, str) or _UNSTORABLE.search(value):
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{what} must be text, not {value!r:.40}")
+    if _UNSTORABLE.search(value):
         raise InvalidRequest(f"{what} must be Unicode text without NUL characters, not {value!r:.40}")
     if len(value) > longest or not (value or may_be_empty):
         raise InvalidRequest(f"{what} must have {0 if may_be_empty else 1} to {longest} characters")

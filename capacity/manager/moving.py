@@ -1,5 +1,6 @@
 """Moves one volume, all of a pool's, or those of a plan."""
 
+import glob
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
@@ -12,6 +13,7 @@ from capacity.errors import (
     LedgerUnavailable,
     NotFound,
     NoValidPool,
+    QuotaExceeded,
     VolumeInUse,
 )
 from capacity.ledger import lifecycle, pools, volumes
@@ -25,6 +27,7 @@ from capacity.model import MoveResult, Status, Volume
 from capacity.placement import Want
 from capacity.rebalance.values import Move, Plan
 from capacity.recovery import Reconciler
+from capacity.scheduler.filters import matches
 from capacity.units import exact
 
 #: Called with a volume's id, the bytes done, and the bytes in all.
@@ -64,8 +67,14 @@ def move(core: Core, row: VolumeRow, target: str | None, how: How, by_hand: bool
                 f"volume {volume.id} can't be moved: {pool}: {sealed[pool]}", public="It can't be moved."
             )
     request = Want.from_spec(row.spec, volume.tenant, volume.size_bytes, volume.id).request
+    pattern = None if target is None else glob.escape(target)
+    with core.board.held():
+        # A name also stands for the same section on other hosts.
+        namesakes = [name for name, pool in core.board.states.items() if pattern and matches(pool, [pattern])]
     request = request._replace(
-        pools=(target,) if target else None, excluded=(source.pool, *sealed), host=None if by_hand else request.host
+        pools=(pattern,) if pattern else None,
+        excluded=(source.pool, *sealed, *(name for name in namesakes if name != target)),
+        host=None if by_hand else request.host,
     )
     want = Want(request, Wishes(volume.id), ClaimState.COPYING, volume.id)
     progress = partial(how.progress, volume.id) if how.progress else None
@@ -126,18 +135,14 @@ def _attempt(
     if row is None:
         return result("skipped", "it no longer exists")
     if row.volume.pool != source:
-        return (
-            result("moved", "it was there already")
-            if row.volume.pool == target
-            else result("skipped", f"it has left {source}")
-        )
+        return result("skipped", "it is there already" if row.volume.pool == target else f"it has left {source}")
     try:
         if reason := objection(row.volume):
             return result("skipped", reason)
         return result("moved", None, move(core, row, target, how).pool)
     except LedgerUnavailable:
         raise
-    except (VolumeInUse, NoValidPool, Conflict, InvalidRequest, NotFound) as error:
+    except (VolumeInUse, NoValidPool, Conflict, InvalidRequest, NotFound, QuotaExceeded) as error:
         return result("skipped", str(error))
     except CapacityError as error:
         return result("failed", str(error))

@@ -12,6 +12,7 @@ from capacity.errors import Conflict, InvalidRequest
 from capacity.ledger import budgets, catalog, claims, pools
 from capacity.manager import inputs
 from capacity.model import Pool, Quota, Resource, VolumeType, Work
+from capacity.recovery import Reconciler
 from capacity.scheduler import extra_specs as specs
 
 #: As a quota, no limit.
@@ -20,10 +21,16 @@ UNLIMITED = -1
 
 class OperatorCalls:
     _core: Core
+    _reconciler: Reconciler
 
-    def list_pools(self) -> list[Pool]:
-        self._core.reporter.ensure_fresh()
-        self._core.reporter.catch_up()
+    def list_pools(self, *, wait: bool = True) -> list[Pool]:
+        """Without `wait`, reports that are due or under way are not waited for: it suits background mode."""
+        if wait:
+            self._core.reporter.ensure_fresh()
+            self._core.reporter.catch_up()
+        else:
+            self._core.reporter.ensure_contact()
+        self._reconciler.release_expired()
         return self._core.board.describe()
 
     def get_pool(self, name: str) -> Pool:

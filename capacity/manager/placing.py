@@ -1,5 +1,6 @@
 """Claims and creates: from a caller's words to a want, and on to a volume."""
 
+import glob
 import hashlib
 import json
 import uuid
@@ -76,12 +77,9 @@ def want_for(core: Core, asked: Asked, volume_id: str | None = None) -> Want:
     """Look up the request's type, pools and volumes."""
     tenant = asked.tenant or DEFAULT_TENANT
     type_name, specs = type_of(core, asked.volume_type or core.config.conf.default_volume_type)
-    if asked.pools:
-        _require_pools(core, asked.pools)
+    pools = _patterns(core, asked.pools) if asked.pools else None
     seed = volume_id or uuid.uuid4().hex
-    request = Request(
-        asked.size_bytes, tenant, type_name, specs, asked.pools, asked.host, asked.availability_zone, seed=seed
-    )
+    request = Request(asked.size_bytes, tenant, type_name, specs, pools, asked.host, asked.availability_zone, seed=seed)
     same, different = (
         tuple(core.db.read(volumes.find, each, tenant).volume.id for each in named)
         for named in (asked.same_pool_as, asked.different_pool_from)
@@ -169,7 +167,7 @@ def _held(core: Core, asked: Asked, claim_id: str) -> ClaimRow:
         if differing := [
             word for word in Asked._fields[2:] if getattr(asked, word) and spec[word] != held.spec.get(word)
         ]:
-            raise InvalidRequest(f"claim {claim_id} was placed with another {differing[0]}; give it when claiming")
+            raise InvalidRequest(f"claim {claim_id} was not taken with this {differing[0]}=; give that when claiming")
     return held
 
 
@@ -189,7 +187,7 @@ def _result(reconciler: Reconciler, volume_id: str) -> Volume:
     return volume
 
 
-def _require_pools(core: Core, patterns: Sequence[str]) -> None:
+def _patterns(core: Core, patterns: Sequence[str]) -> tuple[str, ...]:
     """A misspelt pool is an error, not a pool that happens to be full."""
 
     def unknown() -> list[str]:
@@ -204,3 +202,5 @@ def _require_pools(core: Core, patterns: Sequence[str]) -> None:
         for pattern in unknown():
             if pattern.partition("#")[0] not in core.board.states:
                 raise core.board.not_found(pattern)
+    # A pool's own name is never read as a glob.
+    return tuple(glob.escape(each) if each in core.board.states else each for each in patterns)

@@ -1,7 +1,7 @@
 """The records that the manager hands out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Literal
@@ -33,7 +33,7 @@ class Volume:
     volume_type: str | None
     availability_zone: str | None
     description: str | None
-    metadata: Mapping[str, str]
+    metadata: Mapping[str, str] = field(hash=False)
     #: Its holders.
     attachments: tuple[str, ...]
     #: Each failed attempt's cause, for the operator.

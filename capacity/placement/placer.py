@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
@@ -33,6 +32,7 @@ Also = Callable[[sa.Connection, Bid], object]
 
 _MAX_LOSSES = 1000
 _MAX_NAMED_POOLS = 20
+_ALWAYS_FITS = -(1 << 62)
 
 
 class Placed(NamedTuple):
@@ -74,12 +74,12 @@ class Placer:
         order = sorted(range(len(wants)), key=lambda at: -wants[at].request.size_bytes)
         ordered = [wants[at] for at in order]
         attempt = functools.partial(self._place_once, ordered, owner and owner.token, lease_s, also)
-        placed = self._persist(attempt, self._config.shard)
+        placed = self._persist(attempt, self._config.shard, batch=len(wants) > 1)
         return [each for _, each in sorted(zip(order, placed, strict=True), key=lambda pair: pair[0])]
 
-    def grow(self, claim: ClaimRow, size_bytes: int, owner: Owner, also: Also) -> ClaimRow:
-        """Claim a volume's growth to this size, where it is."""
-        return self._persist(lambda _shard, _final: self._grow_once(claim, size_bytes, owner, also))
+    def grow(self, claim: ClaimRow, size_bytes: int, owner: Owner, also: Also, taken: bool = False) -> ClaimRow:
+        """Claim a volume's growth to this size, where it is. Space that it has `taken` already needs no room."""
+        return self._persist(lambda _shard, _final: self._grow_once(claim, size_bytes, owner, also, taken))
 
     def explain(self, want: Want) -> Explanation:
         def look(shard: tuple[int, int] | None) -> Explanation:
@@ -93,11 +93,14 @@ class Placer:
         if found.pool is None:
             self._reporter.before_refusal(self._worth_asking(found.verdicts))
             found = look(None)
-        if reason := self.quotas.refusal(want.request.tenant, want.request.size_bytes, 1):
-            return replace(found, pool=None, quota=reason)
-        return found
+        return self.quotas.applied_to(found, want.request)
 
-    def _persist(self, attempt: Callable[[tuple[int, int] | None, bool], T], shard: tuple[int, int] | None = None) -> T:
+    def _persist(
+        self,
+        attempt: Callable[[tuple[int, int] | None, bool], T],
+        shard: tuple[int, int] | None = None,
+        batch: bool = False,
+    ) -> T:
         """Run `attempt(shard, final)` until it has claimed, or has been refused with all that can be known."""
         self._reporter.ensure_fresh()
         final, losses = False, 0
@@ -112,24 +115,24 @@ class Placer:
                 if final:
                     raise
                 if shard is None:
-                    self._look_again(refusal.verdicts if isinstance(refusal, NoValidPool) else [])
+                    self._look_again(refusal.verdicts if isinstance(refusal, NoValidPool) else [], batch)
                     final = True
                 shard = None
         raise Conflict(f"rivals took each chosen pool first, {_MAX_LOSSES} times over; try again")
 
-    def _look_again(self, verdicts: Sequence[Verdict]) -> None:
+    def _look_again(self, verdicts: Sequence[Verdict], batch: bool) -> None:
         self.recover()
-        self._reporter.before_refusal(self._worth_asking(verdicts))
+        self._reporter.before_refusal(self._worth_asking(verdicts, batch))
         self._board.sync(everything=True)
 
-    def _worth_asking(self, verdicts: Sequence[Verdict]) -> set[str]:
-        """The backends whose next report could change a verdict."""
+    def _worth_asking(self, verdicts: Sequence[Verdict], batch: bool = False) -> set[str]:
+        """The backends whose next report could change a verdict. In a batch, any might take another member."""
         with self._board.held():
             return {
                 pool.backend
                 for verdict in verdicts
                 if (pool := self._board.states.get(verdict.pool)) and pool.status is not PoolStatus.DISABLED
-                if verdict.kind is not VerdictKind.UNSUITABLE or pool.settings.filter_function
+                if batch or verdict.kind is not VerdictKind.UNSUITABLE or pool.settings.filter_function
             }
 
     def _place_once(
@@ -154,7 +157,10 @@ class Placer:
                 self._record(passes, "refused")
             raise _refusal(passes[-1].request.size_bytes, verdicts, len(wants), len(passes))
         records = self._board.view.records
-        bids = [self.quotas.added_to(each.want.bid(records[str(each.decision.pool)], token)) for each in passes]
+        bids = [
+            self.quotas.added_to(each.want.bid(records[str(each.decision.pool)], token), each.want.paid_bytes)
+            for each in passes
+        ]
 
         def volumes_part(tx: sa.Connection) -> None:
             for want, bid in zip(wants, bids, strict=True):
@@ -175,18 +181,20 @@ class Placer:
         ids = self._record(passes, "placed", bids)
         return [Placed(bid, each, self._board.view.cursor.now_us) for bid, each in zip(bids, ids, strict=True)]
 
-    def _grow_once(self, claim: ClaimRow, size_bytes: int, owner: Owner, also: Also) -> ClaimRow:
+    def _grow_once(self, claim: ClaimRow, size_bytes: int, owner: Owner, also: Also, taken: bool) -> ClaimRow:
         record = self._board.record(claim.pool)
         pool, specs = self._board.states[claim.pool], claim.spec.get("extra_specs", {})
         if pool.status is not PoolStatus.UP:
             kind, reason = VerdictKind.DOWN, f"is {pool.status}" + (f": {pool.reason}" if pool.reason else "")
         else:
             kind, reason = VerdictKind.FULL, accounting.shortfall(pool, size_bytes, specs, claim.size_bytes) or ""
-        if reason:
+        if reason and not (taken and kind is VerdictKind.FULL):
             verdict = Verdict(pool.name, kind, reason=reason, room_gb=to_gb(accounting.room_bytes(pool)))
             text = f"volume {claim.volume_id} can't grow to {show_gb(size_bytes)} GB: {pool.name}: {reason}"
             raise NoValidPool(text, verdicts=[verdict])
         legs = accounting.legs(pool, size_bytes, specs, claim.size_bytes)
+        if taken:
+            legs = {resource: leg._replace(need=_ALWAYS_FITS) for resource, leg in legs.items()}
         growth = new_claim(record, ClaimState.EXTENDING, claim.tenant, legs[Resource.SPACE].amount, claim.spec)
         growth = growth._replace(volume_id=claim.volume_id, backend_name=claim.backend_name, owner=owner.token)
         bid = self.quotas.added_to(Bid(growth, record, pool_draws(record, legs)))

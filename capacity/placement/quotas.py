@@ -3,14 +3,16 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from capacity.ledger import budgets
 from capacity.ledger.budgets import Draw
 from capacity.ledger.claims import Bid
 from capacity.ledger.database import Database
 from capacity.ledger.schema import ClaimState
-from capacity.model import Budget, Resource
-from capacity.units import show_gb
+from capacity.model import Budget, Explanation, Request, Resource
+from capacity.model.pool import TENANT_RESOURCES
+from capacity.units import GIB, MAX_VOLUME_BYTES, MIB, round_up, show_gb, to_gb, typed
 
 
 class Quotas:
@@ -18,16 +20,40 @@ class Quotas:
         self._db = db
         self._ids = functools.lru_cache(maxsize=4096)(lambda tenant: db.write(budgets.tenant_ids, tenant))
 
-    def added_to(self, bid: Bid) -> Bid:
-        """The bid with its tenant's legs. A move's target has none: the tenant pays for the source."""
+    def added_to(self, bid: Bid, paid_bytes: int = 0) -> Bid:
+        """The bid with its tenant's legs. A move's target adds only what its step rounds on to `paid_bytes`."""
         claim = bid.claim
-        if claim.state is ClaimState.COPYING:
+        amounts = {Resource.TENANT_SPACE: claim.size_bytes - paid_bytes}
+        if claim.state not in (ClaimState.EXTENDING, ClaimState.COPYING):
+            amounts[Resource.TENANT_COUNT] = 1
+        elif not amounts[Resource.TENANT_SPACE]:
             return bid
         ids = self._ids(claim.tenant)
-        amounts = {Resource.TENANT_SPACE: claim.size_bytes}
-        if claim.state is not ClaimState.EXTENDING:
-            amounts[Resource.TENANT_COUNT] = 1
         return bid._replace(draws=[*bid.draws, *(Draw(ids[r], r, amount, amount) for r, amount in amounts.items())])
+
+    def applied_to(self, found: Explanation, request: Request) -> Explanation:
+        """A dry run's result, once the tenant's quota has had its say."""
+        values = self._db.read(budgets.of_tenant, request.tenant).values
+        space, count = (values.get(resource, Budget()) for resource in TENANT_RESOURCES)
+        left_bytes, raises = MAX_VOLUME_BYTES, []
+        if space.limit is not None:
+            left_bytes = max(0, space.limit - space.claimed) // MIB * MIB
+            if request.size_bytes > left_bytes:
+                raises.append(f"{round_up(space.claimed + request.size_bytes, GIB) // GIB} GB")
+        if count.limit is not None and count.claimed >= count.limit:
+            left_bytes = 0
+            raises.append(f"{count.claimed + 1} volumes")
+        largest_gb = min(found.largest_gb, to_gb(left_bytes))
+        if not raises:
+            return replace(found, largest_gb=largest_gb)
+        more = f"raise the quota of {request.tenant} to {' and '.join(raises)}"
+        # The pools' own first suggestion, if they have room for anything, is a size that knows nothing of the quota.
+        others = (
+            [more] if found.pool else [f"{each}, and {more}" for each in found.suggestions[bool(found.largest_gb) :]]
+        )
+        smaller = [f"ask for {typed(round(largest_gb * GIB))}, the most that fits now"] if largest_gb else []
+        reason = self.refusal(request.tenant, round_up(request.size_bytes, MIB), 1)
+        return replace(found, pool=None, largest_gb=largest_gb, suggestions=(*smaller, *others), quota=reason)
 
     def refusal_of(self, bids: Iterable[Bid]) -> str | None:
         wanted: Counter[tuple[str, Resource]] = Counter()
@@ -48,5 +74,7 @@ class Quotas:
         ):
             limit, claimed = values.get(resource, Budget())
             if more and limit is not None and claimed + more > limit:
-                return f"tenant {tenant} needs {show(more)} more, and has {show(claimed)} of its {show(limit)} {unit}"
+                return (
+                    f"tenant {tenant} needs {show(more)} more, and has used {show(claimed)} of its {show(limit)} {unit}"
+                )
         return None

@@ -27,6 +27,11 @@ class Want(NamedTuple):
     def operation(self) -> str:
         return {ClaimState.HELD: "claim", ClaimState.CREATING: "create", ClaimState.COPYING: "move"}[self.state]
 
+    @property
+    def paid_bytes(self) -> int:
+        """What its tenant is charged for already."""
+        return self.request.size_bytes if self.state is ClaimState.COPYING else 0
+
     def spec(self) -> dict[str, Any]:
         """What a later attempt or a move needs of the request, as the ledger stores it."""
         named = {"same_pool_as": self.wishes.same_pool_as, "different_pool_from": self.wishes.different_pool_from}

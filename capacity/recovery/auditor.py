@@ -13,6 +13,8 @@ from capacity.ledger.view import PoolRecord
 from capacity.model import LEDGER_TAG, BackendVolume, Finding
 from capacity.units import show_gb
 
+# A listing may take this many times as long as a report.
+_LISTING_TIMEOUTS = 10
 _RECONCILE = "Run `capacity reconcile`, where the pool can be reached."
 
 
@@ -42,18 +44,22 @@ def audit(core: Core) -> list[Finding]:
 def _audit_pool(core: Core, record: PoolRecord, elsewhere: bool) -> list[Finding]:
     name = record.state.name
     began_us, before = core.db.now_us(), core.db.read(claims.on_pool, record.id)
+    advice = f"Bring it back or, if it is gone for good, run `capacity pool forget --force {name}`."
     try:
         backend, _ = core.reporter.reach(name, store=False)
         if not backend.supports("list_volumes"):
             return []
-        listed = {each.backend_name: each for each in backend.call("list_volumes", record.driver_key)}
+        advice = "Find out why it can't list them, and audit again."
+        limit_s = _LISTING_TIMEOUTS * (
+            backend.config.conf.report_timeout if backend.config else core.config.conf.rpc_response_timeout
+        )
+        listed = {each.backend_name: each for each in backend.call_within(limit_s, "list_volumes", record.driver_key)}
     except LedgerUnavailable:
         raise
     except CapacityError as error:
         # Another host's pool is for that host to audit.
         if elsewhere or not any(claim.state is ClaimState.ACTIVE for claim in before):
             return []
-        advice = f"Bring it back or, if it is gone for good, run `capacity pool forget --force {name}`."
         return [Finding("unreachable", "warning", f"its volumes could not be checked: {error}", advice, name)]
     after = core.db.read(claims.on_pool, record.id)
     # These may have been listed and then deleted.
@@ -81,7 +87,7 @@ def _absent_or_resized(
         ):
             there, here = show_gb(found.size_bytes), show_gb(claim.size_bytes)
             text = f"{volume} has {there} GB on {claim.pool}, and {here} in the ledger"
-            advice = f"To record its real size, forget it and adopt {claim.backend_name} again."
+            advice = f"Extend it to the larger size, or forget it and adopt {claim.backend_name} again."
             yield _about(
                 claim, "wrong_size", "error" if found.size_bytes < claim.size_bytes else "warning", text, advice
             )

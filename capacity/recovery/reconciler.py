@@ -15,6 +15,7 @@ from capacity.ledger.schema import ClaimState
 from capacity.model import Repair, Status, Volume
 
 _LONGEST_WAIT_S = 3600
+_SLOW_S = 0.5
 _ACTIONS = {
     ClaimState.HELD: "release an expired claim",
     ClaimState.CREATING: "finish a create",
@@ -30,14 +31,23 @@ class Reconciler:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._swept_s = -math.inf
+        self._resting_until_s = -math.inf
 
     def run(self) -> list[Repair]:
         return self._run(self._core.db.read(claims.expired), sweep=True)
 
     def before_refusal(self) -> None:
         """What can be done while a caller waits: no volume is read whole, and tombstones only now and then."""
+        began_s = time.monotonic()
+        if began_s < self._resting_until_s:
+            self.release_expired()
+            return
         due = [claim for claim in self._core.db.read(claims.expired) if not claim.digest]
-        self._run(due, sweep=time.monotonic() > self._swept_s + self._core.config.conf.claim_lease)
+        repairs = self._run(due, sweep=began_s > self._swept_s + self._core.config.conf.claim_lease)
+        spent_s = time.monotonic() - began_s
+        # Work that fails slowly gets a tenth of the time, and doesn't hold up every refusal.
+        if spent_s > _SLOW_S and any(repair.error for repair in repairs):
+            self._resting_until_s = began_s + 10 * spent_s
 
     def release_expired(self) -> None:
         """All that a dry run may do: no backend hears of it."""
@@ -67,7 +77,7 @@ class Reconciler:
 
     def _run(self, due: list[ClaimRow], sweep: bool, volume_id: str | None = None) -> list[Repair]:
         core, repairs = self._core, []
-        # A pool that is down is tried once, not once for each of its claims.
+        # A pool that is down or times out is tried once, not once for each of its claims.
         down: dict[str, str] = {}
         with core.reporting() as touched:
             for claim in due:
@@ -132,6 +142,8 @@ def _outcome(work: Callable[[], None], claim: ClaimRow, core: Core, down: dict[s
     except LedgerUnavailable:
         raise
     except CapacityError as error:
+        if isinstance(error, OutcomeUnknown):
+            down[claim.pool] = describe(error)
         return describe(error)
     return None
 
@@ -142,6 +154,9 @@ def _finish_create(core: Core, claim: ClaimRow, owner: Owner) -> None:
     except LedgerUnavailable:
         raise
     except CapacityError as error:
+        # In a ledger from a backup, this may be a volume that was acknowledged since, and holds data.
+        if steps.listed_bytes(core, claim) is not None:
+            raise
         core.note("delete", claim)
         try:
             steps.give_up(core, claim, owner, steps.cause_of(claim, error), isinstance(error, OutcomeUnknown))
@@ -163,7 +178,7 @@ def _finish_extend(core: Core, growth: ClaimRow, owner: Owner) -> None:
 
 
 def _finish_delete(core: Core, claim: ClaimRow, owner: Owner) -> None:
-    steps.delete(core, claim)
+    steps.delete(core, claim, owner)
     steps.finish_delete(core, str(claim.volume_id), claim)
 
 

@@ -82,11 +82,16 @@ class Board:
         if name in self.states:
             text = f"the ledger has no pool {name!r} yet: {self.states[name].reason}"
         else:
-            text = f"there is no pool {name!r:.300}{nearest(name[:300], self.states)}"
+            hosted = [each for each in list(self.states) if each.endswith(f"@{name}")]
+            hint = f"; did you mean {min(hosted)}?" if hosted else nearest(name[:300], list(self.states))
+            text = f"there is no pool {name!r:.300}{hint}"
         return NotFound(text, public="There is no such pool.")
 
     def knows(self, backend: str) -> bool:
-        return bool(self._pools_of.get(backend))
+        """Whether any of its pools has ever given figures."""
+        with self.held():
+            budgets = (self.states[name].budgets[Resource.DISK] for name in self._pools_of.get(backend, ()))
+            return any(budget.limit is not None for budget in budgets)
 
     def with_store_mates(self, backends: Iterable[str]) -> set[str]:
         """These backends, and all that share a store with one of them."""

@@ -63,6 +63,11 @@ class Reporter:
         self._round(due, lambda watch: self._next_s(watch) <= now_s)
         self._due_s = min([*map(self._next_s, self._all()), now_s + (_RECENT_S if self._remote else math.inf)])
 
+    def ensure_contact(self) -> None:
+        """Ask only those that this process has never asked."""
+        self._read_backends()
+        self._round([w for w in self._all() if w.backend.config and not w.asked_us], lambda watch: not watch.asked_us)
+
     def refresh(self, backends: Collection[str] | None = None) -> None:
         """Ask now, and give even one that has hung its full time."""
         self._read_backends()
@@ -125,11 +130,10 @@ class Reporter:
     def start_over(self, backend: str) -> None:
         """One of its pools was forgotten, so what this process knew of it no longer holds."""
         if watch := self._watches.get(backend):
-            watch.proven, watch.asked_s, self._due_s = False, -math.inf, -math.inf
+            watch.settled_keys, watch.asked_s, self._due_s = frozenset(), -math.inf, -math.inf
         self._board.sync()
 
     def is_proven(self, backend: str) -> bool:
-        """Whether it has shown this process that it is the storage which the ledger knows."""
         return self._watches[backend].proven
 
     def backend(self, name: str) -> Backend:
@@ -230,9 +234,9 @@ class Reporter:
             watch.asked_s, watch.asked_us, watch.ended_s = began_s, began_us, ended_s
             # One that has been seen to be another storage stays out until it is seen to be the right one again.
             if watch.backend.name in strangers:
-                watch.proven = False
-            elif outcome.answer and outcome.answer.good():
-                watch.proven = True
+                watch.settled_keys = frozenset()
+            elif outcome.answer:
+                watch.settled_keys |= {key for key, _ in outcome.answer.good().values()}
             self._due_s = min(self._due_s, self._next_s(watch))
         if ended_s > self._pruned_s + _PRUNE_EVERY_S:
             self._pruned_s = ended_s

@@ -45,12 +45,17 @@ class Watch:
         self.ended_s = 0.0
         self.cost_s = 0.0
         self.hung = False
-        #: A good answer of this process has been stored, so its settings are, and it is the right storage.
-        self.proven = False
+        #: The pools that have given this process a good answer, and so have its settings.
+        self.settled_keys: frozenset[str] = frozenset()
         #: When the newest work ended that no report has followed, and whether a thread is seeing to that.
         self.owed_s: float | None = None
         self.trailing = False
         self._call: futures.Future[Outcome] | None = None
+
+    @property
+    def proven(self) -> bool:
+        """It has shown this process that it is the storage which the ledger knows."""
+        return bool(self.settled_keys)
 
     def start(self, first_contact: bool, patient: bool, recovered: Callable[[], object]) -> Callable[[], Outcome]:
         """Begin asking. The result waits for the outcome, as long as is right for this backend."""
@@ -108,7 +113,7 @@ class Watch:
         if (config := self.backend.config) is None:
             return None
         fresh_s = 2 * self.interval_s + self.timeout_s
-        return Answer(config.name, config.host, config.settings, not self.proven, fresh_s, **said)
+        return Answer(config.name, config.host, config.settings, self.settled_keys, fresh_s, **said)
 
 
 def _pool_reports(backend: Backend, config: BackendConfig, ask: Callable[[], object]) -> dict[str, PoolReport | str]:
@@ -125,6 +130,8 @@ def _pool_reports(backend: Backend, config: BackendConfig, ask: Callable[[], obj
     for key, info in report.items():
         _require_name("a pool's key", key)
         _require_name("a pool's name", pool_name(config.name, key))
+        if not isinstance(info, CapacityInfo | Exception):
+            raise BackendError(f"the driver reported {info!r:.60} for its pool {key!r}, and not a CapacityInfo")
         try:
             pools[key] = backend.describe(info) if isinstance(info, Exception) else _pool_report(info, thin)
         except BackendError as error:

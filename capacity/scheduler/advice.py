@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from capacity import accounting
 from capacity.model import PoolState, PoolStatus, Request, Resource, Verdict, VerdictKind
 from capacity.scheduler.whatif import with_settings
-from capacity.units import GIB, MAX_POOL_BYTES, MIB, to_gb
+from capacity.units import GIB, MAX_POOL_BYTES, MIB, typed
 
 _ADVISED_POOLS = 3
 # Cinder's default, and past any sound advice.
@@ -61,7 +61,7 @@ class Adviser:
     def suggestions(self, verdicts: Sequence[Verdict], largest_bytes: int, where: str | None) -> tuple[str, ...]:
         found = []
         if largest_bytes:
-            found.append(f"ask for {_typed(largest_bytes)}, the most that fits now (on {where})")
+            found.append(f"ask for {typed(largest_bytes)}, the most that fits now (on {where})")
         for verdict in [each for each in verdicts if each.kind is VerdictKind.FULL][:_ADVISED_POOLS]:
             found.extend(self._settings(self.pools[verdict.pool]))
         down = [self.pools[each.pool] for each in verdicts if each.kind is VerdictKind.DOWN]
@@ -107,8 +107,3 @@ def _knobs(pool: PoolState) -> Iterator[_Knob]:
     ):
         if (limit := pool.budgets[resource].limit) is not None:
             yield _Knob(option, option, range(limit + 1, 10**12))
-
-
-def _typed(size_bytes: int) -> str:
-    """A size that fits when it is typed back, which one rounded to a few decimals might not."""
-    return f"{to_gb(size_bytes):.12g} GB" if size_bytes % (GIB // 8) == 0 else f"{size_bytes // MIB}M"

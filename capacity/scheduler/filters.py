@@ -66,7 +66,11 @@ class HostFilter(Filter):
 
 class RetryFilter(Filter):
     def reject(self, pool: PoolState, request: Request) -> str | None:
-        return "has been tried, or is the pool to leave" if pool.name in request.excluded else None
+        return (
+            "is left out: it was tried already, or the volume can't be moved there"
+            if pool.name in request.excluded
+            else None
+        )
 
 
 class AffinityFilter(Filter):

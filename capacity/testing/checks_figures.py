@@ -152,7 +152,8 @@ def outside_use_shows(trial: Trial) -> None:
     driver, planned = trial.driver, trial.plan(VOLUME_MB)
     contract = "the report measures the storage, with what other processes and other people put there"
     gauge = _Gauge(trial, trial.settled_figures(), "provisioned", planned.size_bytes // 100, contract)
-    other = type(driver)(driver.name, driver.conf, state_path=driver.state_path)
+    other = type(driver)(driver.name, driver.conf)
+    other.state_path = driver.state_path
     other.setup()
     try:
         untagged = trial.track(replace(planned, tags={}))

@@ -31,4 +31,6 @@ def make_driver(
     for option in cls.options:
         if option.required and conf[name][option.dest] is None:
             raise ConfigError(f"{cls.__name__} needs the option {option.dest!r}")
-    return cls(name, conf[name], first_contact=first_contact, state_path=state_path)
+    driver = cls(name, conf[name])
+    driver.first_contact, driver.state_path = first_contact, state_path
+    return driver

@@ -1,7 +1,7 @@
 import pytest
 
 from capacity import errors
-from tests.support.site import at_once, claimed, in_mid_call
+from tests.support.site import at_once, claimed, in_mid_call, let_leases_run_out
 
 
 @pytest.mark.parametrize("error", ["error", "timeout", "crash"])
@@ -13,6 +13,11 @@ def test_a_failed_delete_stays_counted_until_it_is_repeated(site, error, finish)
     with pytest.raises((errors.BackendError, errors.OutcomeUnknown)):
         manager.delete_volume(volume)
     assert (manager.get_volume(volume).status, claimed(manager)) == ("deleting", {"a": 10})
+    if error == "timeout":
+        with pytest.raises(errors.Conflict):
+            manager.forget_volume(volume)
+    if error == "timeout" and finish == "reconcile":
+        let_leases_run_out(manager)
     manager.delete_volume(volume) if finish == "delete" else manager.reconcile()
     assert (manager.list_volumes(), claimed(manager), site.storage("a").volumes()) == ([], {"a": 0}, [])
 
@@ -66,3 +71,27 @@ def test_attach_and_delete_never_both_win(any_site):
             lambda v=volume: first.delete_volume(v), lambda v=volume: second.attach_volume(v, "vm")
         )
         assert isinstance(deleted, errors.VolumeInUse) != isinstance(attached, errors.CapacityError)
+
+
+@pytest.mark.parametrize("call", ["is_in_use", "delete_volume"])
+def test_twin_deletes_that_are_both_refused_leave_the_volume_available(any_site, call):
+    manager, a = any_site.start(a=10), any_site.storage("a")
+    volume = manager.create_volume(1)
+    with in_mid_call(a, call, "before", lambda: manager.delete_volume(volume)) as first:
+        a.set_in_use(volume.backend_name, True)
+        with pytest.raises(errors.VolumeInUse):
+            manager.delete_volume(volume)
+    assert isinstance(first.exception(), errors.VolumeInUse)
+    a.set_in_use(volume.backend_name, False)
+    assert (manager.reconcile(), manager.get_volume(volume).status) == ([], "available")
+
+
+def test_a_volume_that_a_delete_may_have_damaged_never_becomes_available_again(site):
+    manager, a = site.start(a=10), site.storage("a")
+    volume = manager.create_volume(1)
+    a.fail("delete_volume")
+    a.fail("delete_volume", error="in_use")
+    for expected in (errors.BackendError, errors.VolumeInUse):
+        with pytest.raises(expected):
+            manager.delete_volume(volume)
+    assert manager.get_volume(volume).status == "deleting"

@@ -61,3 +61,14 @@ def test_a_driver_that_cannot_extend_is_named(site):
     with pytest.raises(errors.InvalidRequest, match="no extend_volume"):
         manager.extend_volume(manager.create_volume(1), 2)
     assert claimed(manager) == {"a": 1}
+
+
+def test_an_extend_that_failed_after_its_work_can_be_repeated(any_site):
+    manager = any_site.start(a=100)
+    volume = manager.create_volume(10)
+    any_site.storage("a").fail("extend_volume", when="after")
+    with pytest.raises(errors.BackendError):
+        manager.extend_volume(volume, 80)
+    assert (claimed(manager), [finding.code for finding in manager.audit()]) == ({"a": 10}, ["wrong_size"])
+    assert manager.extend_volume(volume, 80).size_gb == 80
+    assert (manager.list_pools()[0].room_gb, manager.audit()) == (20, [])

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import random
+import resource
 import shutil
 import subprocess
 import sys
@@ -144,9 +145,10 @@ def test_a_failure_after_the_switch_leaves_the_source_for_reconcile(any_site, tw
     )
 
 
-def test_a_source_that_was_written_to_after_the_switch_is_kept(any_site, two):
+@pytest.mark.parametrize("error", ["in_use", "error", "timeout"])
+def test_a_source_that_was_written_to_after_the_switch_is_kept(any_site, two, error):
     (manager, volume), a = two, any_site.storage("a")
-    a.fail("delete_volume", error="in_use")
+    a.fail("delete_volume", error=error)
     manager.move_volume(volume, "b")
     a.write_data(volume.backend_name, b"late")
     assert "written to" in manager.reconcile()[0].error
@@ -218,7 +220,12 @@ def test_moving_out_of_a_nearly_full_pool_needs_room_only_on_the_target(site):
 
 def test_a_larger_step_on_the_target_is_charged(site):
     manager = site.start(a=10, b={"size_gb": 10, "step_mb": 1024})
-    assert manager.move_volume(manager.create_volume(0.5, pools=["a"]), "b").size_gb == 1
+    volume = manager.create_volume(0.5, pools=["a"])
+    manager.set_quota("default", gb=0.75)
+    with pytest.raises(errors.QuotaExceeded):
+        manager.move_volume(volume, "b")
+    manager.set_quota("default", gb=1)
+    assert manager.move_volume(volume, "b").size_gb == 1
     assert (manager.get_quota("default").claimed_gb, manager.audit()) == (1, [])
 
 
@@ -228,3 +235,43 @@ def test_simultaneous_moves_take_only_the_room_that_there_is(any_site):
     results = at_once(*(lambda v=v, m=any_site.manager(): m.move_volume(v, "b") for v in volumes))  # noqa: B008
     assert sum(isinstance(result, errors.NoValidPool) for result in results) == 3
     assert claimed(manager) == {"a": 1500, "b": 1500}
+
+
+def test_the_old_copy_of_a_deleted_volume_gives_way_to_a_new_request(any_site, two):
+    manager, volume = two
+    any_site.storage("a").fail("delete_volume", error="in_use")
+    manager.delete_volume(manager.move_volume(volume, "b"))
+    assert manager.create_volume(100, pools=["a"])
+
+
+def test_forgetting_a_moves_target_pool_leaves_its_source_to_be_adopted(any_site, two):
+    manager, volume = two
+    any_site.storage("a").fail("delete_volume")
+    manager.move_volume(volume, "b")
+    manager = any_site.start(a=100)
+    assert manager.forget_pool("b", force=True) == [volume.id]
+    assert [(finding.code, finding.backend_name) for finding in manager.audit()] == [("unknown", volume.backend_name)]
+    again = manager.adopt_volume("a", volume.backend_name)
+    assert (again.id, data_of(any_site, again), claimed(manager)) == (volume.id, DATA, {"a": 40})
+
+
+def test_forgetting_a_volume_in_an_interrupted_move_removes_the_partial_copy(any_site, two):
+    manager, volume = two
+    with pytest.raises(KeyboardInterrupt):
+        manager.move_volume(volume, "b", progress=mock.Mock(side_effect=KeyboardInterrupt))
+    manager.forget_volume(volume)
+    assert (any_site.storage("b").volumes(), data_of(any_site, volume)) == ([], DATA)
+
+
+def test_a_target_that_cannot_be_written_fails_that_move_and_not_the_drain(files):
+    manager, volume = files
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def lower_the_largest_file_size(*_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (15 * MIB, before[1]))
+
+    try:
+        (result,) = manager.drain_pool("a", progress=lower_the_largest_file_size)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (result.outcome, manager.get_volume(volume).pool, manager.audit()) == ("failed", "a", [])

@@ -78,3 +78,11 @@ def test_state_files_that_root_makes_are_private_to_the_folders_owner(site):
 def test_checking_a_configuration_makes_nothing(site):
     assert admin.check_config(config.load(site.write(a=site.files("a")))) == []
     assert sorted(path.name for path in site.folder.rglob("*")) == ["a", "capacity.conf"]
+
+
+def test_a_state_path_that_cannot_be_written_is_named(site):
+    (site.folder / "state").touch()
+    problems = admin.check_config(config.load(site.write(a=1)))
+    assert ["state is not a folder" in problem for problem in problems] == [True, True]
+    with pytest.raises(errors.LedgerUnavailable, match="state is not a folder"):
+        site.manager()

@@ -7,7 +7,7 @@ import pytest
 
 from capacity import errors
 from capacity.testing import SimulatedDriver
-from tests.support.site import at_once, claimed, fill
+from tests.support.site import at_once, claimed, fill, in_mid_call
 
 
 def test_adopting_on_an_overfull_pool_changes_only_whose_it_is(any_site):
@@ -125,3 +125,11 @@ def test_a_pool_that_joins_another_store_takes_its_claims_along(any_site):
         assert [pool.room_gb for pool in manager.refresh()] == [30, 30]
     assert [pool.room_gb for pool in manager.refresh()] == [60, 70]
     assert manager.audit() == []
+
+
+def test_a_volume_that_was_deleted_after_the_listing_is_not_adopted(site):
+    manager = site.start(a=100)
+    volume = manager.create_volume(1)
+    with in_mid_call(site.storage("a"), "list_volumes", "after", lambda: manager.adopt_all("a")) as results:
+        manager.delete_volume(volume)
+    assert "just been deleted" in results.result()[0].error

@@ -33,7 +33,7 @@ def test_nothing_moves_until_a_plan_is_applied_and_it_can_be_rerun(any_site):
 
     with pytest.raises(KeyboardInterrupt):
         manager.apply_plan(plan, progress=interrupt)
-    assert [result.outcome for result in manager.apply_plan(plan)] == ["moved"] * 3
+    assert [result.outcome for result in manager.apply_plan(plan)] == ["skipped", "moved", "moved"]
     assert (claimed(manager), manager.plan_rebalance().moves, manager.audit()) == ({"a": 50, "b": 30}, (), [])
 
 

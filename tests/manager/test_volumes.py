@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from capacity import errors
+from tests.support import drivers
 from tests.support.site import sql
 
 
@@ -127,3 +128,29 @@ def test_types_are_checked_when_saved_and_kept_while_used(any_site):
 def test_a_driver_author_loads_no_ledger():
     script = "import sys; from capacity import BaseDriver, CapacityInfo, errors; print('sqlalchemy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_a_drivers_own_names_and_locations_are_taken_as_they_are(site):
+    manager = site.start(x=drivers.section(drivers.Homely))
+    volume = manager.create_volume(1, pools=["x#a[1]"])
+    assert (volume.pool, volume.location) == ("x#a[1]", {"lun": 7})
+    (finding,) = manager.audit()
+    assert "must give BackendVolume records" in finding.message
+    manager.delete_volume(volume)
+
+
+def test_a_move_goes_to_the_pool_named_and_not_to_its_namesake_on_another_host(site):
+    site.start(b={"size_gb": 100, "backend_host": "h2", "storage_name": "other"}).refresh()
+    manager = site.start(a=10, b=10)
+    manager._core.board.set_faults({"h2@b": None})
+    assert manager.move_volume(manager.create_volume(1, pools=["a"]), "b").pool == "b"
+
+
+def test_a_stale_record_never_stands_for_a_volume_named_after_its_id(site):
+    manager = site.start(a=10)
+    old = manager.create_volume(1)
+    manager.delete_volume(old)
+    new = manager.create_volume(1, name=old.id)
+    with pytest.raises(errors.NotFound):
+        manager.delete_volume(old)
+    assert set(manager.list_volumes()) == {new}

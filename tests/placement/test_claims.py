@@ -91,7 +91,7 @@ def test_a_claim_is_used_once_and_charged_once(any_site):
     assert first.expires_at > datetime.now(UTC)
     with pytest.raises(errors.InvalidRequest, match="is for 10 GB"):
         manager.create_volume(11, claim=first)
-    with pytest.raises(errors.InvalidRequest, match="another host"):
+    with pytest.raises(errors.InvalidRequest, match="not taken with this host"):
         manager.create_volume(10, claim=first, host="elsewhere")
     volume = manager.create_volume(10, claim=first)
     with pytest.raises(errors.NotFound):
@@ -143,9 +143,13 @@ def test_quotas_hold_across_managers_and_pools(any_site):
     managers = [any_site.manager() for _ in range(5)]
     results = at_once(*(lambda m=m: m.create_volume(10, tenant="blue") for m in managers))
     refusals = [str(result) for result in results if isinstance(result, errors.QuotaExceeded)]
-    assert refusals == ["tenant blue needs 10 more, and has 20 of its 25 GB"] * 3
+    assert refusals == ["tenant blue needs 10 more, and has used 20 of its 25 GB"] * 3
     manager = managers[0]
     assert (manager.explain(10, tenant="blue").pool, manager.explain(10, tenant="red").quota) == (None, None)
+    smaller, more = "ask for 5 GB, the most that fits now", "raise the quota of blue to {} GB".format
+    assert manager.explain(10, tenant="blue").suggestions == (smaller, more(30))
+    assert manager.explain(500, tenant="blue").suggestions[0] == smaller
+    assert manager.explain(1, tenant="blue").largest_gb == 5
     with pytest.raises(errors.QuotaExceeded):
         manager.extend_volume(manager.list_volumes()[0], 16)
     assert sum(claimed(manager).values()) == 20

@@ -1,10 +1,11 @@
 import mock
 import pytest
 
-from capacity import errors
+from capacity import admin, errors
 from capacity.flows import steps
 from capacity.leases import Leases
 from capacity.ledger import claims
+from capacity.recovery import reconciler
 from capacity.testing import SimulatedDriver
 from tests.support.site import claimed, in_mid_call, let_leases_run_out, sql
 
@@ -132,3 +133,38 @@ def test_ended_claims_go_after_an_hour_and_tombstones_after_a_day(any_site):
         manager.reconcile()
         manager._core.db.write(claims.prune)
         assert len(sql(manager, "SELECT id FROM claims")) == left
+
+
+def test_a_create_from_an_old_backup_is_not_undone_while_its_volume_is_there(site):
+    manager, a = site.start(a=100), site.storage("a")
+    with in_mid_call(a, "create_volume", "before", lambda: manager.create_volume(10)) as made:
+        admin.backup_ledger(manager.config, site.folder / "old.db")
+    a.write_data(made.result().backend_name, b"data")
+    site.close()
+    (site.folder / "old.db").rename(site.folder / "state" / "ledger.db")
+    manager = site.manager()
+    let_leases_run_out(manager)
+    a.fail("create_volume")
+    assert [bool(manager.reconcile()[0].error) for _ in range(2)] == [True, False]
+    assert a.read_data(manager.get_volume(made.result()).backend_name, 4) == b"data"
+
+
+def test_a_pool_that_times_out_is_called_once_a_run(site):
+    manager, a = site.start(a=100), site.storage("a")
+    for volume in [manager.create_volume(10) for _ in range(3)]:
+        interrupt("delete_volume", lambda v=volume: manager.delete_volume(v))
+    a.fail("delete_volume", error="timeout", times=None)
+    assert (len(manager.reconcile()), a.calls["delete_volume"]) == (3, 1)
+
+
+def test_work_that_fails_slowly_does_not_hold_up_every_refusal(site):
+    manager, a = site.start(a=10), site.storage("a")
+    volume = manager.create_volume(10)
+    interrupt("delete_volume", lambda: manager.delete_volume(volume))
+    a.fail("delete_volume", times=None)
+    # Each call takes a second on this clock.
+    with mock.patch.object(reconciler, "time", mock.Mock(monotonic=lambda: a.calls["delete_volume"])):
+        for _ in range(5):
+            with pytest.raises(errors.NoValidPool):
+                manager.claim(1)
+    assert a.calls["delete_volume"] == 1

@@ -212,3 +212,38 @@ def test_background_mode_reports_and_reconciles_by_itself(site):
     manager.claim(10)
     site.storage("a").put("theirs", 30)
     eventually(lambda: manager.list_pools()[0].room_gb == 70)
+
+
+def test_new_settings_reach_a_pool_that_was_down_at_first_contact(site):
+    site.start(a={"size_gb": 100, "pools": "x, y"}).refresh()
+    site.storage("a").fail("get_capacity_info", pool="y")
+    manager = site.start(a={"size_gb": 100, "pools": "x, y", "total_capacity_gb": 50})
+    assert [pool.state for pool in manager.list_pools()] == ["up", "down"]
+    assert [pool.room_gb for pool in manager.refresh()] == [50, 50]
+
+
+def test_a_batch_asks_again_the_pools_that_any_of_its_members_could_use(site):
+    site.storage("a").put("theirs", 100)
+    manager = site.start(a=100, b=100)
+    manager.refresh()
+    site.storage("a").remove("theirs")
+    with mock.patch.object(reporter, "_RECENT_S", 0):
+        assert [claim.pool for claim in manager.claim([60, {"size_gb": 50, "pools": ["b"]}])] == ["a", "b"]
+
+
+def test_a_pool_that_is_down_from_the_start_is_shown_with_its_reason(any_site):
+    any_site.storage("a").fail("get_capacity_info", pool="y")
+    manager = any_site.start(a={"size_gb": 100, "pools": "x, y", "store": "disk"})
+    assert [(pool.state, pool.reason) for pool in manager.list_pools()][1] == (
+        "down",
+        "simulated error in get_capacity_info",
+    )
+    manager.create_volume(30)
+    assert ([pool.room_gb for pool in manager.refresh()], manager.audit()) == ([70, 70], [])
+
+
+def test_pools_can_be_listed_while_a_report_hangs(site):
+    manager = site.start(a={"size_gb": 100, "report_interval": 0.01, "report_timeout": 1000})
+    assert manager.list_pools(wait=False)[0].room_gb == 100
+    with in_mid_call(site.storage("a"), "get_capacity_info", "before", manager.refresh) as report:
+        assert (manager.list_pools(wait=False)[0].room_gb, report.done()) == (100, False)

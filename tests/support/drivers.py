@@ -33,3 +33,22 @@ class Indiscreet(Minimal):
 
 def section(driver, **options):
     return {"volume_driver": f"{__name__}.{driver.__name__}", **options}
+
+
+class Homely(Minimal):
+    """Has a constructor of its own, keys that look like globs, and locations that aren't text."""
+
+    def __init__(self, name, conf):
+        super().__init__(name, conf)
+
+    def get_capacity_info(self):
+        return {"a[1]": CapacityInfo(0, 0, 10), "a1": CapacityInfo(0, 0, 20)}
+
+    def create_volume(self, volume):
+        return {"lun": 7}
+
+    def delete_volume(self, volume):
+        assert volume.location["lun"] == 7
+
+    def list_volumes(self, pool):
+        return ["a name"]

@@ -101,6 +101,7 @@ def upgrade() -> None:
         sa.Column("lease_until_us", sa.BigInteger, nullable=False),
         sa.Column("settled_us", sa.BigInteger, nullable=False),
         sa.Column("tombstone", sa.Boolean, nullable=False),
+        sa.Column("deletes", sa.Integer, nullable=False),
         sa.Column("digest", sa.String(64)),
     )
     _index("claims_name", "claims", "pool_id", "backend_name")
