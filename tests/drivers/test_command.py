@@ -90,7 +90,7 @@ def test_a_stream_that_stalls_times_out(use):
 
 @pytest.mark.parametrize(("status", "message"), [(3, "disk on fire"), (0, "before it had read all")])
 def test_writing_to_a_program_that_has_ended_fails(status, message):
-    with RUNNER.start("sh", "-c", f"echo disk on fire >&2; exit {status}") as process:  # noqa: SIM117
+    with RUNNER.start("sh", "-c", f"echo disk on fire >&2; exit {status}") as process:
         with pytest.raises(BackendError, match=message):
             process.write(bytes(1 << 22))
 

@@ -211,10 +211,10 @@ def test_a_volume_whose_writers_cant_be_seen_is_not_fenced(cluster, driver, volu
 
 
 def test_a_read_that_breaks_off_is_an_error_and_not_the_end(driver, volume):
-    with mock.patch.object(subprocess.Popen, "__init__", autospec=True, side_effect=subprocess.Popen.__init__) as spawn:  # noqa: SIM117
-        with driver.open_volume(volume, "rb") as stream, pytest.raises(OutcomeUnknown):
-            stream.read(MIB)
-            spawn.call_args.args[0].kill()
+    with driver.open_volume(volume, "rb") as stream:
+        stream.read(MIB)
+        stream.raw._export._child.kill()
+        with pytest.raises(OutcomeUnknown):
             stream.read()
 
 
@@ -256,6 +256,12 @@ def test_a_create_that_died_is_finished_or_removed(cluster, driver, dies_in, fin
     driver.delete_volume(volume)
     assert names(cluster) == []
     assert b"capacity" not in cluster.run("rados", "--pool=a", "ls")
+
+
+def test_an_image_that_rbd_left_without_a_header_is_removed(cluster, driver, volume):
+    cluster.run("rados", "--pool=a", "rm", f"rbd_header.{cluster.json('rbd', 'info', volume.location)['id']}")
+    driver.delete_volume(volume)
+    assert names(cluster) == []
 
 
 def test_a_removal_that_died_hides_no_other_volume_and_is_finished(cluster, driver, volume):
