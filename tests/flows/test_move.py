@@ -248,6 +248,7 @@ def test_forgetting_a_moves_target_pool_leaves_its_source_to_be_adopted(any_site
     manager, volume = two
     any_site.storage("a").fail("delete_volume")
     manager.move_volume(volume, "b")
+    any_site.close()
     manager = any_site.start(a=100)
     assert manager.forget_pool("b", force=True) == [volume.id]
     assert [(finding.code, finding.backend_name) for finding in manager.audit()] == [("unknown", volume.backend_name)]

@@ -78,6 +78,7 @@ def test_a_disabled_pool_takes_no_growth_but_gives_up_volumes(any_site):
 
 def test_rename_follows_a_renamed_section(any_site):
     volume = any_site.start(old=any_site.files("a")).create_volume(1 / 1024)
+    any_site.close()
     manager = any_site.start(new=any_site.files("a"))
     assert "capacity pool rename old new" in manager.get_pool("new").reason
     assert "not in this configuration" in manager.get_pool("old").reason
@@ -94,6 +95,7 @@ def test_a_pool_is_forgotten_only_when_empty_or_gone(any_site):
     for force in (False, True):
         with pytest.raises(errors.Conflict):
             manager.forget_pool("a", force=force)
+    any_site.close()
     manager = any_site.start(b=shared)
     assert [finding.code for finding in manager.audit()] == ["unreachable"]
     assert (manager.forget_pool("c"), manager.forget_pool("a", force=True)) == ([], [volume.id])
