@@ -84,6 +84,10 @@ class Worker:
         print(json.dumps(value), file=self._process.stdin, flush=True)
 
 
+#: By name: a worker, and its step.
+Steps = dict[str, tuple[Worker, str]]
+
+
 class Bench(ExitStack):
     """What one group of measurements has made. Leaving it ends the processes and removes the folders."""
 
@@ -108,14 +112,21 @@ class Bench(ExitStack):
         worker.receive()
         return worker
 
-    def compare(self, steps: Mapping[str, tuple[Worker, str]], finer: int = 1) -> dict[str, dict[str, float]]:
-        """Each named step's `count` and mean `cpu_ms`. They take turns, so a drift in speed touches all alike."""
+    def compare(self, steps: Steps, finer: int = 1, unbroken: str | None = None) -> dict[str, dict[str, float]]:
+        """Each named step's `count` and mean `cpu_ms`. They take turns, so a drift in speed touches all alike.
+
+        The `unbroken` one has a single long turn in the middle of the others'.
+        """
+        turns, turn_s = self.scale.turns * finer, self.scale.turn_s / finer
         workers = dict.fromkeys(worker for worker, _ in steps.values())
         for worker in workers:
             worker.warm_up(*(step for owner, step in steps.values() if owner is worker))
-        for _ in range(self.scale.turns * finer):
-            for worker, step in steps.values():
-                worker.repeat(step, self.scale.turn_s / finer)
+        for turn in range(turns):
+            for name, (worker, step) in steps.items():
+                if name != unbroken:
+                    worker.repeat(step, turn_s)
+                elif turn == turns // 2:
+                    worker.repeat(step, 2 * turns * turn_s)
         costs = {worker: worker.call("finish") for worker in workers}
         return {name: costs[worker][step] for name, (worker, step) in steps.items()}
 

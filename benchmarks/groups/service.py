@@ -24,8 +24,7 @@ def under_load(bench: Bench) -> Result:
     answers, peaks_mb, began_s = [], [], time.monotonic()
     with ThreadPoolExecutor(scale.clients) as threads:
         for _ in range(_PARTS):
-            until_s = time.monotonic() + 2 * scale.turns * scale.turn_s
-            for each in threads.map(_work, clients, [until_s] * scale.clients):
+            for each in threads.map(_work, clients, [scale.turns] * scale.clients):
                 answers += each
             peaks_mb.append(memory_mb("VmHWM", service.process.pid))
     rate = len(answers) / (time.monotonic() - began_s)
@@ -35,13 +34,13 @@ def under_load(bench: Bench) -> Result:
     return [
         Row(f"{scale.clients} clients: requests that got a 5xx, a 4xx or no answer", "", failed, Goal.EXACTLY, 0),
         Row("Peak memory", "MB", peaks_mb[-1], Goal.UNDER, 200),
-        Row("Peak memory", "MB", peaks_mb[-1], Goal.WITHIN_TIMES, FLAT, "after a third of the time", peaks_mb[0]),
+        Row("Peak memory", "MB", peaks_mb[-1], Goal.WITHIN_TIMES, FLAT, "after a third of the requests", peaks_mb[0]),
         Row("Requests a second (wall)", "", rate),
         Row("99th percentile of a request (wall)", "s", slow_s),
     ], {"statuses": statuses, "peaks_mb": peaks_mb}
 
 
-def _work(client: Client, until_s: float) -> list[tuple[int, float]]:
+def _work(client: Client, rounds: int) -> list[tuple[int, float]]:
     """Each request's status and duration."""
     answers = []
 
@@ -54,7 +53,7 @@ def _work(client: Client, until_s: float) -> list[tuple[int, float]]:
         answers.append((reply.status if reply else _NO_ANSWER, time.monotonic() - began_s))
         return reply if reply and reply.status < 300 else None
 
-    while not answers or time.monotonic() < until_s:
+    for _ in range(rounds):
         if made := ask("POST", "", {"volume": {"size": VOLUME_GB}}):
             path = f"/{made.json['volume']['id']}"
             ask("GET", path)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks import sites
-from benchmarks.harness import Bench, Worker
+from benchmarks.harness import Bench, Steps, Worker
 from benchmarks.table import Goal, Result, Row
 
 _EXTRA_SPECS = {"tier": "gold", "provisioning:type": "thick", "spindles": ">= 8"}
@@ -17,25 +17,53 @@ _CREATES_PER_TURN = 30
 
 
 def claim(bench: Bench) -> Result:
-    scale = bench.scale
-    # Peers first: they are slow to start, and our periodic report falls due a minute after our start.
-    steps = _peers(bench) if bench.with_peers else {}
-    flow = bench.start("bare:Flow")
-    steps |= {
-        "sql": (bench.start("bare:Sql", folder=str(bench.folder())), "claim"),
-        "flow": (flow, "run"),
-        "our flow": (flow, "run_as_we_do"),
-    }
-    steps |= {
-        "create": (_manager(bench, scale.pools), "create"),
-        "few": (_manager(bench, scale.few_pools), "claim"),
-        "some": (_manager(bench, scale.pools), "claim"),
-        "some typed": (_manager(bench, scale.pools, typed=True), "claim"),
-        "many": (_manager(bench, scale.many_pools), "claim"),
-        "many typed": (_manager(bench, scale.many_pools, typed=True), "claim"),
-    }
-    raw = bench.compare(steps)
+    """In three parts, each over before the report that falls due a minute after a manager's start."""
+    placement = None
+    if bench.with_peers:
+        placement = bench.start("placement:Api", url=f"sqlite:///{bench.folder()}/placement.sqlite")
+        placement.call("add_pools", bench.scale.pools)
+    raw = bench.compare(_among_some_pools(bench, placement))
+    steps = _among_many_pools(bench)
+    # These are slow to start, so a report now gives each its minute anew.
+    for name in ("many typed", "many"):
+        steps[name][0].repeat("refresh", most=1)
+    raw["report"] = steps["many"][0].call("costs")["refresh"]
+    raw |= bench.compare(steps)
+    # Reports after creates are paced by the clock, so pauses would give each create more than its share of them.
+    raw |= bench.compare(_creating(bench, placement), unbroken="create")
     return _claim_rows(bench, {name: cost["cpu_ms"] for name, cost in raw.items()}), raw
+
+
+def _among_some_pools(bench: Bench, placement: Worker | None) -> Steps:
+    pools, steps = bench.scale.pools, {}
+    if placement:
+        steps["placement"] = placement, "choose_and_claim"
+        steps["placement of ten"] = placement, "choose_of_ten_and_claim"
+        steps["cinder some"] = bench.start("cinder:Schedulers", folder=str(bench.folder()), pools=pools), "decide"
+    steps["sql"] = bench.start("bare:Sql", folder=str(bench.folder())), "claim"
+    steps["some"] = _manager(bench, pools), "claim"
+    steps["some typed"] = _manager(bench, pools, typed=True), "claim"
+    return steps
+
+
+def _among_many_pools(bench: Bench) -> Steps:
+    pools, steps = bench.scale.many_pools, {}
+    if bench.with_peers:
+        steps["cinder many"] = bench.start("cinder:Schedulers", folder=str(bench.folder()), pools=pools), "decide"
+    steps["many"] = _manager(bench, pools), "claim"
+    steps["many typed"] = _manager(bench, pools, typed=True), "claim"
+    steps["few"] = _manager(bench, bench.scale.few_pools), "claim"
+    return steps
+
+
+def _creating(bench: Bench, placement: Worker | None) -> Steps:
+    flow = bench.start("bare:Flow")
+    steps = {"flow": (flow, "run"), "our flow": (flow, "run_as_we_do")}
+    if placement:
+        steps["placement again"] = placement, "choose_and_claim"
+        steps["placement claim"] = placement, "claim"
+    steps["create"] = _manager(bench, bench.scale.pools), "create"
+    return steps
 
 
 def _manager(bench: Bench, pools: int, typed: bool = False) -> Worker:
@@ -43,25 +71,10 @@ def _manager(bench: Bench, pools: int, typed: bool = False) -> Worker:
     return bench.start("ours:Manager", config=config, extra_specs=_EXTRA_SPECS if typed else None)
 
 
-def _peers(bench: Bench) -> dict[str, tuple[Worker, str]]:
-    placement = bench.start("placement:Api", url=f"sqlite:///{bench.folder()}/placement.sqlite")
-    placement.call("add_pools", bench.scale.pools)
-    some, many = (
-        bench.start("cinder:Schedulers", folder=str(bench.folder()), pools=pools)
-        for pools in (bench.scale.pools, bench.scale.many_pools)
-    )
-    return {
-        "placement": (placement, "choose_and_claim"),
-        "placement of ten": (placement, "choose_of_ten_and_claim"),
-        "placement claim": (placement, "claim"),
-        "cinder some": (some, "decide"),
-        "cinder many": (many, "decide"),
-    }
-
-
 def _claim_rows(bench: Bench, cost_ms: dict[str, float]) -> list[Row]:
     few, some, many = (f"{n:,} pools" for n in (bench.scale.few_pools, bench.scale.pools, bench.scale.many_pools))
     typed = "with extra specs and a `filter_function`"
+    both_requests = "Placement's candidates + allocation"
     work = {
         "some": f"`claim`, {some}",
         "many": f"`claim`, {many}",
@@ -75,7 +88,7 @@ def _claim_rows(bench: Bench, cost_ms: dict[str, float]) -> list[Row]:
         return Row(work[ours], "ms", cost_ms[ours], goal, bound, against, cost_ms.get(theirs), chart)
 
     return [
-        row("some", "placement", "Placement's candidates + allocation", Goal.FASTER, 80, f"claim, {some}"),
+        row("some", "placement", both_requests, Goal.FASTER, 80, f"claim, {some}"),
         row("some", "placement of ten", "Placement's, with `limit=10`"),
         row("some", "cinder some", "Cinder's decision", Goal.FASTER, 30, f"claim, {some}"),
         row("some", "sql", "a bare UPDATE + INSERT + commit", Goal.WITHIN_TIMES, 8),
@@ -83,7 +96,8 @@ def _claim_rows(bench: Bench, cost_ms: dict[str, float]) -> list[Row]:
         row("many", "few", f"ours at {few}", Goal.WITHIN_TIMES, 3),
         row("some typed", "some", "the plain claim", Goal.WITHIN_TIMES, 2),
         row("many typed", "many", "the plain claim", Goal.WITHIN_TIMES, 2),
-        row("create", "placement", "Placement's candidates + allocation", Goal.FASTER, 10, f"whole create, {some}"),
+        Row(f"`refresh` (a full report, and the list of pools), {many}", "ms", cost_ms["report"]),
+        row("create", "placement again", both_requests, Goal.FASTER, 10, f"whole create, {some}"),
         row("create", "placement claim", "Placement's allocation of a given pool"),
         row("create", "flow", "a bare taskflow run", Goal.WITHIN_TIMES, 2),
         row("create", "our flow", "that run without taskflow's storage"),

@@ -42,8 +42,11 @@ class Subject:
         self._cpu_s.clear()
 
     def finish(self) -> dict[str, Any]:
-        """Each step's mean cost."""
         self.close()
+        return self.costs()
+
+    def costs(self) -> dict[str, Any]:
+        """Each step's mean cost so far."""
         self._turn_to(None)
         return {step: {"count": n, "cpu_ms": 1000 * self._cpu_s[step] / n} for step, n in self._counts.items()}
 
