@@ -1,0 +1,231 @@
+"""LVM with active volumes, thick and thin."""
+
+import contextlib
+import fcntl
+import multiprocessing
+import os
+import struct
+import subprocess
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import mock
+import pytest
+
+from capacity.drivers import lvm_device
+from capacity.drivers.lvm import LvmDriver
+from capacity.errors import AccessDenied, BackendError, VolumeInUse
+from capacity.testing import make_driver
+from capacity.testing.conformance import CHECKS, run_check
+from capacity.units import GIB, MIB
+from tests.support.guest import ROOT
+from tests.support.lvm import planned
+
+SECRET = b"secret!\n" * (MIB // 8)
+
+
+def create(driver, volume):
+    return replace(volume, location=driver.create_volume(volume))
+
+
+def fill(path, megabytes):
+    with open(path, "r+b") as device:
+        device.write(SECRET * megabytes)
+        os.fsync(device.fileno())
+
+
+@contextlib.contextmanager
+def own_pool(lvm, *args):
+    lvm.run("lvcreate", "--thin", *args, "vg/own")
+    try:
+        yield make_driver(LvmDriver, volume_group="vg", lvm_thin_pool="own")
+    finally:
+        lvm.run("lvremove", "--yes", "vg/own")
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_contract_is_kept(driver, check):
+    other_kind = "thick_" if driver.conf.lvm_thin_pool else "thin_"
+    result = run_check(driver, check, "")
+    assert result.status == ("skipped" if check.startswith(other_kind) else "passed"), result.message
+
+
+def test_no_deleted_data_shows_after_a_crash_or_an_extend(driver):
+    earlier = create(driver, planned(8))
+    fill(earlier.location, 8)
+    with mock.patch.object(lvm_device, "zero", side_effect=SystemExit), contextlib.suppress(SystemExit):
+        driver.delete_volume(earlier)
+    assert not os.path.exists(earlier.location)
+    driver.delete_volume(earlier)
+    volume = create(driver, planned(4))
+    driver.extend_volume(replace(volume, size_bytes=8 * MIB))
+    # A thin volume shows old data only in a block that it has touched.
+    with open(volume.location, "r+b") as device:
+        device.write(bytes(512))
+    assert Path(volume.location).read_bytes() == bytes(8 * MIB)
+    driver.delete_volume(volume)
+
+
+def test_holes_read_as_zeros_on_extents_that_someone_else_left_dirty(thick, lvm):
+    lvm.run("lvcreate", "--name", "theirs", "--size", "4m", "vg")
+    fill("/dev/vg/theirs", 4)
+    lvm.run("lvremove", "--yes", "vg/theirs")
+    volume = create(thick, planned(4))
+    assert b"secret" in Path(volume.location).read_bytes()
+    wanted = bytearray(4 * MIB)
+    with thick.open_volume(volume, "wb") as stream:
+        for offset in (5000, 5100, MIB + 1, 3 * MIB):
+            stream.seek(offset)
+            stream.write(b"data")
+            wanted[offset : offset + 4] = b"data"
+    assert Path(volume.location).read_bytes() == wanted
+    thick.delete_volume(volume)
+
+
+def test_a_volume_that_is_open_or_has_a_snapshot_stays(driver, lvm):
+    def assert_kept(why):
+        assert driver.is_in_use(volume)
+        with pytest.raises(VolumeInUse, match=why):
+            driver.delete_volume(volume)
+
+    volume = create(driver, planned(4))
+    fill(volume.location, 4)
+    with open(volume.location, "rb"):
+        assert_kept("is open")
+    size = [] if driver.conf.lvm_thin_pool else ["--size", "4m"]
+    lvm.run("lvcreate", "--snapshot", "--name", "snap", *size, f"vg/{volume.backend_name}")
+    assert_kept("has the snapshot snap")
+    assert [each.backend_name for each in driver.list_volumes("") if each.tags] == [volume.backend_name]
+    lvm.run("lvremove", "--yes", "vg/snap")
+    assert Path(volume.location).read_bytes() == SECRET * 4
+    driver.delete_volume(volume)
+
+
+def test_a_fence_keeps_out_mounts_and_qemu_and_notices_other_writers(driver):
+    volume = create(driver, planned(4))
+    with driver.fence_volume(volume) as untouched:
+        with pytest.raises(OSError, match="busy"):
+            os.open(volume.location, os.O_RDWR | os.O_EXCL)
+        assert untouched()
+        with open(volume.location, "r+b") as device:
+            # QEMU asks this of the byte that stands for "no writer but me".
+            asked = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 201, 1, 0)
+            assert fcntl.fcntl(device, fcntl.F_OFD_GETLK, asked) != struct.pack("h", fcntl.F_UNLCK) + asked[2:]
+            device.write(b"into the page cache, and gone")
+        assert not untouched()
+    with driver.fence_volume(volume) as untouched, open(volume.location, "r+b"):
+        assert not untouched()
+    driver.delete_volume(volume)
+
+
+def test_a_read_only_inactive_volume_can_be_adopted_read_and_deleted(thick, lvm):
+    lvm.run("lvcreate", "--name", "old", "--size", "4m", "vg")
+    fill("/dev/vg/old", 4)
+    lvm.run("lvchange", "--permission", "r", "vg/old")
+    lvm.run("lvchange", "--activate", "n", "vg/old")
+    volume = planned(4, "old")
+    thick.adopt_volume(volume)
+    with thick.open_volume(volume, "rb") as stream:
+        assert stream.read() == SECRET * 4
+    thick.delete_volume(volume)
+    assert list(lvm.sizes("vg")) == ["pool"]
+
+
+def test_thick_and_thin_in_one_group_count_and_touch_only_their_own(thick, thin, lvm):
+    before = thick.get_capacity_info()
+    volumes = [create(thick, planned(8)), create(thin, planned(100 << 10))]
+    assert thick.get_capacity_info().provisioned_gb == before.provisioned_gb + 8 / 1024
+    assert thin.get_capacity_info().provisioned_gb == 100
+    assert before.store_id != thin.get_capacity_info().store_id
+    thick.delete_volume(replace(volumes[1], location=None))
+    for driver, volume in zip((thick, thin), volumes, strict=True):
+        assert [each.backend_name for each in driver.list_volumes("")] == [volume.backend_name]
+        driver.delete_volume(volume)
+
+
+def test_an_inactive_thin_pool_is_activated_to_be_measured(thin, lvm):
+    lvm.run("lvchange", "--activate", "n", "vg/pool")
+    assert thin.get_capacity_info().available_gb == 1
+
+
+def test_a_thin_pool_that_does_not_zero_takes_no_volume(lvm):
+    with own_pool(lvm, "--size", "8m", "--zero", "n") as driver:
+        for call in (driver.get_capacity_info, lambda: driver.create_volume(planned())):
+            with pytest.raises(BackendError, match="lvchange --zero y vg/own"):
+                call()
+
+
+def test_a_full_thin_pool_has_nothing_available_and_can_be_emptied(lvm):
+    with own_pool(lvm, "--size", "8m", "--errorwhenfull", "y") as driver:
+        volume = create(driver, planned(16))
+        with pytest.raises(BackendError), driver.open_volume(volume, "wb") as stream:
+            stream.write(SECRET * 16)
+        assert driver.get_capacity_info().available_gb == 0
+        driver.delete_volume(volume)
+        assert driver.get_capacity_info().available_gb * GIB == 8 * MIB
+
+
+def test_a_thin_pool_offers_only_what_its_metadata_can_map(lvm):
+    lvm.run("vgcreate", "large", "/dev/vdb")
+    lvm.run("lvcreate", "--thin", "--size", "100g", "--chunksize", "64k", "--poolmetadatasize", "4m", "large/only")
+    info = make_driver(LvmDriver, volume_group="large", lvm_type="thin").get_capacity_info()
+    lvm.run("vgremove", "--yes", "large")
+    # Under 3 MiB of it are usable, at 32 bytes for each 64 KiB.
+    assert 4 < info.available_gb < 6
+
+
+def _as_service_user(options):
+    os.setgroups([])
+    os.setgid(4242)
+    os.setuid(4242)
+    driver = make_driver(LvmDriver, root_helper="sudo -n", **options)
+    driver.check()
+    volume = create(driver, planned(4))
+    driver.extend_volume(replace(volume, size_bytes=8 * MIB))
+    with driver.open_volume(volume, "wb") as stream:
+        stream.write(SECRET)
+    volume = replace(volume, tags=planned().tags)
+    driver.adopt_volume(volume)
+    with driver.fence_volume(volume) as untouched, driver.open_volume(volume, "rb") as stream:
+        seen = stream.read() == SECRET + bytes(7 * MIB), untouched(), os.stat(volume.location).st_uid
+    driver.delete_volume(volume)
+    return seen
+
+
+@pytest.fixture(scope="module")
+def service_user(lvm):
+    """Runs a function as a user who has the sample's rights, in the guest's own layer over /etc."""
+    with open("/etc/passwd", "a") as passwd:
+        passwd.write("capacity:*:4242:4242::/:/bin/false\n")
+    rules = (ROOT / "etc" / "sudoers").read_text().replace(" volumes", " vg").replace("/volumes/", "/vg/")
+    Path("/etc/sudoers").write_text(
+        f"Defaults !fqdn, !pam_acct_mgmt, !pam_session, secure_path=/usr/sbin:/usr/bin\n{rules}"
+    )
+    os.chmod("/tmp", 0o1777)
+
+    def run(*args):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            return process.submit(*args).result()
+
+    return run
+
+
+def test_an_ordinary_user_can_do_everything_with_the_sudoers_sample(service_user, driver, lvm):
+    options = {"volume_group": "vg", "lvm_thin_pool": driver.conf.lvm_thin_pool}
+    assert service_user(_as_service_user, options) == (True, True, 0)
+    assert list(lvm.sizes("vg")) == ["pool"]
+
+
+def test_the_sudoers_sample_allows_no_other_group_and_no_other_options(service_user):
+    with pytest.raises(AccessDenied, match="needs the right to run `lvm fullreport"):
+        service_user(_as_service_user, {"volume_group": "other"})
+    allowed = {
+        "lvm lvremove --yes vg/volume": True,
+        "lvm lvremove --yes vg/volume other/volume": False,
+        "lvm lvremove --yes vg/volume --config x": False,
+        "chown 4242 /dev/vg/..": False,
+    }
+    # --list only asks; nothing is run.
+    asked = {line: subprocess.run(["sudo", "--list", "--other-user=capacity", *line.split()]) for line in allowed}
+    assert {line: answer.returncode == 0 for line, answer in asked.items()} == allowed
