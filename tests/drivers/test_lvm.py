@@ -1,6 +1,5 @@
 """A real volume group on loop devices, without activation. What needs devices is in tests/guest."""
 
-import contextlib
 import os
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from capacity.testing import make_driver
 from capacity.testing.conformance import run_checks
 from capacity.units import GIB, MIB
 from tests.support.lvm import loop_group, planned
-from tests.support.site import Site, at_once
+from tests.support.site import at_once
 
 pytestmark = pytest.mark.storage
 
@@ -206,13 +205,12 @@ def test_a_missing_lvm_conf_is_refused_before_lvm_runs(lvm, driver):
         driver.check()
 
 
-def test_the_manager_fills_a_group_to_the_last_extent_around_someone_elses_volume(lvm, tmp_path):
+def test_the_manager_fills_a_group_to_the_last_extent_around_someone_elses_volume(lvm, site):
     lvm.run("lvcreate", "--name", "theirs", "--size", "256m", "vg")
-    with contextlib.closing(Site(tmp_path)) as site:
-        manager = site.start(bulk={"volume_driver": "lvm", **lvm.options("vg")})
-        # Each is rounded up to 256 MiB.
-        results = at_once(*[lambda: manager.create_volume(253 / 1024)] * 5)
-        assert sorted(isinstance(result, NoValidPool) for result in results) == [False, False, False, True, True]
-        manager.delete_volume(manager.adopt_volume("bulk", "theirs").id)
-        assert manager.create_volume(0.25).size_gb == 0.25
-        assert (list(lvm.sizes("vg").values()), manager.audit()) == ([256 * MIB] * 4, [])
+    manager = site.start(bulk={"volume_driver": "lvm", **lvm.options("vg")})
+    # Each is rounded up to 256 MiB.
+    results = at_once(*[lambda: manager.create_volume(253 / 1024)] * 5)
+    assert sorted(isinstance(result, NoValidPool) for result in results) == [False, False, False, True, True]
+    manager.delete_volume(manager.adopt_volume("bulk", "theirs").id)
+    assert manager.create_volume(0.25).size_gb == 0.25
+    assert (list(lvm.sizes("vg").values()), manager.audit()) == ([256 * MIB] * 4, [])

@@ -8,17 +8,10 @@ from capacity import errors
 from capacity.units import MIB
 from tests.support.ceph import wait_for
 from tests.support.lvm import write_with_holes
-from tests.support.site import Site, at_once, claimed
+from tests.support.site import at_once, claimed
 
 pytest_plugins = ["tests.support.ceph"]
 pytestmark = [pytest.mark.storage, pytest.mark.xdist_group("ceph")]
-
-
-@pytest.fixture
-def site(tmp_path):
-    site = Site(tmp_path)
-    yield site
-    site.close()
 
 
 def backend(cluster, pool, **options):
