@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 from capacity.drivers.rbd_client import Client
 from capacity.errors import AccessDenied, BackendError, OutcomeUnknown
 from capacity.model import CapacityInfo
-from capacity.units import to_gb
+from capacity.units import MIB, to_gb
 
 #: Set in a namespace that is a backend of its own, so that a backend on the whole pool doesn't count it as well.
 BACKEND_FLAG = "capacity.backend"
+_OBJECT_BYTES = 4 * MIB
+# An allowance for headers and directories, which in a nearly empty pool outnumber the objects with data.
+_DATALESS_OBJECTS = 32
 
 
 class _Share(NamedTuple):
@@ -30,7 +33,7 @@ def measure(client: Client, lag_s: float) -> CapacityInfo:
     stats = next((each["stats"] for each in client.ceph("df", "detail")["pools"] if each["id"] == pool["pool"]), None)
     if stats is None:
         raise BackendError(f"Ceph has no figures for pool {client.pool} yet")
-    share = _share(client, stats["stored"])
+    share = _share(client, stats)
     # max_avail grows while replicas are missing, though they will be made again.
     available = min(stats["max_avail"], stats["avail_raw"] // pool["size"])
     # Images without data are still promised; what is stored beyond all promises belongs to no image.
@@ -63,22 +66,22 @@ def _require_manager(client: Client) -> None:
         raise OutcomeUnknown(f"no Ceph manager answers, so the cluster's figures are old: {error}") from error
 
 
-def _share(client: Client, stored_bytes: int) -> _Share:
+def _share(client: Client, stats: Any) -> _Share:
     """Ceph measures what is stored only by pool, and what is provisioned only by namespace."""
-    provisioned = _provisioned_bytes(client)
+    provisioned, stored_bytes = _provisioned_bytes(client), stats["stored"]
     try:
         names = {"", *(each["name"] for each in client.at("").rbd_json("namespace", "list"))} - {client.namespace}
         others = {name: size for name in sorted(names) if (size := _provisioned_bytes(client.at(name)))}
     except AccessDenied:
         # This user sees only its own namespace.
-        allocated = min(stored_bytes, _used_bytes(client))
+        allocated = _stored_bytes(client, stats)
         return _Share(provisioned, allocated, stored_bytes - allocated)
     if client.namespace:
-        allocated = min(stored_bytes, _used_bytes(client)) if others else stored_bytes
+        allocated = _stored_bytes(client, stats) if others else stored_bytes
     else:
         for name in [name for name in others if not client.at(name).has_flag(BACKEND_FLAG)]:
             provisioned += others.pop(name)
-        allocated = max(0, stored_bytes - sum(_used_bytes(client.at(name)) for name in others))
+        allocated = max(0, stored_bytes - sum(_stored_bytes(client.at(name), stats) for name in others))
     return _Share(provisioned, allocated, max(sum(others.values()), stored_bytes - allocated))
 
 
@@ -87,8 +90,15 @@ def _provisioned_bytes(client: Client) -> int:
     return int(stats["images"]["provisioned_bytes"] + stats["trash"]["provisioned_bytes"])
 
 
-def _used_bytes(client: Client) -> int:
-    return int(client.rbd_survey("du").get("total_used_size", 0))
+def _stored_bytes(client: Client, stats: Any) -> int:
+    """A namespace's part of what the pool stores.
+
+    `rbd du` counts a partly written object as whole, which would pass promises off as kept. So it only says what
+    share of the pool's objects the namespace has.
+    """
+    used = int(client.rbd_survey("du").get("total_used_size", 0))
+    used_by_all = max(1, used, (stats["objects"] - _DATALESS_OBJECTS) * _OBJECT_BYTES)
+    return int(min(used, stats["stored"] * used // used_by_all))
 
 
 def store_name(pool: Any, pools: list[Any], crush: Any) -> str:

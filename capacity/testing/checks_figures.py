@@ -144,7 +144,8 @@ def thin_volumes_take_what_is_written(trial: Trial) -> None:
         available.expect(-WRITTEN_BYTES, "a write")
         allocated.expect(WRITTEN_BYTES, "a write")
     trial.delete(volume)
-    available.expect(0, "a delete")
+    # Not available: an idle disk may keep the freed blocks until it is next written to.
+    allocated.expect(0, "a delete")
 
 
 def outside_use_shows(trial: Trial) -> None:

@@ -104,6 +104,21 @@ def test_namespaces_that_are_backends_count_each_byte_once(cluster, scratch):
     assert (len({info.pool_id for info in infos}), len({info.store_id for info in infos})) == (3, 1)
 
 
+def test_namespaces_with_scattered_writes_do_not_each_count_what_the_pool_stores(cluster, scratch):
+    drivers = []
+    for name in ("red", "blue"):
+        cluster.run("rbd", "namespace", "create", f"{scratch}/{name}")
+        drivers.append(ready(cluster, scratch, rbd_namespace=name))
+        with drivers[-1].open_volume(create(drivers[-1], planned(400)), "wb") as stream:
+            for number in range(100):
+                stream.seek(number * 4 * MIB)
+                stream.write(b"x" * 16384)
+    wait_for(lambda: cluster.stats(scratch)["objects"] >= 200, "the writes to show")
+    wait_for(lambda: cluster.stats(scratch)["stored"] >= 200 * 16384, "the writes to show")
+    allocated = sum(driver.get_capacity_info().allocated_gb * GIB for driver in drivers)
+    assert allocated == pytest.approx(cluster.stats(scratch)["stored"], rel=0.15)
+
+
 def test_replicas_count_though_their_disks_are_missing(cluster, scratch):
     cluster.run("rados", "--pool", scratch, "put", "stray", "-", stdin=b"x" * MIB)
     cluster.run("ceph", "osd", "pool", "set", scratch, "size", 3)
