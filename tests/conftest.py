@@ -39,6 +39,14 @@ def any_site(request, site):
     return site
 
 
+def pytest_collection_modifyitems(items):
+    # The slow ones first, so that no worker is left with one at the end.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+    for item in items:
+        if item.get_closest_marker("slow") and not os.environ.get("CAPACITY_SLOW_TESTS"):
+            item.add_marker(pytest.mark.skip("takes minutes; set CAPACITY_SLOW_TESTS=1"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

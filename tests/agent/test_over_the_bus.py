@@ -15,7 +15,7 @@ from tests.support.broker import PASSWORD, Agent
 from tests.support.service import Client, Service
 from tests.support.site import claimed, eventually, let_leases_run_out
 
-pytestmark = [pytest.mark.servers, pytest.mark.xdist_group("broker")]
+pytestmark = [pytest.mark.servers, pytest.mark.slow, pytest.mark.xdist_group("broker")]
 SMALL_GB = 1 / 1024
 
 

@@ -33,8 +33,8 @@ def test_a_plan_can_be_bounded(shell, manager, bound):
 def test_a_saved_plan_can_be_applied_twice(shell, manager):
     shell.text("rebalance plan --max-moves 1 --save plan.json")
     assert shell.json("rebalance plan --save plan.json") == json.loads((shell.site.folder / "plan.json").read_text())
-    for _ in range(2):
-        assert [each["outcome"] for each in shell.json("rebalance apply plan.json")] == ["moved"] * 3
+    for outcome in ("moved", "skipped"):
+        assert [each["outcome"] for each in shell.json("rebalance apply plan.json")] == [outcome] * 3
     assert claimed(manager) == {"a": 0.375, "b": 0.375}
     assert shell.text("rebalance apply") == "Nothing to move.\n"
 

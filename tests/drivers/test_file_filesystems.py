@@ -74,13 +74,14 @@ def test_thick_files_count_as_exactly_their_size(disk):
 def test_trimming_a_thick_file_frees_nothing(disk):
     driver = start(disk / "pool")
     path = driver.create_volume(volume("a", 128))
-    before_mb = free_mb(driver)
     run("fallocate", "--punch-hole", "--length", 64 * MIB, path)
     run("sync", "--file-system", path)
     info = driver.get_capacity_info()
     assert info.provisioned_gb * 1024 == 128
     assert info.unbacked_gb * 1024 == pytest.approx(64, abs=1)
-    assert free_mb(driver) == pytest.approx(before_mb, abs=1)
+    # Against the filesystem's figure of the same moment: btrfs adds and drops 64 MB of metadata chunks by itself.
+    with mock.patch("os.fstatvfs", return_value=(space := os.statvfs(path))):
+        assert free_mb(driver) == pytest.approx((space.f_bavail * space.f_frsize - SLACK_BYTES) / MIB - 64, abs=1)
 
 
 def test_unflushed_writes_already_count(disk):

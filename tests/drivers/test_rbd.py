@@ -21,7 +21,7 @@ from tests.support.ceph import DISK_BYTES, wait_for
 from tests.support.lvm import planned
 
 pytest_plugins = ["tests.support.ceph"]
-pytestmark = [pytest.mark.storage, pytest.mark.xdist_group("ceph")]
+pytestmark = [pytest.mark.storage, pytest.mark.slow, pytest.mark.xdist_group("ceph")]
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from tests.support.lvm import write_with_holes
 from tests.support.site import at_once, claimed
 
 pytest_plugins = ["tests.support.ceph"]
-pytestmark = [pytest.mark.storage, pytest.mark.xdist_group("ceph")]
+pytestmark = [pytest.mark.storage, pytest.mark.slow, pytest.mark.xdist_group("ceph")]
 
 
 def backend(cluster, pool, **options):

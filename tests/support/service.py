@@ -3,7 +3,6 @@
 import http.client
 import json
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import closing
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 
 from capacity import config
 from capacity.admin import Tokens
+from tests.support.databases import free_port
 from tests.support.site import eventually
 
 _READY = "capacity is listening on "
@@ -84,11 +84,6 @@ class Client:
 def new_token(config_path, tenant, admin=False):
     with closing(Tokens(config.load(config_path))) as tokens:
         return tokens.create(tenant, admin).token
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Service:

@@ -5,6 +5,8 @@ import random
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 
+import pytest
+
 from capacity import VolumeManager, config, errors
 from capacity.testing.simulated import SimulatedBackend
 from capacity.trace.reader import OUTCOMES, list_decisions, show_decision
@@ -97,6 +99,7 @@ def change_volumes(manager, chance, volumes, size_gb, tenant):
         volumes.append(manager.create_volume(size_gb, tenant=tenant))
 
 
+@pytest.mark.slow
 def test_ten_thousand_decisions_by_four_processes_with_faults_replay_alike(tmp_path):
     paths = [write_conf(tmp_path, f"{n}.conf", f"shard = {n}/2" if n < 3 else "") for n in (1, 2, 3, 4)]
     with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as processes:
