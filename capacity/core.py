@@ -47,9 +47,13 @@ class Core:
         self.placer = Placer(self.db, config, self.board, self.reporter, self._trace)
         self.leases = Leases(self.db, config.conf.claim_lease)
 
-    def reach(self, claim: ClaimRow) -> tuple[Backend, BackendVolume]:
+    def reach(self, claim: ClaimRow, just_placed: bool = False) -> tuple[Backend, BackendVolume]:
         """A claim's backend, known to be up and the right storage, and its volume as the driver gets it."""
-        backend, pool = self.reporter.reach(claim.pool)
+        # A claim's swap has itself made sure that the pool is up.
+        if just_placed and (pool := self.board.view.records.get(claim.pool)):
+            backend = self.reporter.backend(pool.state.backend)
+        else:
+            backend, pool = self.reporter.reach(claim.pool)
         specs = claim.spec.get("extra_specs", {})
         tags = self.tags(str(claim.volume_id), claim.tenant)
         return backend, BackendVolume(

@@ -91,7 +91,7 @@ class _Make(engine.Step[_Job]):
         job = self.job
         assert job.claim
         job.touched.add(job.claim.pool)
-        job.claim = steps.make(job.core, job.claim)
+        job.claim = steps.make(job.core, job.claim, just_placed=job.decision_id is not None)
 
     def revert(self, result: Any, **kwargs: Any) -> None:
         # Where only the confirm failed, it may have committed: a finished volume is never undone.

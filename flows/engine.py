@@ -22,7 +22,8 @@ class Step(task.Task, Generic[Job]):  # type: ignore[misc]
     """A task, named by its class, that shares one job with the others of its flow."""
 
     def __init__(self, job: Job) -> None:
-        super().__init__(type(self).__name__)
+        # Its arguments needn't be found by inspection: it has none.
+        super().__init__(type(self).__name__, auto_extract=False)
         self.job = job
 
 

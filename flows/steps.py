@@ -17,9 +17,9 @@ from capacity.model import BackendVolume, Volume
 DIVERGED = "diverged"
 
 
-def make(core: Core, claim: ClaimRow) -> ClaimRow:
+def make(core: Core, claim: ClaimRow, just_placed: bool = False) -> ClaimRow:
     """Create the claim's volume on its backend. Returns the claim with its location."""
-    backend, volume = core.reach(claim)
+    backend, volume = core.reach(claim, just_placed)
     return claim._replace(location=backend.call("create_volume", volume))
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from capacity.ledger.database import chunks
-from capacity.ledger.schema import budgets, legs
+from capacity.ledger.prepared import Prepared
+from capacity.ledger.schema import budgets, legs, pools
 from capacity.model import Budget, Quota, Resource
 from capacity.model.pool import TENANT_RESOURCES
 from capacity.units import to_gb
@@ -17,20 +18,31 @@ MEASURED = (Resource.PROMISE, Resource.DISK, Resource.SPACE)
 _RANK = {resource: rank for rank, resource in enumerate(Resource)}
 _BY_ID = sa.update(budgets).where(budgets.c.id == sa.bindparam("budget"))
 _ADD = _BY_ID.values(claimed=budgets.c.claimed + sa.bindparam("amount"))
-_DRAW = _ADD.where(sa.or_(budgets.c.ceiling.is_(None), budgets.c.claimed + sa.bindparam("need") <= budgets.c.ceiling))
+_FITS = budgets.c.ceiling.is_(None) | (budgets.c.claimed + sa.bindparam("need") <= budgets.c.ceiling)
+# Whoever closes a pool or changes its terms holds its store's promises, so the legs after that first one see it.
+_OPEN = sa.exists().where(
+    pools.c.id == sa.bindparam("pool"),
+    pools.c.terms == sa.bindparam("terms"),
+    ~pools.c.disabled,
+    pools.c.fault.is_(None),
+)
+_DRAW = Prepared(_ADD.where(_FITS, _OPEN))
 _ADD_WITH_LIMIT = _ADD.values(ceiling=budgets.c.ceiling + sa.bindparam("shift"))
 _LOCK = (
     sa.update(budgets)
     .where(budgets.c.store_id.in_(sa.bindparam("stores", expanding=True)), budgets.c.resource == Resource.PROMISE.value)
     .values(claimed=budgets.c.claimed)
 )
-_INSERT_LEGS = sa.insert(legs)
+_INSERT_LEGS = Prepared(sa.insert(legs))
 _LEGS_OF = sa.select(legs.c.budget_id, legs.c.resource, legs.c.amount).where(legs.c.claim_id == sa.bindparam("claim"))
 _DELETE_LEGS = sa.delete(legs).where(legs.c.claim_id == sa.bindparam("claim"))
 _ALL = sa.select(
     budgets.c.id, budgets.c.store_id, budgets.c.pool_id, budgets.c.resource, budgets.c.ceiling, budgets.c.claimed
-).where(budgets.c.store_id.is_not(None))
+)
 _OF_STORES = _ALL.where(budgets.c.store_id.in_(sa.bindparam("stores", expanding=True)))
+_OF_STORE = Prepared(_ALL.where(budgets.c.store_id == sa.bindparam("store")))
+# Most budgets of most pools, which can share one object.
+_UNUSED = Budget()
 _RESOURCES = {resource.value: resource for resource in Resource}
 
 
@@ -50,17 +62,21 @@ class Holdings(NamedTuple):
     values: dict[Resource, Budget]
 
 
-def draw(tx: sa.Connection, draws: Iterable[Draw]) -> bool:
-    """The compare-and-swap. After False, the caller must roll back."""
-    rows = [{"budget": d.budget_id, "amount": d.amount, "need": d.need} for d in _in_order(draws)]
-    return tx.execute(_DRAW, rows).rowcount == len(rows)
+def draw(tx: sa.Connection, claims: Iterable[tuple[int, int, Iterable[Draw]]]) -> bool:
+    """The compare-and-swap, for each claim's (pool, terms, legs). After False, the caller must roll back."""
+    wanted = sorted((_order(d), d, pool_id, terms) for pool_id, terms, draws in claims for d in draws)
+    rows = [
+        {"budget": d.budget_id, "amount": d.amount, "need": d.need, "pool": pool_id, "terms": terms}
+        for _, d, pool_id, terms in wanted
+    ]
+    return _DRAW.run(tx, rows).rowcount == len(rows)
 
 
 def add(tx: sa.Connection, draws: Iterable[Draw], move_limits: bool = False) -> None:
     """Change totals unchecked. `move_limits` is for space that the backend holds both before and after."""
     rows = [
         {"budget": d.budget_id, "amount": d.amount, "shift": d.amount if move_limits and d.resource in MEASURED else 0}
-        for d in _in_order(draws)
+        for d in sorted(draws, key=_order)
         if d.amount
     ]
     if rows:
@@ -81,7 +97,7 @@ def write_legs(tx: sa.Connection, draws: Mapping[str, Iterable[Draw]]) -> None:
         if d.amount
     ]
     if rows:
-        tx.execute(_INSERT_LEGS, rows)
+        _INSERT_LEGS.run(tx, rows)
 
 
 def lift_legs(tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None) -> list[Draw]:
@@ -100,30 +116,32 @@ def give_back(
     add(tx, [d._replace(amount=-d.amount) for d in lift_legs(tx, claim_id, only)], move_limits)
 
 
-def create(tx: sa.Connection, holders: Sequence[Mapping[str, Any]], resources: Iterable[Resource]) -> None:
-    rows = [{**holder, "resource": resource.value, "claimed": 0} for resource in resources for holder in holders]
-    if rows:
+def create(tx: sa.Connection, holders: Sequence[Mapping[str, Any]], resources: Sequence[Resource]) -> None:
+    for rows in chunks(
+        {**holder, "resource": resource.value, "claimed": 0} for holder in holders for resource in resources
+    ):
         tx.execute(sa.insert(budgets), rows)
 
 
 def set_limits(tx: sa.Connection, limits: Mapping[int, int | None]) -> None:
-    if limits:
-        tx.execute(_BY_ID, [{"budget": budget_id, "ceiling": limit} for budget_id, limit in limits.items()])
+    for rows in chunks({"budget": budget_id, "ceiling": limit} for budget_id, limit in limits.items()):
+        tx.execute(_BY_ID, rows)
 
 
-def of_stores(tx: sa.Connection, store_ids: Iterable[int] | None) -> dict[tuple[int, int | None], Holdings]:
-    """By (store, pool); a store's own are under (store, None)."""
-    results = (
-        [tx.execute(_ALL)]
-        if store_ids is None
-        else (tx.execute(_OF_STORES, {"stores": chunk}) for chunk in chunks(store_ids))
+def of_stores(tx: sa.Connection, store_ids: Sequence[int]) -> dict[tuple[int, int | None], Holdings]:
+    """By (store, pool), for at most a chunk of stores. A store's own are under (store, None)."""
+    # One store is what a rival's claim changes.
+    result = (
+        _OF_STORE.run(tx, {"store": store_ids[0]})
+        if len(store_ids) == 1
+        else tx.execute(_OF_STORES, {"stores": store_ids})
     )
     found: dict[tuple[int, int | None], Holdings] = {}
-    for result in results:
-        for budget_id, store_id, pool_id, word, limit, claimed in result.all():
-            holdings = found.get((store_id, pool_id)) or found.setdefault((store_id, pool_id), Holdings({}, {}))
-            resource = _RESOURCES[word]
-            holdings.ids[resource], holdings.values[resource] = budget_id, Budget(limit, claimed)
+    for budget_id, store_id, pool_id, word, limit, claimed in result.all():
+        holdings = found.get((store_id, pool_id)) or found.setdefault((store_id, pool_id), Holdings({}, {}))
+        resource = _RESOURCES[word]
+        holdings.ids[resource] = budget_id
+        holdings.values[resource] = _UNUSED if limit is None and not claimed else Budget(limit, claimed)
     return found
 
 
@@ -162,6 +180,6 @@ def set_quota(tx: sa.Connection, tenant: str, limits: Mapping[Resource, int | No
     return quota(tx, tenant)
 
 
-def _in_order(draws: Iterable[Draw]) -> list[Draw]:
+def _order(draw: Draw) -> tuple[int, int]:
     """One order for every transaction, so that two can't wait for each other."""
-    return sorted(draws, key=lambda d: (_RANK[d.resource], d.budget_id))
+    return _RANK[draw.resource], draw.budget_id

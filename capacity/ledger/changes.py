@@ -4,13 +4,16 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
+from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import NOW, changes
 
 _KEPT = 2000
 # A number that hasn't shown after this many later ones was rolled back.
 _LONGEST_GAP = 100
-_INSERT = sa.insert(changes)
-_SINCE = (
+_NEW = sa.insert(changes).values(store_id=sa.bindparam("store"), totals_only=sa.bindparam("light"))
+_INSERT = Prepared(_NEW)
+_INSERT_RETURNING = Prepared(_NEW.returning(changes.c.id))
+_SINCE = Prepared(
     sa.select(changes.c.id, changes.c.store_id, changes.c.totals_only, NOW)
     .where(changes.c.id >= sa.bindparam("floor"))
     .order_by(changes.c.id)
@@ -19,13 +22,13 @@ _SINCE = (
 
 def note(tx: sa.Connection, store_ids: Collection[int] | None, totals_only: bool = False) -> list[int]:
     """Record a change to these stores, or with None to anything. Returns the new rows' numbers."""
-    numbers = []
+    numbers: list[int] = []
     for store_id in [None] if store_ids is None or len(store_ids) > 200 else store_ids:
-        key = tx.execute(_INSERT, {"store_id": store_id, "totals_only": totals_only}).inserted_primary_key
-        assert key is not None
-        numbers.append(key[0])
-        if key[0] % 500 == 0:
-            tx.execute(sa.delete(changes).where(changes.c.id < key[0] - _KEPT))
+        row = {"store": store_id, "light": totals_only}
+        returns = tx.dialect.name == "postgresql"
+        numbers.append(_INSERT_RETURNING.run(tx, row).scalar_one() if returns else _INSERT.run(tx, row).lastrowid)
+        if numbers[-1] % 500 == 0:
+            tx.execute(sa.delete(changes).where(changes.c.id < numbers[-1] - _KEPT))
     return numbers
 
 
@@ -40,7 +43,7 @@ class Cursor:
 
     def advance(self, tx: sa.Connection) -> "tuple[Cursor, dict[int, bool] | None]":
         """The cursor after the changes, and for each changed store whether only totals did. None: reread all."""
-        rows = tx.execute(_SINCE, {"floor": self.floor}).all()
+        rows = _SINCE.run(tx, {"floor": self.floor}).all()
         if not rows:
             return Cursor(), None
         unread: dict[int, bool] = {}
@@ -50,7 +53,7 @@ class Cursor:
         for number, store_id, totals_only, _ in rows:
             if number > self.floor and number not in self.seen:
                 everything = everything or store_id is None
-                unread[store_id] = totals_only and unread.get(store_id, True)
+                unread[store_id] = bool(totals_only) and unread.get(store_id, True)
             if number == floor + 1 or number < newest - _LONGEST_GAP or number == rows[0][0]:
                 floor = number
         after = Cursor(floor, [row[0] for row in rows if row[0] > floor], rows[0][3])

@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,20 @@ import sqlalchemy as sa
 from capacity.ledger import budgets, changes
 from capacity.ledger.budgets import Draw
 from capacity.ledger.database import Row, in_doubt
-from capacity.ledger.schema import ENDED, LEASED, NOW, PASSING, UNSETTLED, ClaimState, claims, pools, to_us, volumes
+from capacity.ledger.prepared import Prepared
+from capacity.ledger.schema import (
+    ENDED,
+    LEASED,
+    NOW,
+    PASSING,
+    UNSETTLED,
+    ClaimState,
+    claims,
+    pools,
+    to_text,
+    to_us,
+    volumes,
+)
 from capacity.ledger.view import PoolRecord
 from capacity.model import Resource, Status
 from capacity.model.pool import TENANT_RESOURCES
@@ -74,8 +88,16 @@ _SELECT = sa.select(*(claims.c[name] for name in _STORED), pools.c.name, pools.c
     claims, pools, claims.c.pool_id == pools.c.id
 )
 _BY_ID = _SELECT.where(claims.c.id == sa.bindparam("claim"))
-_INSERT = sa.insert(claims).values(lease_until_us=_LEASE, deletes=0)
-_OPEN = sa.select(pools.c.terms).where(pools.c.id == sa.bindparam("pool"), ~pools.c.disabled, pools.c.fault.is_(None))
+_INSERT = Prepared(
+    sa.insert(claims).values(
+        {column.name: sa.bindparam(column.name) for column in claims.c} | {"lease_until_us": _LEASE}
+    )
+)
+
+
+def new_id() -> str:
+    """In order of time, so that new rows go at the end of their indexes and a commit writes fewer pages."""
+    return f"{time.time_ns():016x}{secrets.token_hex(8)}"
 
 
 def new_backend_name() -> str:
@@ -89,20 +111,22 @@ def take(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, also: Callable[
         budgets.lock_stores(tx, store_ids)
         if get(tx, bids[0].claim.id):
             return []
-    if not budgets.draw(tx, [draw for bid in bids for draw in bid.draws]):
-        raise LostRace
-    # The stores are ours until the commit, and whoever closes a pool or changes its terms needs its store.
-    for pool_id, terms in {bid.pool.id: bid.pool.terms for bid in bids}.items():
-        if tx.execute(_OPEN, {"pool": pool_id}).scalar() != terms:
-            raise LostRace
     also(tx)
     insert(tx, bids, lease_s, UNSETTLED)
-    return changes.note(tx, store_ids, totals_only=True)
+    numbers = changes.note(tx, store_ids, totals_only=True)
+    # Last, because rivals wait for these rows from here to the commit.
+    if not budgets.draw(tx, [(bid.pool.id, bid.pool.terms, bid.draws) for bid in bids]):
+        raise LostRace
+    return numbers
 
 
 def insert(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, settled_us: int) -> None:
-    times = {"lease_us": to_us(lease_s), "settled_us": settled_us}
-    tx.execute(_INSERT, [dict(zip(_STORED, bid.claim, strict=False), **times) for bid in bids])
+    same = {"lease_us": to_us(lease_s), "settled_us": settled_us, "deletes": 0}
+    rows = [
+        dict(zip(_STORED, claim, strict=False), **same, spec=to_text(claim.spec), location=to_text(claim.location))
+        for claim, _, _ in bids
+    ]
+    _INSERT.run(tx, rows)
     budgets.write_legs(tx, {bid.claim.id: bid.draws for bid in bids})
 
 

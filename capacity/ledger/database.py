@@ -30,12 +30,16 @@ class Database:
         self.timeout_s: float = config.conf.database.timeout
         self.engine = engines.make_engine(self._url, self.timeout_s, place)
         self.file = engines.sqlite_file(self._url)
+        # On a server, a read in a transaction costs two more round trips, and its rollback drops prepared statements.
+        self._reader = (
+            self.engine if self.file else engines.make_engine(self._url, self.timeout_s, place, autocommit=True)
+        )
         self.where = str(self.file or self._url.set(query={}).render_as_string(hide_password=True))
         # SQLite makes a second writer sleep and poll; this process's own threads can queue instead.
         self._writer = threading.Lock() if self.file else None
 
     def read(self, step: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._run(lambda tx: step(tx, *args, **kwargs), None)
+        return self._run(lambda tx: step(tx, *args, **kwargs), self._reader, None)
 
     def write(self, step: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Commit the step, or roll all of it back if it raises. It may be run more than once: see `in_doubt`."""
@@ -48,19 +52,20 @@ class Database:
                 raise _CommitFailed from error
             return result
 
-        return self._run(committed, self._writer)
+        return self._run(committed, self.engine, self._writer)
 
     def now_us(self) -> int:
         return self.read(lambda tx: tx.execute(_SELECT_NOW).scalar_one())
 
     def close(self) -> None:
         self.engine.dispose()
+        self._reader.dispose()
 
-    def _run(self, step: Callable[[sa.Connection], T], turn: "threading.Lock | None") -> T:
+    def _run(self, step: Callable[[sa.Connection], T], engine: sa.Engine, turn: "threading.Lock | None") -> T:
         deadline, doubt = time.monotonic() + self.timeout_s, False
         for attempt in itertools.count():
             try:
-                return self._once(step, turn, doubt)
+                return self._once(step, engine, turn, doubt)
             except _CommitFailed as error:
                 doubt, cause = True, error.__cause__
             except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
@@ -75,11 +80,13 @@ class Database:
             text = text.replace(self._url.password, "***")
         raise LedgerUnavailable(f"the ledger at {self.where} can't be used: {text}")
 
-    def _once(self, step: Callable[[sa.Connection], T], turn: "threading.Lock | None", doubt: bool) -> T:
+    def _once(
+        self, step: Callable[[sa.Connection], T], engine: sa.Engine, turn: "threading.Lock | None", doubt: bool
+    ) -> T:
         if turn and not turn.acquire(timeout=self.timeout_s):
             raise sa.exc.TimeoutError("database is locked")
         try:
-            with self.engine.connect() as tx:
+            with engine.connect() as tx:
                 tx.info["in_doubt"] = doubt
                 return step(tx)
         finally:

@@ -43,7 +43,7 @@ def sqlite_file(url: sa.URL) -> Path | None:
     return Path(url.database or "") if url.drivername == "sqlite" else None
 
 
-def make_engine(url: sa.URL, timeout_s: float, place: str) -> sa.Engine:
+def make_engine(url: sa.URL, timeout_s: float, place: str, autocommit: bool = False) -> sa.Engine:
     kind, whole_s = url.get_backend_name(), max(2, math.ceil(timeout_s))
     arguments: dict[str, dict[str, Any]] = {
         "sqlite": {"timeout": timeout_s, "isolation_level": "IMMEDIATE"},
@@ -54,9 +54,11 @@ def make_engine(url: sa.URL, timeout_s: float, place: str) -> sa.Engine:
         engine = sa.create_engine(
             url,
             connect_args={key: value for key, value in arguments[kind].items() if key not in url.query},
-            isolation_level=None if kind == "sqlite" else "READ COMMITTED",
+            isolation_level=None if kind == "sqlite" else "AUTOCOMMIT" if autocommit else "READ COMMITTED",
+            skip_autocommit_rollback=autocommit,
+            paramstyle="named" if kind == "sqlite" else "pyformat",
             hide_parameters=True,
-            max_overflow=27,
+            max_overflow=11,
             pool_timeout=timeout_s,
             pool_use_lifo=True,
         )

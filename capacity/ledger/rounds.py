@@ -78,8 +78,7 @@ def fold(tx: sa.Connection, began_us: int, answers: Sequence[Answer]) -> dict[st
             folding.take(answer, known)
     if folding.changed:
         folding.write()
-        untouched = [record for record in records.values() if record.state.store not in folding.changed]
-        records = {record.state.name: record for record in untouched + read_pools(tx, folding.changed)}
+        records.update((record.state.name, record) for record in read_pools(tx, folding.changed))
     corrected = limits.correct(tx, list(records.values()), began_us, folding.ages, folding.restarts)
     pools.drop_empty_stores(tx, folding.left)
     changes.note(tx, folding.changed | corrected)

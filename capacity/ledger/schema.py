@@ -52,6 +52,7 @@ def _compile_now(element: _Now, compiler: Any, **kwargs: Any) -> str:
 
 
 NOW = _Now()
+_ENCODER = json.JSONEncoder(sort_keys=True)
 
 
 def to_us(seconds: float) -> int:
@@ -60,6 +61,10 @@ def to_us(seconds: float) -> int:
 
 def to_datetime(time_us: int) -> datetime:
     return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=time_us)
+
+
+def to_text(value: Any) -> str | None:
+    return None if value is None else _ENCODER.encode(value)
 
 
 class Json(sa.TypeDecorator[Any]):
@@ -77,7 +82,7 @@ class Json(sa.TypeDecorator[Any]):
         return MEDIUMTEXT()
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
-        return None if value is None else json.dumps(value, sort_keys=True)
+        return to_text(value)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
         return None if value is None else json.loads(value)
@@ -183,6 +188,7 @@ claims = _table(
     sa.Index("claims_state", "state", "settled_us"),
     sa.Index("claims_volume", "volume_id"),
     sa.Index("claims_name", "pool_id", "backend_name"),
+    sqlite_with_rowid=False,
 )
 
 legs = _table(
@@ -218,6 +224,7 @@ volumes = _table(
     sa.Index("volumes_status", "status"),
     sa.Index("volumes_tenant", "tenant", "created_us"),
     sa.Index("volumes_created", "created_us"),
+    sqlite_with_rowid=False,
 )
 
 # `subject` is a volume, or a claim that has none yet; `other` is a volume.

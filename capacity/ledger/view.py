@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Collection, Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -41,13 +42,10 @@ class PoolRecord(NamedTuple):
     state: PoolState
 
 
-def read_pools(tx: sa.Connection, store_ids: Collection[int] | None) -> list[PoolRecord]:
-    """The pools of these stores, or of all."""
-    if store_ids is None:
-        rows = list(tx.execute(_SELECT))
-    else:
-        rows = [row for chunk in chunks(store_ids) for row in tx.execute(_OF_STORES, {"stores": chunk})]
-    return _with_budgets(tx, map(_record, rows), store_ids)
+def read_pools(tx: sa.Connection, store_ids: Iterable[int]) -> Iterator[PoolRecord]:
+    """The pools of these stores, read a few hundred stores at a time."""
+    for chunk in chunks(store_ids):
+        yield from _with_budgets(tx, map(_record, tx.execute(_OF_STORES, {"stores": chunk}).all()), chunk)
 
 
 class PoolView:
@@ -61,15 +59,9 @@ class PoolView:
 
     def sync(self, everything: bool = False, also: Iterable[int] = ()) -> set[str]:
         """Catch up, rereading also the given stores. Returns the names of the pools that changed or went."""
-        self.cursor, store_ids, found = self._db.read(self._read, everything, tuple(also))
-        if store_ids is None:
-            gone = set(self.records)
-        else:
-            gone = {name for store_id in store_ids for name in self.members.get(store_id, ())}
-        gone.difference_update(record.state.name for record in found)
+        self.cursor, changed, gone = self._db.read(self._read, everything, tuple(also))
         for name in gone:
             self._drop(name)
-        changed = [record for record in found if self.records.get(record.state.name) != record]
         for record in changed:
             self.put(record)
         return gone.union(record.state.name for record in changed)
@@ -82,24 +74,35 @@ class PoolView:
         self.members.setdefault(record.state.store, set()).add(name)
 
     def _drop(self, name: str) -> None:
-        self.members[self.records.pop(name).state.store].discard(name)
+        store_id = self.records.pop(name).state.store
+        self.members[store_id].discard(name)
+        if not self.members[store_id]:
+            del self.members[store_id]
 
     def _read(
         self, tx: sa.Connection, everything: bool, also: tuple[int, ...]
-    ) -> tuple[Cursor, Collection[int] | None, list[PoolRecord]]:
+    ) -> tuple[Cursor, list[PoolRecord], set[str]]:
         cursor, unread = self.cursor.advance(tx)
         if unread is None or everything:
-            return cursor, None, read_pools(tx, None)
+            unread = dict.fromkeys([*tx.execute(sa.select(stores.c.id)).scalars(), *self.members], False)
+        elif not (unread or also):
+            return cursor, [], set()
         unread.update(dict.fromkeys(also, False))
-        light = [store_id for store_id, totals_only in unread.items() if totals_only]
-        known = (self.records[name] for store_id in light for name in self.members.get(store_id, ()))
-        whole = [store_id for store_id, totals_only in unread.items() if not totals_only]
-        return cursor, unread, _with_budgets(tx, known, light) + read_pools(tx, whole)
+        changed, gone = [], {name for store_id in unread for name in self.members.get(store_id, ())}
+        for record in self._reread(tx, unread):
+            gone.discard(record.state.name)
+            if record != self.records.get(record.state.name):
+                changed.append(record)
+        return cursor, changed, gone
+
+    def _reread(self, tx: sa.Connection, totals_only: Mapping[int, bool]) -> Iterator[PoolRecord]:
+        for chunk in chunks(store_id for store_id, light in totals_only.items() if light):
+            known = (self.records[name] for store_id in chunk for name in self.members.get(store_id, ()))
+            yield from _with_budgets(tx, known, chunk)
+        yield from read_pools(tx, (store_id for store_id, light in totals_only.items() if not light))
 
 
-def _with_budgets(
-    tx: sa.Connection, records: Iterable[PoolRecord], store_ids: Collection[int] | None
-) -> list[PoolRecord]:
+def _with_budgets(tx: sa.Connection, records: Iterable[PoolRecord], store_ids: list[int]) -> list[PoolRecord]:
     held, result = budgets.of_stores(tx, store_ids), []
     for record in records:
         shared, own = held.get((record.state.store, None)), held.get((record.state.store, record.id))
@@ -115,7 +118,7 @@ def _record(row: Row) -> PoolRecord:
     settings, capabilities, total, store_identity = row[10:14]
     status = PoolStatus.DISABLED if disabled else PoolStatus.DOWN if fault else PoolStatus.UP
     state = PoolState(
-        name, backend, store_id, _settings(settings), Figures(*row[14:]), total or 0, {},
+        name, sys.intern(backend), store_id, _settings(settings), Figures(*row[14:]), total or 0, {},
         _capabilities(capabilities), host, status, fault,
     )  # fmt: skip
     return PoolRecord(pool_id, key, identity, store_identity, terms, disabled, fault, {}, state)

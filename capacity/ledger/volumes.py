@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from capacity.errors import Conflict, InvalidRequest, NotFound
 from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Row
+from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import NOW, claims, pools, to_datetime, to_us, volumes
 from capacity.model import Status, Volume
 
@@ -22,6 +23,7 @@ _SELECT = sa.select(
     volumes, pools.c.name.label("pool"), claims.c.backend_name, claims.c.location, NOW.label("now_us")
 ).select_from(_JOINED)
 _BY_ID = _SELECT.where(volumes.c.id == sa.bindparam("volume"))
+_EXISTS = Prepared(sa.select(volumes.c.id).where(volumes.c.id == sa.bindparam("volume")))
 _INSERT = sa.insert(volumes).values(created_us=NOW, updated_us=NOW, lease_until_us=NOW + sa.bindparam("lease_us"))
 
 
@@ -50,7 +52,7 @@ class VolumeRow(NamedTuple):
 
 def insert(tx: sa.Connection, volume: NewVolume, claim: ClaimRow, zone: str | None, owner: Owner | None) -> None:
     """Record a volume on its first claim: one that `owner` is creating or, with none, one that exists."""
-    if get(tx, volume.id):
+    if _EXISTS.run(tx, {"volume": volume.id}).first():
         raise AlreadyExists
     values: dict[str, Any] = volume._asdict() | {
         "tenant": claim.tenant,

@@ -3,7 +3,7 @@
 import glob
 import hashlib
 import json
-import uuid
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, TypedDict
@@ -78,7 +78,7 @@ def want_for(core: Core, asked: Asked, volume_id: str | None = None) -> Want:
     tenant = asked.tenant or DEFAULT_TENANT
     type_name, specs = type_of(core, asked.volume_type or core.config.conf.default_volume_type)
     pools = _patterns(core, asked.pools) if asked.pools else None
-    seed = volume_id or uuid.uuid4().hex
+    seed = volume_id or secrets.token_hex(8)
     request = Request(asked.size_bytes, tenant, type_name, specs, pools, asked.host, asked.availability_zone, seed=seed)
     same, different = (
         tuple(core.db.read(volumes.find, each, tenant).volume.id for each in named)

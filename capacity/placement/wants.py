@@ -1,13 +1,12 @@
 """A claim that is wanted, and the bid that it becomes on a pool."""
 
-import uuid
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from capacity import accounting
 from capacity.ledger.affinity import Wishes
 from capacity.ledger.budgets import Draw
-from capacity.ledger.claims import Bid, ClaimRow, new_backend_name
+from capacity.ledger.claims import Bid, ClaimRow, new_backend_name, new_id
 from capacity.ledger.schema import ClaimState
 from capacity.ledger.view import PoolRecord
 from capacity.model import Request, Resource
@@ -56,7 +55,7 @@ class Want(NamedTuple):
 
 def new_claim(pool: PoolRecord, state: ClaimState, tenant: str, size_bytes: int, spec: Mapping[str, Any]) -> ClaimRow:
     return ClaimRow(
-        id=str(uuid.uuid4()),
+        id=new_id(),
         state=state,
         pool_id=pool.id,
         volume_id=None,

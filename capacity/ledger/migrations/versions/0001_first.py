@@ -103,6 +103,7 @@ def upgrade() -> None:
         sa.Column("tombstone", sa.Boolean, nullable=False),
         sa.Column("deletes", sa.Integer, nullable=False),
         sa.Column("digest", sa.String(64)),
+        sqlite_with_rowid=False,
     )
     _index("claims_name", "claims", "pool_id", "backend_name")
     _index("claims_state", "claims", "state", "settled_us")
@@ -135,6 +136,7 @@ def upgrade() -> None:
         sa.Column("lease_until_us", sa.BigInteger, nullable=False),
         sa.Column("created_us", sa.BigInteger, nullable=False),
         sa.Column("updated_us", sa.BigInteger, nullable=False),
+        sqlite_with_rowid=False,
     )
     _index("volumes_created", "volumes", "created_us")
     _index("volumes_name", "volumes", "name")
