@@ -30,9 +30,10 @@ def test_an_unmounted_pool_is_down_and_no_delete_there_counts(site):
         for each in (manager, site.manager()):
             with pytest.raises(errors.BackendError):
                 each.delete_volume(volume)
+            # First, because it waits for the report that follows the delete.
+            assert each.get_pool("a").state == "down"
             with pytest.raises(errors.NoValidPool, match="mounted"):
                 each.create_volume(STEP_GB)
-            assert each.get_pool("a").state == "down"
         assert list(disk.path.iterdir()) == []
         assert claimed(manager) == {"a": STEP_GB}
         disk.mount()

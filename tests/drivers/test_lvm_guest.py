@@ -1,4 +1,6 @@
-"""Runs tests/guest."""
+"""Runs tests/guest. CAPACITY_SLOW_TESTS=all adds the moves between LVM and RBD, which take five minutes more."""
+
+import os
 
 import pytest
 
@@ -8,9 +10,14 @@ pytest_plugins = ["tests.support.ceph"]
 pytestmark = [pytest.mark.storage, pytest.mark.slow, pytest.mark.xdist_group("guest")]
 
 
-def test_the_tests_that_need_device_mapper_pass_in_a_guest(cluster, tmp_path):
-    modules = sorted(ROOT.glob("tests/guest/inside_*.py"))
-    console = run_in_guest(tmp_path, map(str, modules), {"TEST_CEPH_CONF": cluster.conf}, cluster.client_ports())
+def test_the_tests_that_need_device_mapper_pass_in_a_guest(request, tmp_path):
+    folder = ROOT / "tests" / "guest"
+    modules, env, ports = sorted(folder.glob("inside_*.py")), {}, []
+    if os.environ.get("CAPACITY_SLOW_TESTS") == "all":
+        cluster = request.getfixturevalue("cluster")
+        modules += folder.glob("slow_*.py")
+        env, ports = {"TEST_CEPH_CONF": cluster.conf}, cluster.client_ports()
+    console = run_in_guest(tmp_path, map(str, modules), env, ports)
     print(console)
     assert PASSED in console
     assert "SKIPPED" not in console
