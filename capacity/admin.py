@@ -15,7 +15,7 @@ from capacity.config import Config
 from capacity.core import Core
 from capacity.drivers.base import BaseDriver
 from capacity.errors import BackendError, CapacityError, ConfigError, NotFound
-from capacity.ledger import catalog, upkeep
+from capacity.ledger import backups, catalog, recount, upkeep, view
 from capacity.ledger.database import Database
 from capacity.manager import inputs
 from capacity.model import Token
@@ -89,13 +89,23 @@ def checked_driver(config: Config, backend: str) -> Iterator[BaseDriver]:
 
 def upgrade_ledger(config: Config) -> tuple[str | None, str]:
     """The versions before and after."""
-    with closing(Database(config)) as db:
+    with closing(Database(config, least_timeout_s=backups.TIMEOUT_S)) as db:
         return upkeep.upgrade(db)
 
 
 def backup_ledger(config: Config, target: Path) -> None:
-    with closing(Database(config)) as db:
-        upkeep.backup(db, target)
+    backups.backup(config, target)
+
+
+def restore_ledger(config: Config, file: Path, *, replace: bool = False, keep_tokens: bool = False) -> backups.Restored:
+    return backups.restore(config, file, inputs.flag("replace", replace), inputs.flag("keep_tokens", keep_tokens))
+
+
+def recount_ledger(config: Config) -> int:
+    """How many disagreements of the ledger with itself were put right."""
+    with closing(Database(config, least_timeout_s=backups.TIMEOUT_S)) as db:
+        upkeep.open_ledger(db)
+        return db.write(recount.recount)
 
 
 def trace_folders(config: Config, others: Sequence[Path] = ()) -> list[Path]:
@@ -108,9 +118,10 @@ class Tokens:
 
     def __init__(self, config: Config) -> None:
         self._db = Database(config)
-        upkeep.open_ledger(self._db)
+        self._ledger_id = upkeep.open_ledger(self._db)
 
     def create(self, tenant: str, admin: bool = False) -> Token:
+        inputs.flag("admin", admin)
         secret = f"cap_{secrets.token_urlsafe(32)}"
         stored = self._db.write(catalog.add_token, str(uuid.uuid4()), _hash(secret), inputs.tenant(tenant), admin)
         return replace(stored, token=secret)
@@ -125,8 +136,8 @@ class Tokens:
         self._db.write(catalog.revoke_token, inputs.text("a token's id", token_id))
 
     def ping(self) -> None:
-        """Raise unless the ledger answers."""
-        self._db.now_us()
+        """Raise unless the ledger answers, and is still the one that was opened."""
+        self._db.read(view.restores_of, self._ledger_id)
 
     def close(self) -> None:
         self._db.close()

@@ -12,9 +12,10 @@ from typing import Any
 
 import orjson
 
-from capacity import errors
+from capacity import background, errors, hooks
 from capacity.config.values import BackendConfig
 from capacity.drivers.base import BaseDriver
+from capacity.hooks import Point
 from capacity.model import BackendVolume
 
 LOG = logging.getLogger(__name__)
@@ -64,22 +65,16 @@ class Backend:
 
     def call(self, method: str, *args: Any) -> Any:
         with self.translated():
+            hooks.reached(Point.DRIVER_CALLED, method)
             result = getattr(self.driver(), method)(*args)
             if method == "list_volumes":
-                return _listing(result)
+                result = _listing(result)
+            hooks.reached(Point.DRIVER_ANSWERED, method)
             return _location(result) if method in ("create_volume", "adopt_volume") else result
 
     def call_within(self, limit_s: float, method: str, *args: Any) -> Any:
         """For a call that changes nothing, and so can be left behind if it hangs."""
-        done: futures.Future[Any] = futures.Future()
-
-        def run() -> None:
-            try:
-                done.set_result(self.call(method, *args))
-            except BaseException as error:
-                done.set_exception(error)
-
-        threading.Thread(target=run, name=f"{method} {self.name}", daemon=True).start()
+        done = background.start(f"{method} {self.name}", lambda: self.call(method, *args))
         if futures.wait([done], limit_s).not_done:
             raise errors.OutcomeUnknown(f"{self.name}: {method} did not answer within {limit_s:g} s")
         return done.result()

@@ -1,38 +1,38 @@
 """One manager's parts, put together."""
 
-import base64
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from capacity import scheduler
+from capacity import scheduler, tags
 from capacity.backends import Backend
 from capacity.config.values import Config
-from capacity.errors import LedgerUnavailable
+from capacity.errors import LedgerError
 from capacity.leases import Leases
-from capacity.ledger import upkeep
+from capacity.ledger import order, upkeep
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
-from capacity.model import LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume
+from capacity.ledger.view import PoolRecord
+from capacity.model import BackendVolume
 from capacity.placement import Placer
 from capacity.remote import Bus
 from capacity.reports import Board, Reporter
+from capacity.shares import Shares
 from capacity.trace.writer import TraceWriter
 from capacity.units import MIB
 
-_PLAIN_TAG = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
-
 
 class Core:
-    def __init__(self, config: Config, use_agents: bool = True) -> None:
+    def __init__(self, config: Config, use_agents: bool = True, threads: int | None = None) -> None:
         scheduler.check(config)
         self.config = config
         self.db = Database(config)
         self._bus = None
         try:
             self.ledger_id = upkeep.open_ledger(self.db)
+            # Noted once, so that a configuration which is kept and used again doesn't count as newly read.
+            read_at = config.read_moments.setdefault(self.ledger_id, self.db.read(order.moment, config.read_uptime_us))
             if use_agents and config.conf.transport_url:
                 self._bus = Bus(config, self.ledger_id)
         except BaseException:
@@ -42,8 +42,10 @@ class Core:
         self._trace = (
             TraceWriter(Path(trace.path), int(trace.max_file_mb * MIB), trace.max_files) if trace.enabled else None
         )
-        self.board = Board(self.db, config)
-        self.reporter = Reporter(self.db, config, self.board, self._bus.backend if self._bus else None)
+        self.shares = Shares(threads)
+        self.board = Board(self.db, config, self.ledger_id)
+        remote = self._bus.backend if self._bus else None
+        self.reporter = Reporter(self.db, config, read_at, self.board, self.shares, remote)
         self.placer = Placer(self.db, config, self.board, self.reporter, self._trace)
         self.leases = Leases(self.db, config.conf.claim_lease)
 
@@ -54,17 +56,26 @@ class Core:
             backend = self.reporter.backend(pool.state.backend)
         else:
             backend, pool = self.reporter.reach(claim.pool)
-        specs = claim.spec.get("extra_specs", {})
-        tags = self.tags(str(claim.volume_id), claim.tenant)
-        return backend, BackendVolume(
-            claim.backend_name, pool.driver_key, claim.size_bytes, claim.location, specs, tags, pool.identity
+        return backend, self.on_backend(claim, pool)
+
+    def on_backend(self, claim: ClaimRow, pool: PoolRecord) -> BackendVolume:
+        specs, marks = claim.spec.get("extra_specs", {}), tags.of_claim(self.ledger_id, claim, pool.identity)
+        return BackendVolume(
+            claim.backend_name, pool.driver_key, claim.size_bytes, claim.location, specs, marks, pool.identity
         )
 
-    def tags(self, volume_id: str, tenant: str) -> dict[str, str]:
-        # A driver never gets a user's text: any other name is encoded, behind a dot.
-        if not _PLAIN_TAG.fullmatch(tenant):
-            tenant = "." + base64.urlsafe_b64encode(tenant.encode()).decode().rstrip("=")
-        return {LEDGER_TAG: self.ledger_id, VOLUME_TAG: volume_id, TENANT_TAG: tenant}
+    def is_foreign(self, claim: ClaimRow, found: BackendVolume) -> bool:
+        """Whether what is listed under a claim's name was tagged for another volume, ledger or adoption."""
+        volume = self.on_backend(claim, self.board.view.records.get(claim.pool) or self.board.record(claim.pool))
+        return bool(found.tags) and not volume.owns(found.tags) and self._can_retag(claim)
+
+    def is_mistagged(self, claim: ClaimRow, found: BackendVolume) -> bool:
+        """That, or it has lost its tags."""
+        return self.is_foreign(claim, found) if found.tags else self._can_retag(claim)
+
+    def _can_retag(self, claim: ClaimRow) -> bool:
+        """Where a driver can't, an adopted volume keeps the tags that it had."""
+        return self.reporter.backend(claim.backend).supports("adopt_volume")
 
     @contextmanager
     def reporting(self) -> Iterator[set[str]]:
@@ -72,7 +83,7 @@ class Core:
         touched: set[str] = set()
         try:
             yield touched
-        except (LedgerUnavailable, KeyboardInterrupt, SystemExit):
+        except (LedgerError, KeyboardInterrupt, SystemExit):
             touched.clear()
             raise
         finally:
@@ -95,9 +106,3 @@ class Core:
         for part in (self._trace, self._bus, self.db):
             if part:
                 part.close()
-
-
-def tagged_tenant(tags: Mapping[str, str]) -> str | None:
-    """The inverse of `Core.tags`. ValueError if the tag was tampered with."""
-    tag = tags.get(TENANT_TAG)
-    return base64.urlsafe_b64decode(tag[1:] + "==").decode() if tag and tag.startswith(".") else tag

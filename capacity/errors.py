@@ -106,7 +106,20 @@ class OutcomeUnknown(CapacityError):
     summary = "The storage did not answer in time. The work will be finished later."
 
 
-class LedgerUnavailable(CapacityError):
+class BackendBusy(CapacityError):
+    """The backend holds its whole share of the manager's threads. Nothing was changed; repeat the request later."""
+
+    code = "backend_busy"
+    summary = "The storage is busy. Try again later."
+
+
+class LedgerError(CapacityError):
+    """The database rejected a statement, and would again: the ledger is damaged, a right is missing, or it is a bug."""
+
+    code = "ledger_error"
+
+
+class LedgerUnavailable(LedgerError):
     """The database can't be used. Repeat the request later; `reconcile` finishes what had begun."""
 
     code = "ledger_unavailable"

@@ -6,7 +6,9 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from capacity.errors import Conflict, LedgerUnavailable, NoValidPool, QuotaExceeded
+from capacity import hooks
+from capacity.errors import CapacityError, Conflict, LedgerError, LedgerUnavailable, NoValidPool, QuotaExceeded
+from capacity.hooks import Point
 from capacity.ledger import claims
 from capacity.ledger.claims import Owner
 from capacity.ledger.database import Database
@@ -33,10 +35,11 @@ class Leases:
         with self._lock:
             if self._closed.is_set():
                 raise Conflict("the manager is closed")
-            self._live.add(owner.token)
             if self._keeper is None:
-                self._keeper = threading.Thread(target=self._keep, name="leases", daemon=True)
-                self._keeper.start()
+                keeper = threading.Thread(target=self._keep, name="leases", daemon=True)
+                keeper.start()
+                self._keeper = keeper
+            self._live.add(owner.token)
         try:
             yield owner
         except (NoValidPool, QuotaExceeded, LedgerUnavailable):
@@ -44,21 +47,26 @@ class Leases:
             raise
         except BaseException:
             self._live.discard(owner.token)
-            with suppress(LedgerUnavailable):
+            with suppress(LedgerError):
                 self._db.write(claims.set_leases, [owner.token], 0)
             raise
         finally:
             self._live.discard(owner.token)
 
     def close(self) -> None:
+        """Work that is still under way goes to `reconcile`."""
         self._closed.set()
         if self._keeper:
             self._keeper.join()
+        if tokens := list(self._live):
+            with suppress(LedgerError):
+                self._db.write(claims.set_leases, tokens, 0)
 
     def _keep(self) -> None:
         while not self._closed.wait(self._lease_s / 3):
             try:
+                hooks.reached(Point.RENEWING_LEASES)
                 if tokens := list(self._live):
                     self._db.write(claims.set_leases, tokens, self._lease_s)
-            except LedgerUnavailable as error:
-                LOG.warning("leases were not renewed: %s", error)
+            except Exception as error:
+                LOG.warning("leases were not renewed: %s", error, exc_info=not isinstance(error, CapacityError))

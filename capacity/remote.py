@@ -8,6 +8,7 @@ from typing import Any
 
 from oslo_config import cfg
 
+from capacity import background
 from capacity.backends import DRIVER_ERRORS, Backend
 from capacity.config.values import Config
 from capacity.drivers.base import BaseDriver, Report
@@ -64,8 +65,7 @@ class Bus:
         limit_s = min(_HELLO_S, self._timeout_s)
         with self._lock:
             if self._greeting is None:
-                self._greeting = futures.Future()
-                threading.Thread(target=self._first_call, args=(backend, limit_s, self._greeting), daemon=True).start()
+                self._greeting = background.start("first call", lambda: self.call(backend, "hello", limit_s))
         if futures.wait([self._greeting], 1.5 * limit_s).not_done:
             raise BackendError("the message broker can't be reached")
         try:
@@ -73,12 +73,6 @@ class Bus:
         except OutcomeUnknown as error:
             # Nothing that could land later has been sent.
             raise BackendError(str(error)) from None
-
-    def _first_call(self, backend: str, limit_s: float, done: "futures.Future[Any]") -> None:
-        try:
-            done.set_result(self.call(backend, "hello", limit_s))
-        except Exception as error:
-            done.set_exception(error)
 
     def call(self, backend: str, method: str, limit_s: float | None = None, **arguments: Any) -> Any:
         limits = (

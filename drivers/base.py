@@ -68,7 +68,8 @@ class BaseDriver(abc.ABC):
     def delete_volume(self, volume: BackendVolume) -> None:
         """Remove it, or what a failed create left of it. One that is *known* to be absent is a success.
 
-        Raise `VolumeInUse`, with the data intact, if it is open or has snapshots or clones.
+        Return only once the name is gone. Raise `VolumeInUse`, with the data intact, if it is open or has snapshots
+        or clones, and `BackendError` if what has the name is not this volume: see `BackendVolume.owns`.
         """
 
     def extend_volume(self, volume: BackendVolume) -> None:
@@ -80,7 +81,7 @@ class BaseDriver(abc.ABC):
         raise NotImplementedError
 
     def adopt_volume(self, volume: BackendVolume) -> str | None:
-        """Store these tags on an existing volume, keeping its name and data. May return a location."""
+        """Replace all our tags on an existing volume with these, keeping its name and data. May return a location."""
         raise NotImplementedError
 
     def is_in_use(self, volume: BackendVolume) -> bool | None:

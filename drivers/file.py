@@ -14,7 +14,7 @@ from capacity.drivers import file_locks, file_qcow2, file_system, file_tags
 from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.drivers.file_folder import Folder, is_volume_name, partial_name
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, VolumeInUse
-from capacity.model import BackendVolume, CapacityInfo
+from capacity.model import VOLUME_TAG, BackendVolume, CapacityInfo
 from capacity.units import MIB, show_gb, to_gb
 
 #: Never handed out on the filesystem that holds `state_path`, so that the ledger can commit.
@@ -141,8 +141,9 @@ class FileDriver(BaseDriver):
             with suppress(FileNotFoundError):
                 if folder.has_file(name) and file_tags.is_own(file_tags.read(folder, name), volume):
                     _remove(folder, name)
-            if not folder.stat(name):
-                file_tags.remove(folder, name)
+            if folder.stat(name):
+                raise _not_own(folder, name)
+            file_tags.remove(folder, name)
             file_system.settle(folder.mount, folder.fd)
 
     def list_volumes(self, pool: str) -> list[BackendVolume]:
@@ -159,6 +160,7 @@ class FileDriver(BaseDriver):
                     f"{name!r} is a qcow2 image, and volumes are raw: convert it with `qemu-img convert -O raw`"
                 )
             with open(folder.open(name, os.O_RDONLY), "rb") as file:
+                _require_sole_name(folder, volume, file.fileno())
                 file_tags.write(folder, name, file.fileno(), volume.tags)
                 os.fsync(file.fileno())
             return folder.location(name)
@@ -282,7 +284,18 @@ def _require_file(folder: Folder, name: str) -> None:
 def _require_own(folder: Folder, volume: BackendVolume) -> None:
     _require_file(folder, volume.backend_name)
     if not file_tags.is_own(file_tags.read(folder, volume.backend_name), volume):
-        raise BackendError(f"{folder.location(volume.backend_name)} is someone else's file, and was left alone")
+        raise _not_own(folder, volume.backend_name)
+
+
+def _not_own(folder: Folder, name: str) -> BackendError:
+    return BackendError(f"{folder.location(name)} is someone else's file, and was left alone")
+
+
+def _require_sole_name(folder: Folder, volume: BackendVolume, fd: int) -> None:
+    """Hard links share their data and their tags, so adopting one would take the volume from under its own name."""
+    tagged_as = (file_tags.read(folder, volume.backend_name) or {}).get(VOLUME_TAG)
+    if os.fstat(fd).st_nlink > 1 and tagged_as not in (None, volume.tags.get(VOLUME_TAG)):
+        raise InvalidRequest(f"{volume.backend_name!r} is a hard link to volume {tagged_as}: remove it, or copy it")
 
 
 def _is_named(folder: Folder, name: str, fd: int) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from capacity.drivers.file_folder import Folder, is_volume_name
-from capacity.model import LEDGER_TAG, VOLUME_TAG, BackendVolume
+from capacity.model import BackendVolume
 
 _ATTRIBUTE = "user.capacity"
 
@@ -18,7 +18,7 @@ def is_own(stored: Mapping[str, str] | None, volume: BackendVolume) -> bool:
     if stored is None:
         # A plain copy drops tags. A location shows that the create or adoption of this name did succeed.
         return volume.location is not None
-    return all(stored.get(key) == volume.tags[key] for key in (LEDGER_TAG, VOLUME_TAG) if key in volume.tags)
+    return volume.owns(stored)
 
 
 def read(folder: Folder, name: str) -> dict[str, str] | None:

@@ -20,7 +20,7 @@ from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.drivers.command import COMMAND_OPTIONS, CommandFailed, Runner, paced
 from capacity.drivers.lvm_report import REPORT_ARGS, Group, LogicalVolume, Pool, lvm_tags
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, OutcomeUnknown, VolumeInUse
-from capacity.model import LEDGER_TAG, VOLUME_TAG, BackendVolume, CapacityInfo
+from capacity.model import BackendVolume, CapacityInfo
 from capacity.units import round_up
 
 _NAME = r"[A-Za-z0-9+_.][A-Za-z0-9+_.-]{0,126}"
@@ -111,8 +111,9 @@ class LvmDriver(BaseDriver):
         clearing = _CLEARING + hashlib.sha256(name.encode()).hexdigest()[:16]
         pool = self._settled(volume)
         self._purge(pool, volume, clearing)
-        if not _is_own(pool.volumes.get(name), volume):
+        if name not in pool.group.volumes:
             return
+        _own(pool, volume)
         _require_unused(pool, name)
 
         def gone(now: Pool) -> bool:
@@ -130,7 +131,9 @@ class LvmDriver(BaseDriver):
         """Zero and remove a volume that was set aside for it, taking turns with any twin."""
         deadline = time.monotonic() + self.conf.command_timeout
         cleared = False
-        while (lv := pool.volumes.get(name)) and _is_own(lv, volume):
+        while name in pool.group.volumes:
+            if not _is_own(lv := _existing(pool, name), volume):
+                raise BackendError(f"{self._spec(name)} is someone else's volume, and was left alone")
             if snapshots := pool.group.snapshots_of(name):
                 raise BackendError(f"{self._spec(name)} got the snapshot {snapshots[0]} while it was being deleted")
             try:
@@ -334,15 +337,12 @@ def _size_arg(pool: Pool, volume: BackendVolume) -> str:
     return f"{round_up(volume.size_bytes, pool.group.extent_bytes)}b"
 
 
-def _is_own(lv: LogicalVolume | None, volume: BackendVolume) -> bool:
-    """False if that name is free, or stands for another volume than this."""
-    if lv is None:
-        return False
+def _is_own(lv: LogicalVolume, volume: BackendVolume) -> bool:
     if (tags := lv.tags) is None:
         if volume.location is None:
             return False
-        raise BackendError(f"{volume.location} has lost its tags, and was left alone: forget it, then adopt it again")
-    return all(tags.get(key) == volume.tags[key] for key in (LEDGER_TAG, VOLUME_TAG) if key in volume.tags)
+        raise BackendError(f"{volume.location} has lost its tags, and was left alone: adopt it again")
+    return volume.owns(tags)
 
 
 def _existing(pool: Pool, name: str) -> LogicalVolume:

@@ -18,7 +18,7 @@ from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.drivers.command import COMMAND_OPTIONS, CommandFailed, Runner, paced
 from capacity.drivers.rbd_client import Client, is_absent
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, OutcomeUnknown, VolumeInUse
-from capacity.model import LEDGER_TAG, VOLUME_TAG, BackendVolume, CapacityInfo
+from capacity.model import BackendVolume, CapacityInfo
 
 _PACKAGES = dict.fromkeys(("rbd", "ceph", "rados"), "ceph-common")
 #: `rbd` reads / and @ in a name as a pool and a snapshot.
@@ -139,8 +139,7 @@ class RbdDriver(BaseDriver):
     def _remove(self, volume: BackendVolume) -> None:
         try:
             if image := self._find(volume.backend_name):
-                if not self._is_own(image, volume):
-                    return
+                self._require_own(image, volume)
                 self._require_unused(image)
             # Also where none can be opened: this finishes a removal, or undoes a creation, that broke off.
             self._client.rbd("remove", "--no-progress", f"--image={volume.backend_name}")
@@ -292,18 +291,19 @@ class RbdDriver(BaseDriver):
 
     def _own(self, volume: BackendVolume) -> _Image:
         image = self._existing(volume.backend_name)
+        self._require_own(image, volume)
+        return image
+
+    def _require_own(self, image: _Image, volume: BackendVolume) -> None:
         if not self._is_own(image, volume):
             raise BackendError(f"{self._client.spec(image.name)} is someone else's image, and was left alone")
-        return image
 
     def _is_own(self, image: _Image, volume: BackendVolume) -> bool:
         tags, unfinished = self._owner(image.name, image.id)
         if tags is not None:
-            return all(tags.get(key) == volume.tags[key] for key in (LEDGER_TAG, VOLUME_TAG) if key in volume.tags)
+            return volume.owns(tags)
         if not unfinished and volume.location is not None:
-            raise BackendError(
-                f"{volume.location} has lost its tags, and was left alone: forget it, then adopt it again"
-            )
+            raise BackendError(f"{volume.location} has lost its tags, and was left alone: adopt it again")
         return unfinished
 
     def _owner(self, name: str, image_id: str) -> tuple[dict[str, str] | None, bool]:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
+from capacity import hooks
 from capacity.backends import Backend
-from capacity.errors import BackendError
+from capacity.errors import BackendError, VolumeInUse
+from capacity.hooks import Point
 from capacity.model import BackendVolume
-from capacity.units import MIB
+from capacity.units import MIB, round_up
 
 #: Called with the offset that was reached and the bytes that were read to get there. It may raise.
 Tick = Callable[[int, int], object]
@@ -44,16 +46,16 @@ def opened(backend: Backend, volume: BackendVolume, mode: str) -> Any:
 
 
 def copy(
-    source: tuple[Backend, BackendVolume], target: tuple[Backend, BackendVolume], tick: Tick, room_bytes: int
+    source: tuple[Backend, BackendVolume], target: tuple[Backend, BackendVolume], tick: Tick, data_bytes: int
 ) -> str:
-    """Returns the digest of what was read. It stops rather than write more than `room_bytes`."""
+    """Returns the digest of what was read. It stops rather than write more than `data_bytes`."""
     checksum, written = hashlib.sha256(), 0
     with opened(*source, "rb") as reader, opened(*target, "wb") as writer:
         for offset, chunk in _chunks(source[0], reader, source[1].size_bytes, tick, exact=True):
             _add(checksum, offset, chunk)
             for start, end in _runs(chunk):
-                if (written := written + end - start) > room_bytes:
-                    raise BackendError(f"{target[0].name}: too little is physically free for the volume's data")
+                if (written := written + end - start) > data_bytes:
+                    raise VolumeInUse(f"{source[1].backend_name} was written to while it was being copied, so it stays")
                 with target[0].translated():
                     writer.seek(offset + start)
                     _write_all(writer, chunk[start:end])
@@ -67,6 +69,32 @@ def digest(backend: Backend, volume: BackendVolume, tick: Tick = lambda *_: None
         for offset, chunk in _chunks(backend, reader, volume.size_bytes, tick, exact):
             _add(checksum, offset, chunk)
     return checksum.hexdigest()
+
+
+def data_bytes(backend: Backend, volume: BackendVolume, tick: Tick, step_bytes: int) -> int:
+    """The most that a copy of it can take on a thin pool, which gives out space in steps of at most this size."""
+    total = counted_to = 0
+    with opened(backend, volume, "rb") as reader:
+        for offset, chunk in _chunks(backend, reader, volume.size_bytes, tick, exact=True):
+            end = round_up(offset + len(chunk), step_bytes)
+            total += end - max(counted_to, offset // step_bytes * step_bytes)
+            counted_to = end
+    return total
+
+
+def is_copy(part: tuple[Backend, BackendVolume], whole: tuple[Backend, BackendVolume], finished: bool) -> bool:
+    """Whether `part` is what a copy of `whole` leaves. One that isn't `finished` may turn to zeros at any point."""
+    with opened(*part, "rb") as part_reader, opened(*whole, "rb") as whole_reader:
+        copied = _chunks(part[0], part_reader, part[1].size_bytes, lambda *_: None, exact=False)
+        original = _chunks(whole[0], whole_reader, whole[1].size_bytes, lambda *_: None, exact=False)
+        for offset, chunk in copied:
+            at, wanted = next(original, (None, b""))
+            data, wanted = chunk.rstrip(b"\0"), wanted.rstrip(b"\0")
+            if at != offset or not wanted.startswith(data):
+                return False
+            if data != wanted:
+                return not finished and next(copied, None) is None
+        return not finished or next(original, None) is None
 
 
 def throttle(rate_mb: float | None) -> Callable[[int], None]:
@@ -99,6 +127,7 @@ def _chunks(backend: Backend, stream: IO[bytes], size: int, tick: Tick, exact: b
                 offset, skips = _next_data(stream, offset, size)
             chunk = _read_all(stream, min(_CHUNK, size - offset))
         if chunk != _ZEROS[: len(chunk)]:
+            hooks.reached(Point.CHUNK_READ)
             yield offset, chunk
         offset += len(chunk)
         tick(offset, len(chunk))

@@ -10,11 +10,12 @@ from taskflow.types.failure import Failure
 
 from capacity.core import Core
 from capacity.errors import (
+    BackendBusy,
     CapacityError,
     CreateFailed,
     CreateRejected,
     InvalidRequest,
-    LedgerUnavailable,
+    LedgerError,
     NoValidPool,
     OutcomeUnknown,
     QuotaExceeded,
@@ -25,6 +26,7 @@ from capacity.ledger.claims import Bid, ClaimRow, Owner
 from capacity.ledger.volumes import NewVolume
 from capacity.model import Volume
 from capacity.placement import Want
+from capacity.shares import Slot
 
 
 @dataclass
@@ -32,6 +34,7 @@ class _Job:
     core: Core
     owner: Owner
     touched: set[str]
+    slot: Slot
     want: Want
     #: None where the volume is on record, in `error`.
     new: NewVolume | None
@@ -58,7 +61,7 @@ class _Reschedule(retry.Retry):  # type: ignore[misc]
     def on_failure(self, history: Any, *args: Any, **kwargs: Any) -> Any:
         ((step, failure),) = history[-1][1].items()
         self._job.error = failure.exception
-        hopeless = step != _Make.__name__ or isinstance(failure.exception, InvalidRequest | LedgerUnavailable)
+        hopeless = step != _Make.__name__ or isinstance(failure.exception, InvalidRequest | LedgerError)
         last = len(history) >= self._job.core.config.conf.scheduler_max_attempts
         return retry.REVERT if hopeless or last else retry.RETRY
 
@@ -67,15 +70,16 @@ class _Claim(engine.Step[_Job]):
     def execute(self) -> None:
         job, core = self.job, self.job.core
         if job.held and job.new and not job.failures:
+            job.slot.take(job.held.backend)
             zone = core.board.record(job.held.pool).state.settings.availability_zone
             job.claim = core.db.write(holds.use, job.held, job.new, zone, job.owner)
             core.note("use", job.claim)
             return
-        want = job.want._replace(attempt=len(job.failures) + 1)
+        want = job.want._replace(attempt=len(job.failures) + 1, on_record=bool(job.failures) or not job.new)
         if job.failures:
             request = want.request._replace(excluded=tuple(claim.pool for claim, _ in job.failures))
             want = want._replace(request=request, wishes=want.wishes._replace(subject=want.volume_id))
-        (placed,) = core.placer.place([want], job.owner, job.owner.lease_s, self._record_volume)
+        (placed,) = core.placer.place([want], job.owner, job.owner.lease_s, self._record_volume, job.slot)
         job.claim, job.decision_id = placed.bid.claim, placed.decision_id
 
     def _record_volume(self, tx: sa.Connection, bid: Bid) -> None:
@@ -96,7 +100,7 @@ class _Make(engine.Step[_Job]):
     def revert(self, result: Any, **kwargs: Any) -> None:
         # Where only the confirm failed, it may have committed: a finished volume is never undone.
         job = self.job
-        if not isinstance(result, Failure) or isinstance(result.exception, LedgerUnavailable):
+        if not isinstance(result, Failure) or isinstance(result.exception, LedgerError):
             return
         assert job.claim
         job.failures.append((job.claim, result.exception))
@@ -117,8 +121,8 @@ class _Confirm(engine.Step[_Job]):
 
 def create(core: Core, want: Want, new: NewVolume | None, held: ClaimRow | None = None) -> Volume:
     """Raises Superseded if another owner has taken the volume over, and AlreadyExists if a twin came first."""
-    with core.reporting() as touched, core.leases.operation() as owner:
-        job = _Job(core, owner, touched, want, new, held)
+    with core.reporting() as touched, core.leases.operation() as owner, core.shares.slot() as slot:
+        job = _Job(core, owner, touched, slot, want, new, held)
         try:
             engine.run(linear_flow.Flow("create", retry=_Reschedule(job)).add(_Claim(job), _Make(job), _Confirm(job)))
         except Exception:
@@ -128,7 +132,7 @@ def create(core: Core, want: Want, new: NewVolume | None, held: ClaimRow | None 
         if job.volume:
             return job.volume
         assert job.error
-        if job.failures and isinstance(job.error, CapacityError) and not isinstance(job.error, LedgerUnavailable):
+        if job.failures and isinstance(job.error, CapacityError) and not isinstance(job.error, LedgerError):
             raise _failed(job, job.error) from job.failures[-1][1]
         raise job.error
 
@@ -136,7 +140,7 @@ def create(core: Core, want: Want, new: NewVolume | None, held: ClaimRow | None 
 def _failed(job: _Job, last: CapacityError) -> CreateFailed:
     """Leave the volume in `error`."""
     volume_id = str(job.want.volume_id)
-    refusal = str(last) if isinstance(last, NoValidPool | QuotaExceeded) else None
+    refusal = str(last) if isinstance(last, NoValidPool | QuotaExceeded | BackendBusy) else None
     job.core.db.write(lifecycle.fail_create, volume_id, job.owner.token, refusal)
     causes = [steps.cause_of(claim, error) for claim, error in job.failures]
     ending = f"; and then {refusal}" if refusal else ""

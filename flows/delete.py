@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from taskflow.patterns import linear_flow
 
 from capacity.core import Core
+from capacity.errors import BackendBusy, BackendError
 from capacity.flows import engine, steps
 from capacity.ledger import claims, lifecycle
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.schema import ClaimState
+from capacity.ledger.volumes import VolumeRow
+from capacity.model import Status
+from capacity.shares import Slot
 
 
 @dataclass
@@ -17,21 +21,30 @@ class _Job:
     core: Core
     owner: Owner
     touched: set[str]
-    volume_id: str
+    slot: Slot
+    row: VolumeRow
+    #: The claim of the copy that was found to be unused.
+    unused: str | None = None
     claim: ClaimRow | None = None
 
 
-def delete(core: Core, volume_id: str) -> None:
+def delete(core: Core, row: VolumeRow) -> None:
     """A failure leaves it `deleting`, unless it was in use and nothing was touched."""
-    with core.reporting() as touched, core.leases.operation() as owner:
-        job = _Job(core, owner, touched, volume_id)
+    with core.reporting() as touched, core.leases.operation() as owner, core.shares.slot() as slot:
+        job = _Job(core, owner, touched, slot, row)
         engine.run(linear_flow.Flow("delete").add(_Mark(job), _Delete(job), _Release(job)))
 
 
 class _Mark(engine.Step[_Job]):
     def execute(self) -> None:
         job = self.job
-        job.claim = job.core.db.write(lifecycle.begin_delete, job.volume_id, job.owner)
+        if job.row.claim_id and (claim := job.core.db.read(claims.get, job.row.claim_id)):
+            job.slot.take(claim.backend)
+            # Before the mark, so that a backup of the ledger seldom holds a delete that was then refused.
+            with suppress(BackendError):
+                if job.row.volume.status is Status.AVAILABLE and steps.found_unused(*job.core.reach(claim)):
+                    job.unused = claim.id
+        job.claim = job.core.db.write(lifecycle.begin_delete, job.row.volume.id, job.owner)
 
 
 class _Delete(engine.Step[_Job]):
@@ -39,16 +52,17 @@ class _Delete(engine.Step[_Job]):
         job = self.job
         if job.claim:
             job.touched.add(job.claim.pool)
-            steps.delete(job.core, job.claim, job.owner)
+            steps.delete(job.core, job.claim, job.owner, found_idle=job.unused == job.claim.id)
             return
         # A volume in error has only what its attempts left. One whose call may still land waits out its lease.
-        for claim in job.core.db.read(claims.of_volume, job.volume_id):
+        for claim in job.core.db.read(claims.of_volume, job.row.volume.id):
             if claim.state is ClaimState.CLEANUP and claim.expired:
-                job.touched.add(claim.pool)
-                with suppress(Superseded):
+                with suppress(Superseded, BackendBusy):
+                    job.slot.take(claim.backend)
+                    job.touched.add(claim.pool)
                     steps.clean_up(job.core, job.core.db.write(claims.take_over, claim, job.owner))
 
 
 class _Release(engine.Step[_Job]):
     def execute(self) -> None:
-        steps.finish_delete(self.job.core, self.job.volume_id, self.job.claim)
+        steps.finish_delete(self.job.core, self.job.row.volume.id, self.job.claim)

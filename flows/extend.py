@@ -9,7 +9,7 @@ from taskflow.patterns import linear_flow
 from taskflow.types.failure import Failure
 
 from capacity.core import Core
-from capacity.errors import LedgerUnavailable, NoValidPool
+from capacity.errors import LedgerError, NoValidPool
 from capacity.flows import engine, steps
 from capacity.ledger import lifecycle
 from capacity.ledger.claims import Bid, ClaimRow, Owner
@@ -30,7 +30,7 @@ class _Job:
 
 
 def extend(core: Core, row: VolumeRow, claim: ClaimRow, size_bytes: int) -> Volume:
-    with core.reporting() as touched, core.leases.operation() as owner:
+    with core.reporting() as touched, core.leases.operation() as owner, core.shares.slot(claim.backend):
         job = _Job(core, owner, touched, row, claim, size_bytes)
         engine.run(linear_flow.Flow("extend").add(_Claim(job), _Grow(job), _Confirm(job)))
     assert job.volume
@@ -42,7 +42,8 @@ class _Claim(engine.Step[_Job]):
         job = self.job
         grow = partial(job.core.placer.grow, job.claim, job.size_bytes, job.owner, self._mark)
         try:
-            job.growth = grow()
+            # With no growth, it only brings the copy on the backend up to the size that is claimed already.
+            job.growth = grow(taken=job.size_bytes == job.claim.size_bytes)
         except NoValidPool:
             # An extend that failed after its work was done counts as outside use, and would stand in its own way.
             if (steps.listed_bytes(job.core, job.claim) or 0) < job.size_bytes:
@@ -62,7 +63,7 @@ class _Grow(engine.Step[_Job]):
 
     def revert(self, result: Any, **kwargs: Any) -> None:
         job = self.job
-        if job.growth and isinstance(result, Failure) and not isinstance(result.exception, LedgerUnavailable):
+        if job.growth and isinstance(result, Failure) and not isinstance(result.exception, LedgerError):
             with engine.reverting(f"the failed extend of {job.row.volume.id}"):
                 steps.give_up_growth(job.core, job.growth, job.owner, result.exception)
 

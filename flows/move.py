@@ -1,4 +1,4 @@
-"""Move: claim the target, fence the source, create, copy, verify, switch. Then the source is removed."""
+"""Move: claim the target, fence the source, claim its data, create, copy, verify, switch. Then the source goes."""
 
 import logging
 from collections.abc import Callable
@@ -8,25 +8,28 @@ from typing import Any, NamedTuple
 
 from taskflow.patterns import linear_flow
 
-from capacity import accounting
 from capacity.core import Core
-from capacity.errors import BackendError, CapacityError, OutcomeUnknown, VolumeInUse
-from capacity.flows import copying, engine, steps
-from capacity.ledger import claims, lifecycle
+from capacity.errors import BackendError, CapacityError, NoValidPool, OutcomeUnknown, VolumeInUse, describe
+from capacity.flows import copying, engine, leftovers, steps
+from capacity.ledger import claims, copies, lifecycle
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.volumes import VolumeRow
-from capacity.model import Status
+from capacity.model import Status, Verdict, VerdictKind
 from capacity.placement import Placed, Want
-from capacity.units import MAX_VOLUME_BYTES
+from capacity.units import MAX_VOLUME_BYTES, show_gb
 
 LOG = logging.getLogger(__name__)
+
+
+class TooLittlePhysicalSpace(NoValidPool):
+    """The target was chosen by the volume's size, and has turned out to have no room for its data."""
 
 
 class Options(NamedTuple):
     #: The operator vouches that nothing has the volume open, where its driver can't tell.
     assume_idle: bool = False
     rate_mb: float | None = None
-    #: Called with the bytes done and the bytes in all. Copying and the two checksums are a third each.
+    #: Called with the bytes done and the bytes in all. Each pass over the data is an equal part.
     progress: Callable[[int, int], object] | None = None
 
 
@@ -45,14 +48,24 @@ class _Job:
     #: None where the driver has no fence.
     intact: Callable[[], bool] | None = None
     digest: str = ""
+    #: What the copy may write.
+    data_bytes: int = MAX_VOLUME_BYTES
+    passes_done: int = 0
 
-    def ticker(self, stage: int) -> copying.Tick:
-        wait, size = copying.throttle(self.options.rate_mb), self.source.size_bytes
+    @property
+    def claims_data(self) -> bool:
+        """A thin claim is no promise of physical space, and a full pool would stall its other volumes."""
+        figures = self.placed.bid.pool.state.figures
+        return figures.thin and figures.measured
+
+    def next_pass(self) -> copying.Tick:
+        wait, size, done = copying.throttle(self.options.rate_mb), self.source.size_bytes, self.passes_done
+        self.passes_done += 1
 
         def tick(offset: int, count: int) -> None:
             self.require_no_writer()
             if self.options.progress:
-                self.options.progress((stage * size + offset) // 3, size)
+                self.options.progress((done * size + offset) // (3 + self.claims_data), size)
             wait(count)
 
         return tick
@@ -67,13 +80,17 @@ def move(core: Core, row: VolumeRow, source: ClaimRow, want: Want, options: Opti
     steps.require_unused(*core.reach(source), vouched=options.assume_idle)
     with core.reporting() as touched, core.leases.operation() as owner, ExitStack() as fence:
         job = _Job(core, owner, touched, fence, row, source, want, options)
-        tasks = (_Claim, _Fence, _Make, _Copy, _Verify, _Switch)
+        tasks = (_Claim, _Fence, _ClaimData, _Make, _Copy, _Verify, _Switch)
         engine.run(linear_flow.Flow("move").add(*(each(job) for each in tasks)))
         # Nothing is undone from here on: it is only ever tried again.
         try:
-            steps.retire(core, job.source, owner, fence.close if job.intact and job.intact() else None)
+            unchanged = job.intact and job.intact()
+            fence.close()
+            (leftovers.remove_unchanged_source if unchanged else leftovers.remove_source)(core, job.source, owner)
         except (CapacityError, Superseded) as error:
-            LOG.warning("the old copy of %s on %s is left for reconcile: %s", row.volume.id, source.pool, error)
+            LOG.warning(
+                "the old copy of %s on %s is left for reconcile: %s", row.volume.id, source.pool, describe(error)
+            )
             with engine.reverting(f"the old copy of {row.volume.id}"):
                 core.db.write(claims.set_leases, [owner.token], 0)
 
@@ -109,6 +126,25 @@ class _Fence(engine.Step[_Job]):
             job.intact = backend.translated()(intact)
 
 
+class _ClaimData(engine.Step[_Job]):
+    def execute(self) -> None:
+        job = self.job
+        assert job.target
+        if not job.claims_data:
+            return
+        pool = job.placed.bid.pool.state
+        job.data_bytes = copying.data_bytes(*job.core.reach(job.source), job.next_pass(), pool.figures.step_bytes)
+        # The count may have taken hours, and guests have gone on writing.
+        job.core.reporter.refresh([pool.backend])
+        try:
+            job.core.db.write(copies.claim_data, job.target, job.data_bytes, job.owner)
+        except copies.NoPhysicalRoom as full:
+            reason = f"its data needs {show_gb(job.data_bytes)} GB, and {show_gb(full.room_bytes)} is physically free"
+            raise TooLittlePhysicalSpace(
+                reason, verdicts=[Verdict(pool.name, VerdictKind.FULL, reason=reason)]
+            ) from None
+
+
 class _Make(engine.Step[_Job]):
     def execute(self) -> None:
         assert self.job.target
@@ -119,10 +155,8 @@ class _Copy(engine.Step[_Job]):
     def execute(self) -> None:
         job = self.job
         assert job.target
-        pool = job.placed.bid.pool.state
-        # A thin claim is no promise of physical space, and a full pool would stall its other volumes.
-        room = accounting.physical_room_bytes(pool) if pool.figures.thin and pool.figures.measured else MAX_VOLUME_BYTES
-        job.digest = copying.copy(job.core.reach(job.source), job.core.reach(job.target), job.ticker(0), room)
+        source, target = job.core.reach(job.source), job.core.reach(job.target)
+        job.digest = copying.copy(source, target, job.next_pass(), job.data_bytes)
 
 
 class _Verify(engine.Step[_Job]):
@@ -130,11 +164,11 @@ class _Verify(engine.Step[_Job]):
         job = self.job
         assert job.target
         backend, volume = job.core.reach(job.target)
-        if copying.digest(backend, replace(volume, size_bytes=job.source.size_bytes), job.ticker(1)) != job.digest:
+        if copying.digest(backend, replace(volume, size_bytes=job.source.size_bytes), job.next_pass()) != job.digest:
             raise BackendError(f"{job.target.pool}: the copy's checksum differs from the source's")
         # No fence stops every writer, on every host.
         backend, volume = job.core.reach(job.source)
-        if copying.digest(backend, volume, job.ticker(2), exact=True) != job.digest:
+        if copying.digest(backend, volume, job.next_pass(), exact=True) != job.digest:
             raise VolumeInUse(f"volume {job.row.volume.id} was written to while it was being copied, so it stays")
         if job.intact is None:
             steps.require_unused(backend, volume)
@@ -144,6 +178,8 @@ class _Switch(engine.Step[_Job]):
     def execute(self) -> None:
         job = self.job
         assert job.target
+        # From here on the target may be the live copy, and must not pass for an unfinished one.
+        job.target = steps.write_tags(job.core, job.target)
         job.require_no_writer()
         zone = job.placed.bid.pool.state.settings.availability_zone
         job.source = job.core.db.write(lifecycle.switch, job.source, job.target, zone, job.digest, job.owner)

@@ -1,26 +1,44 @@
 """The backend calls of each operation with the ledger's step after them. The owner of a claim may repeat any."""
 
 import dataclasses
-from collections.abc import Callable
+import logging
 from contextlib import suppress
 
+from capacity import tags
 from capacity.backends import Backend
 from capacity.core import Core
-from capacity.errors import BackendError, CapacityError, LedgerUnavailable, OutcomeUnknown, VolumeInUse, describe
-from capacity.flows import copying
+from capacity.errors import (
+    BackendError,
+    CapacityError,
+    InvalidRequest,
+    LedgerError,
+    OutcomeUnknown,
+    VolumeInUse,
+    describe,
+)
 from capacity.ledger import claims, lifecycle, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.schema import ClaimState
+from capacity.ledger.view import PoolRecord
 from capacity.model import BackendVolume, Volume
 
-#: In place of the digest of a move's source that was written to after the switch.
-DIVERGED = "diverged"
+LOG = logging.getLogger(__name__)
 
 
 def make(core: Core, claim: ClaimRow, just_placed: bool = False) -> ClaimRow:
     """Create the claim's volume on its backend. Returns the claim with its location."""
     backend, volume = core.reach(claim, just_placed)
+    # Only a driver that can change tags can take this mark off again.
+    if claim.state is ClaimState.COPYING and backend.supports("adopt_volume"):
+        volume = dataclasses.replace(volume, tags={**volume.tags, tags.UNFINISHED: "1"})
     return claim._replace(location=backend.call("create_volume", volume))
+
+
+def write_tags(core: Core, claim: ClaimRow) -> ClaimRow:
+    """Put the claim's tags on what stands under its name. Returns the claim with its location."""
+    backend, volume = core.reach(claim)
+    location = backend.call("adopt_volume", volume) if backend.supports("adopt_volume") else None
+    return claim._replace(location=location or claim.location)
 
 
 def give_up(core: Core, claim: ClaimRow, owner: Owner, cause: str, may_land: bool) -> None:
@@ -35,7 +53,7 @@ def give_up(core: Core, claim: ClaimRow, owner: Owner, cause: str, may_land: boo
 def clean_up(core: Core, claim: ClaimRow) -> None:
     try:
         erase(core, claim)
-    except LedgerUnavailable:
+    except LedgerError:
         raise
     except CapacityError:
         core.db.write(claims.park, claim)
@@ -58,28 +76,48 @@ def require_unused(backend: Backend, volume: BackendVolume, vouched: bool = True
         )
 
 
-def delete(core: Core, claim: ClaimRow, owner: Owner) -> None:
+def found_unused(backend: Backend, volume: BackendVolume) -> bool:
+    """Raises VolumeInUse. False where the backend didn't say, as when the volume is gone already."""
+    with suppress(BackendError, OutcomeUnknown):
+        require_unused(backend, volume)
+        return True
+    return False
+
+
+def delete(core: Core, claim: ClaimRow, owner: Owner, found_idle: bool = False) -> None:
     """Delete a volume's own copy. One that is in use becomes available again."""
-    counted = False
     try:
-        _require_deletable(core, claim)
-        core.db.write(lifecycle.count_delete, claim, owner)
-        counted = True
-        erase(core, claim)
+        erase_data(core, claim, owner, found_idle)
     except VolumeInUse:
-        core.db.write(lifecycle.undo_delete, claim, counted)
+        if spared := core.db.write(lifecycle.undo_delete, claim):
+            mark_spared(core, spared)
         raise
     except OutcomeUnknown:
-        # While the call may still land, the volume must not be forgotten and adopted again.
         core.db.write(claims.park, claim, owner.lease_s)
         raise
 
 
-def _require_deletable(core: Core, claim: ClaimRow) -> None:
+def erase_data(core: Core, claim: ClaimRow, owner: Owner, found_idle: bool = False) -> None:
+    """Delete a copy that has been the volume. The ledger knows of the call until it has answered."""
     backend, volume = core.reach(claim)
-    # It may be gone already. The delete, which must itself refuse a volume in use, will say.
-    with suppress(BackendError):
-        require_unused(backend, volume)
+    # Where this can't tell, the delete itself must refuse a volume in use.
+    if not found_idle:
+        found_unused(backend, volume)
+    core.db.write(lifecycle.count_delete, claim, owner)
+    try:
+        backend.call("delete_volume", volume)
+    except (VolumeInUse, BackendError, InvalidRequest) as error:
+        core.db.write(lifecycle.count_answer, claim, untouched=isinstance(error, VolumeInUse))
+        raise
+
+
+def mark_spared(core: Core, claim: ClaimRow) -> None:
+    """Leave word on the backend that its delete was called off, for a ledger that is restored from before."""
+    try:
+        if (found := listed(core, claim)) and core.reach(claim)[1].owns(found.tags):
+            write_tags(core, claim)
+    except CapacityError as error:
+        LOG.warning("%s on %s was not marked as spared: %s", claim.backend_name, claim.pool, error)
 
 
 def finish_delete(core: Core, volume_id: str, claim: ClaimRow | None) -> None:
@@ -113,54 +151,27 @@ def give_up_growth(core: Core, growth: ClaimRow, owner: Owner, error: BaseExcept
         core.db.write(lifecycle.drop_growth, growth)
 
 
-def retire(core: Core, source: ClaimRow, owner: Owner, unfence: Callable[[], object] | None = None) -> None:
-    """Remove a move's source. Unless a fence has kept it as it was, make sure first that no write came late."""
-    if source.digest and unfence is None and is_there(core, source):
-        backend, volume = core.reach(source)
-        if source.digest == DIVERGED or copying.digest(backend, volume) != source.digest:
-            core.db.write(claims.park, source, digest=DIVERGED)
-            raise BackendError(f"{source.backend_name} on {source.pool} was written to after its move, and is kept")
-    # A delete may clear it bit by bit, so from here its content says nothing.
-    core.db.write(claims.swap, source, ClaimState.RETIRING, owner.lease_s, digest=None)
-    if unfence:
-        unfence()
-    try:
-        _require_deletable(core, source)
-        erase(core, source)
-    except (VolumeInUse, BackendError, OutcomeUnknown) as error:
-        guarded = isinstance(error, VolumeInUse) or not _is_changed(core, source)
-        core.db.write(claims.park, source, digest=source.digest if guarded else None)
-        raise
-    core.db.write(claims.release, source)
-
-
-def _is_changed(core: Core, source: ClaimRow) -> bool:
-    """Whether a failed delete is known to have begun clearing it."""
-    with suppress(BackendError, OutcomeUnknown, VolumeInUse):
-        return source.digest is not None and copying.digest(*core.reach(source)) != source.digest
-    return False
-
-
 def current_claim(core: Core, volume_id: str) -> ClaimRow | None:
     """The claim of the copy on record."""
     row = core.db.read(volumes.get, volume_id)
     return core.db.read(claims.get, row.claim_id) if row and row.claim_id else None
 
 
+def listed(core: Core, claim: ClaimRow) -> BackendVolume | None:
+    """What the backend lists under that name. None if nothing, or if it can't list."""
+    backend, volume = core.reach(claim)
+    found = backend.call("list_volumes", volume.pool) if backend.supports("list_volumes") else []
+    return next((each for each in found if each.backend_name == claim.backend_name), None)
+
+
 def listed_bytes(core: Core, claim: ClaimRow) -> int | None:
-    """The size that the backend lists for that copy. None if it doesn't list it, or can't list."""
-    backend, volume = core.reach(claim)
-    listed = backend.call("list_volumes", volume.pool) if backend.supports("list_volumes") else []
-    return next((each.size_bytes for each in listed if each.backend_name == claim.backend_name), None)
+    found = listed(core, claim)
+    return None if found is None else found.size_bytes
 
 
-def is_there(core: Core, claim: ClaimRow) -> bool:
-    """Whether the backend shows a copy of a volume that was being moved. Raises where that can't be known."""
-    backend, volume = core.reach(claim)
-    if backend.supports("list_volumes"):
-        return listed_bytes(core, claim) is not None
-    with copying.opened(backend, volume, "rb"):
-        return True
+def is_resized(claim: ClaimRow, found: BackendVolume, pool: PoolRecord) -> bool:
+    """A backend may round a size up by less than its step."""
+    return not 0 <= found.size_bytes - claim.size_bytes < pool.state.figures.step_bytes
 
 
 def cause_of(claim: ClaimRow, error: BaseException) -> str:

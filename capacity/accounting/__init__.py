@@ -1,6 +1,6 @@
 """The arithmetic of capacity, pure and in one place. docs/accounting.md explains it."""
 
-from capacity.accounting.limits import Limits, Member, settle
+from capacity.accounting.limits import Ceiling, Limits, Member, settle
 from capacity.accounting.report import checked_figures
 from capacity.accounting.room import (
     Leg,
@@ -16,9 +16,11 @@ from capacity.accounting.room import (
     shortfall,
     space_amounts,
     total_bytes,
+    used_bytes,
 )
 
 __all__ = [
+    "Ceiling",
     "Leg",
     "Limits",
     "Member",
@@ -36,4 +38,5 @@ __all__ = [
     "shortfall",
     "space_amounts",
     "total_bytes",
+    "used_bytes",
 ]

@@ -27,8 +27,22 @@ class Member(NamedTuple):
     hi: int
     #: It gave these figures in this round.
     answered: bool = True
-    #: It was not asked, but its stored figures are fresh and no work has touched it since.
-    vouched: bool = False
+    #: The physical space that unfinished copies have claimed, and that copies in doubt had claimed when they ended.
+    copying: int = 0
+    copied: int = 0
+    #: The physical space that it has given back to the store since its report before.
+    trimmed: int = 0
+
+
+class Ceiling(NamedTuple):
+    """The most that a store's total can be believed to be while some of its pools aren't measured.
+
+    A guest's trim on such a pool looks to the others like more free space, though that space is still promised.
+    """
+
+    total: int
+    #: The total that each pool's own rounds have shown since then. A change counts once all of them have shown it.
+    shown: Mapping[str, int] = {}
 
 
 class Limits(NamedTuple):
@@ -38,6 +52,8 @@ class Limits(NamedTuple):
     promise: int | None = None
     disk: int | None = None
     caps: Mapping[str, int | None] = {}
+    #: None after a round that measured every member.
+    ceiling: Ceiling | None = None
 
 
 def settle(members: Sequence[Member], previous: Limits) -> Limits:
@@ -50,36 +66,56 @@ def settle(members: Sequence[Member], previous: Limits) -> Limits:
 
     free = min(m.figures.available_bytes + m.figures.unbacked_bytes for m in members if m.answered)
     free -= sum(m.figures.unbacked_bytes for m in members)
-    # One that held nothing has no figures that could have gone stale.
-    silent = {m.name for m in members if not (m.answered or m.vouched) and _holds_anything(m)}
+    used = sum(used_bytes(m.figures) for m in members)
+    ceiling = _ceiling(members, free + used, previous.ceiling)
+    if ceiling:
+        may_have_freed = sum(m.figures.allocated_bytes + _doubt(m) for m in members if not m.answered)
+        free -= _fit(free + used - ceiling.total, 0, may_have_freed)
 
-    def doubt(member: Member) -> int:
-        return member.hi - (0 if member.name in silent else member.lo)
-
-    seen = min(_LARGEST, max(0, free + sum(used_bytes(m.figures) for m in members)))
-    in_doubt = sum(map(doubt, members))
+    seen = _fit(free + used, 0, _LARGEST)
+    in_doubt = sum(map(_doubt, members))
     total = seen if previous.total is None else _fit(previous.total, seen - in_doubt, seen + in_doubt)
 
-    # h + lo - Fthin and h + hi + Fthin, a pool at a time, so that each is divided by its ratio only once.
-    low = high = free
+    # A thin pool's allocated and the store's free space are read at different moments, so data that we deleted or
+    # copied in between is in both or in neither. The total has been corrected for that, and shows by how much.
+    thin_doubt = sum(_doubt(m) for m in members if m.figures.thin)
+    low = high = free + _fit(total - seen, -thin_doubt, thin_doubt)
     for m in members:
         r = ratio(m.settings, m.figures)
-        slack = doubt(m) if m.figures.thin or m.name in silent else 0
         provisioned, written = (m.figures.provisioned_bytes, m.figures.allocated_bytes) if m.figures.thin else (0, 0)
-        low += written + (m.lo - slack - provisioned) * r.denominator // r.numerator
-        high += written + (m.hi + slack - provisioned) * r.denominator // r.numerator
+        low += written + (m.lo - provisioned) * r.denominator // r.numerator
+        high += written + (m.hi - provisioned) * r.denominator // r.numerator
     promise = max(-_LARGEST, min(_fit(previous.promise, low, high), total))
-    if silent and previous.promise is not None:
-        promise = min(promise, previous.promise)
 
-    thick = [m for m in members if not m.figures.thin]
-    disk = min(_fit(previous.disk, free + sum(m.lo for m in thick), free + sum(m.hi for m in thick)), total)
+    least = free + sum(-m.copied if m.figures.thin else m.lo for m in members)
+    most = free + sum(m.copying if m.figures.thin else m.hi for m in members)
+    disk = min(_fit(previous.disk, least, most), total)
     caps = {m.name: _cap_limit(m, previous.caps.get(m.name)) for m in members if m.answered}
-    return Limits(total, promise, disk, {**previous.caps, **caps})
+    return Limits(total, promise, disk, {**previous.caps, **caps}, ceiling)
 
 
-def _holds_anything(member: Member) -> bool:
-    return bool(member.hi or held_bytes(member.figures))
+def _doubt(member: Member) -> int:
+    return member.hi - member.lo
+
+
+def _ceiling(members: Sequence[Member], seen: int, previous: Ceiling | None) -> Ceiling | None:
+    # One that holds nothing has no figures that could have gone stale.
+    silent = {m.name for m in members if not m.answered and (m.hi or held_bytes(m.figures))}
+    if not silent:
+        return None
+    if previous is None:
+        return Ceiling(seen)
+    # A rise that the others have shown may have been the trims that come to light now.
+    trimmed = sum(m.trimmed for m in members if m.answered)
+    shown = {
+        name: _fit(total - trimmed, min(total, previous.total), total)
+        for name, total in previous.shown.items()
+        if name in silent
+    }
+    if shown.keys() < silent:
+        return Ceiling(previous.total, shown | {m.name: seen for m in members if m.answered})
+    totals = [seen, *shown.values()]
+    return Ceiling(_fit(previous.total, min(totals), max(totals)), {m.name: seen for m in members if m.answered})
 
 
 def _fit(previous: int | None, low: int, high: int) -> int:

@@ -131,9 +131,9 @@ def room_bytes(pool: PoolState) -> int:
     return max(0, min(_bounds(pool))) // step * step
 
 
-def physical_room_bytes(pool: PoolState) -> int:
-    """How much may still be written to a thin pool."""
-    return _physically_free(pool) - reserve_bytes(pool)
+def physical_room_bytes(pool: PoolState, unreported_bytes: int = 0) -> int:
+    """How much may still be written to a thin pool. Its cap must also leave room for data that its figures lack."""
+    return _physically_free(pool, unreported_bytes) - reserve_bytes(pool)
 
 
 def shortfall(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], from_bytes: int = 0) -> str | None:
@@ -204,10 +204,10 @@ def _left(budget: Budget) -> int:
     return 1 << 63 if budget.limit is None else budget.limit - budget.claimed
 
 
-def _physically_free(pool: PoolState) -> int:
+def _physically_free(pool: PoolState, unreported_bytes: int = 0) -> int:
     free = _left(pool.budgets[Resource.DISK])
     if pool.figures.thin and (cap := cap_bytes(pool.settings, pool.figures)) is not None:
-        return min(free, cap - reported(pool).allocated_bytes)
+        return min(free, cap - reported(pool).allocated_bytes - unreported_bytes)
     return free
 
 

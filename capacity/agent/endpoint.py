@@ -26,7 +26,7 @@ class Endpoint:
 
     def hello(self, _context: object) -> Reply:
         def methods() -> list[str]:
-            self._core.reporter.ensure_fresh()
+            self._core.reporter.ensure_fresh([self._name])
             return [call for call in OPTIONAL_CALLS if self._core.reporter.backend(self._name).supports(call)]
 
         return self._reply(methods)
@@ -75,9 +75,9 @@ def _is_backed(call: str, claim: ClaimRow | None, known: Sequence[ClaimRow], siz
     if call == "extend_volume":
         return any(c.state is ClaimState.EXTENDING and claim.size_bytes + c.size_bytes == size_bytes for c in known)
     if call == "delete_volume":
-        # A released one is known only as a tombstone, and a move's source may go once its digest is cleared.
-        doomed = (ClaimState.DELETING, ClaimState.CLEANUP, ClaimState.RELEASED, ClaimState.RETIRING)
-        return claim.state in doomed and not claim.digest
+        # A released one is known only as a tombstone. A move's source may go once a delete of it is on record.
+        doomed = (ClaimState.DELETING, ClaimState.CLEANUP, ClaimState.RELEASED)
+        return claim.state in doomed or (claim.state is ClaimState.RETIRING and claim.open_deletes > 0)
     return call in ("is_in_use", "connection_info", "adopt_volume") and claim.state in LIVE
 
 

@@ -10,9 +10,10 @@ from typing import Any
 from capacity.agent.endpoint import Endpoint
 from capacity.config.values import Config
 from capacity.core import Core
-from capacity.errors import CapacityError, ConfigError, LedgerUnavailable
+from capacity.errors import CapacityError, ConfigError, LedgerError
 from capacity.ledger import pools
 from capacity.remote import Bus
+from capacity.reports.board import NOT_ASKED
 
 LOG = logging.getLogger(__name__)
 
@@ -48,20 +49,20 @@ class _Agent:
 
     def start(self) -> None:
         # A thread each: the broker, a backend and the ledger can all hang, and none may hold up another.
-        _spawn(self._listen)
+        _spawn(lambda: self._repeat(self._listen))
         _spawn(lambda: self._repeat(self._report))
         _spawn(lambda: self._repeat(lambda: self._beat(self._down_s)))
 
     def finish(self) -> None:
         LOG.info("stopping")
         # Soon silent, unless another agent serves the same backends.
-        with suppress(LedgerUnavailable):
+        with suppress(LedgerError):
             self._beat(2 * self._beat_s)
         _spawn(self._drain).join(_LONGEST_STOP_S)
 
     def _listen(self) -> None:
         messaging, config = self._bus.messaging, self._core.config
-        for name in config.backends:
+        for name in [name for name in config.backends if name not in self._servers]:
             target = self._bus.target(name)
             endpoints = [Endpoint(self._core, name, target)]
             server = messaging.get_rpc_server(self._bus.transport, target(server=config.conf.host), endpoints)
@@ -71,9 +72,9 @@ class _Agent:
             LOG.info("serving %s", name)
 
     def _report(self) -> None:
-        self._core.reporter.ensure_fresh()
+        self._core.reporter.ask_due()
         for name, fault in dict(self._core.board.faults).items():
-            if fault and fault != self._faults.get(name):
+            if fault and fault not in (NOT_ASKED, self._faults.get(name)):
                 LOG.error("%s can't be used: %s", name, fault)
             self._faults[name] = fault
 

@@ -151,6 +151,8 @@ def _plan(screen: Screen, plan: "Plan") -> None:
         screen.say()
         rows = [(each.volume_id, formats.size(each.size_gb), each.source, each.target) for each in plan.moves]
         screen.table(("VOLUME", ">SIZE", "FROM", "TO"), rows)
+    elif not plan.groups:
+        screen.say("No two pools could be compared.")
     else:
         screen.say("No move is needed." if plan.balanced else "The pools are uneven, but no move is planned.")
     for metric, deviation in plan.deviations.items():

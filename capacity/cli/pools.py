@@ -81,7 +81,7 @@ def rename(session: Session, old: str, new: str) -> None:
 def forget(session: Session, name: str, force: bool) -> None:
     """Retire a pool that is empty or gone for good.
 
-    No backend is touched. While its section is enabled, it comes back as a new pool.
+    No backend is touched. It comes back, as a new pool, if a process starts while its section is enabled.
     """
     lost = session.manager.forget_pool(name, force=force)
 

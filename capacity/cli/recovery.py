@@ -18,7 +18,7 @@ def audit(session: Session) -> Exit:
     It changes nothing, and exits with status 4 if it finds anything.
     """
     findings = session.manager.audit()
-    session.show(findings, _findings)
+    session.show(findings, show_findings)
     return Exit.DISAGREEMENT if findings else Exit.DONE
 
 
@@ -35,14 +35,18 @@ def reconcile(session: Session) -> Exit:
     return Exit.FAILED if any(each.error for each in repairs) else Exit.DONE
 
 
-def _findings(screen: Screen, findings: Sequence[Finding]) -> None:
-    if not findings and screen.is_terminal:
+def show_findings(screen: Screen, findings: Sequence[Finding], even_in_a_pipe: bool = False) -> None:
+    if not findings and (screen.is_terminal or even_in_a_pipe):
         screen.say("The ledger and the backends agree.")
     for each in findings:
         where = f" on {each.pool}" if each.pool else ""
         screen.say(formats.state(each.severity), f": {each.code}{where}")
         screen.say(each.message, indent=2)
-        screen.say(each.advice, indent=2)
+        for remedy in each.remedies:
+            screen.say(f"{remedy.purpose}:", indent=2)
+            for command in remedy.commands:
+                # On one line however narrow the terminal, so that it can be pasted.
+                screen.verbatim(f"    {command}")
 
 
 def _repairs(screen: Screen, repairs: Sequence[Repair]) -> None:

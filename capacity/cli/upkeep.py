@@ -1,4 +1,4 @@
-"""`capacity init`, `config`, `driver`, `db` and `token`"""
+"""`capacity init`, `config`, `driver` and `token`"""
 
 import shlex
 import signal
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 config = Group("config", help="Check the configuration.")
 driver = Group("driver", help="List the installed drivers, or test a backend's.")
-db = Group("db", help="Upgrade or back up the ledger.")
 token = Group("token", help="Manage the tokens that `capacity serve` accepts.")
 
 _HOME = "~/.capacity"
@@ -98,27 +97,6 @@ def check_driver(session: Session, backend: str) -> Exit:
         results = [replace(each, message=session.logs.masked(each.message)) for each in run_checks(checked)]
     session.show(results, _checks)
     return Exit.FAILED if any(each.status == "failed" for each in results) else Exit.DONE
-
-
-@db.command()
-def upgrade(session: Session) -> None:
-    """Make the ledger, or migrate it to this version."""
-    from capacity import admin
-
-    before, after = admin.upgrade_ledger(session.config)
-    sentences = {None: f"Made the ledger, at version {after}.", after: f"The ledger is at version {after} already."}
-    sentence = sentences.get(before, f"Upgraded the ledger from version {before} to {after}.")
-    session.show({"before": before, "after": after}, sentence)
-
-
-@db.command()
-@click.argument("file", type=params.PATH)
-def backup(session: Session, file: Path) -> None:
-    """Copy a SQLite ledger, even in use, to a new file."""
-    from capacity import admin
-
-    admin.backup_ledger(session.config, file.absolute())
-    session.show({"path": file.absolute()}, f"Copied the ledger to {file}.")
 
 
 @token.command()

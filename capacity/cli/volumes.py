@@ -15,6 +15,7 @@ from capacity.model import Adoption, Status, Volume
 volume = Group("volume", help="Create, change, move and delete volumes.", epilog="A VOLUME is an id or a name.")
 
 _metadata = click.option("--metadata", type=params.PAIR, multiple=True, help="A pair to keep with it. Repeatable.")
+_force = click.option("--force", is_flag=True, help="Vouch that no delete of it that went unanswered can still land.")
 
 
 @volume.command()
@@ -34,7 +35,7 @@ def create(session: Session, metadata: Pairs, **request: Any) -> None:
 
 @volume.command("list")
 @click.option("--tenant", type=params.TENANT, help="Only this tenant's.")
-@click.option("--pool", type=NAME, help="Only those on this pool.")
+@click.option("--pool", type=NAME, help="Only those on this pool or backend.")
 @click.option("--status", type=click.Choice(list(map(str, Status))), metavar="STATUS", help=f"{', '.join(Status)}.")
 @click.option("--name", type=NAME, help="Only those of this name.")
 @click.option("--metadata", type=params.PAIR, multiple=True, help="Only those with this pair. Repeatable.")
@@ -127,7 +128,8 @@ def adopt(
 ) -> Exit:
     """Put a volume that is already on a pool on record.
 
-    BACKEND_NAME is what the backend calls it. Its data is not touched.
+    BACKEND_NAME is what the backend calls it. Its data is not touched. A volume on record that was moved, resized or
+    retagged without this ledger is put right, and keeps its id and name.
     """
     if everything == (backend_name is not None):
         raise click.UsageError("Give either BACKEND_NAME or --all.")
@@ -145,10 +147,25 @@ def adopt(
 
 @volume.command()
 @params.volume
-def forget(session: Session, volume: str, tenant: str | None) -> None:
+@click.argument("pool", type=NAME)
+@click.argument("backend_name", type=NAME)
+@_force
+def keep(session: Session, volume: str, tenant: str | None, pool: str, backend_name: str, force: bool) -> None:
+    """Keep one copy of a volume, and delete its others.
+
+    For where `capacity audit` finds several. BACKEND_NAME on POOL is the one that stays.
+    """
+    kept = session.manager.keep_copy(volume, pool, backend_name, tenant=tenant, force=force)
+    session.show(kept, f"Volume {_named(kept)} is now {kept.backend_name}: {_placed(kept)}.")
+
+
+@volume.command()
+@params.volume
+@_force
+def forget(session: Session, volume: str, tenant: str | None, force: bool) -> None:
     """Take a volume off the record, and leave its data."""
     found = session.manager.get_volume(volume, tenant=tenant)
-    session.manager.forget_volume(found)
+    session.manager.forget_volume(found, force=force)
     left = f" {found.backend_name} on {found.pool} was not touched." if found.pool else ""
     session.show(_former(found), f"Forgot {_named(found)}.{left}")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from oslo_config import cfg
 
-from capacity import plugins
+from capacity import plugins, uptime
 from capacity.config import options
 from capacity.config.backends import read_backends
 from capacity.config.policies import read_policies
@@ -24,6 +24,7 @@ _SQLITE_FILE = re.compile(r"(sqlite[\w+]*:///)(?!:memory:|file:)([^?]+)(.*)")
 
 def load(path: str | os.PathLike[str] | None = None) -> Config:
     """Read and check one file, or the first in the usual places. Nothing is written, and no driver is started."""
+    read_uptime_us = uptime.now_us()
     reader = Reader(_find() if path is None else Path(os.path.expanduser(path)).absolute())
     conf = _read_default(reader)
     for name, opts in options.SECTIONS.items():
@@ -46,6 +47,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         tenant_policies=policies.by_tenant,
         shard=conf.shard,
         places=reader.places,
+        read_uptime_us=read_uptime_us,
         foreign={name: _read_foreign(reader, name) for name in options.FOREIGN_SECTIONS},
     )
 

@@ -46,6 +46,10 @@ class Config:
     shard: tuple[int, int] | None
     #: Where each option that the file sets stands, by (section, option).
     places: Mapping[tuple[str, str], str] = field(repr=False)
+    #: The machine's uptime just before the file was read. Of two processes' settings, those that were read later win.
+    read_uptime_us: int = field(repr=False, compare=False)
+    #: That moment in each ledger's own order, noted when the ledger is first opened with this configuration.
+    read_moments: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     #: The libraries' sections, as {section: {option: text}}, for the code that loads each library to check and
     #: apply. `$$` is left as typed: `set_override` on an ordinary ConfigOpts reads it as a dollar.
     foreign: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)

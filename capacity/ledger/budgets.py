@@ -110,6 +110,11 @@ def lift_legs(tx: sa.Connection, claim_id: str, only: Collection[Resource] | Non
     return [d for d in found if d.resource in only]
 
 
+def hand_over(tx: sa.Connection, resource: Resource, from_id: str, to_id: str) -> None:
+    """Move a leg between a claim and a volume that has none. The total stays."""
+    tx.execute(sa.update(legs).where(legs.c.claim_id == from_id, legs.c.resource == resource).values(claim_id=to_id))
+
+
 def give_back(
     tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None, move_limits: bool = False
 ) -> None:

@@ -7,12 +7,13 @@ import sqlalchemy as sa
 
 from capacity.errors import Conflict, NotFound
 from capacity.ledger.database import Row
-from capacity.ledger.schema import NOW, to_datetime, tokens, volume_types, volumes
+from capacity.ledger.schema import NOW, ClaimState, claims, revoked_tokens, to_datetime, tokens, volume_types, volumes
 from capacity.model import Token, VolumeType
 
 _TYPE = sa.select(volume_types).where(
     (volume_types.c.name == sa.bindparam("reference")) | (volume_types.c.id == sa.bindparam("reference"))
 )
+_SHARE_TYPE = sa.select(volume_types.c.id).where(volume_types.c.name == sa.bindparam("name")).with_for_update(read=True)
 _TOKEN = sa.select(tokens).where(tokens.c.hash == sa.bindparam("hash"))
 
 
@@ -46,11 +47,21 @@ def edit_type(tx: sa.Connection, type_id: str, values: Mapping[str, Any]) -> Non
     tx.execute(sa.update(volume_types).where(volume_types.c.id == type_id).values(**values))
 
 
+def require_type(tx: sa.Connection, name: str) -> None:
+    """Within a claim's transaction, after its first write: keep the type from being deleted until the commit."""
+    if not tx.execute(_SHARE_TYPE, {"name": name}).first():
+        raise NotFound(f"there is no volume type {name!r}")
+
+
 def delete_type(tx: sa.Connection, reference: str) -> None:
     kind = get_type(tx, reference)
+    # First, since this waits for the claims that are being taken with it. Then claims, which turn into volumes.
+    tx.execute(sa.delete(volume_types).where(volume_types.c.id == kind.id))
+    held = sa.select(claims.c.spec).where(claims.c.state == ClaimState.HELD)
+    if any(spec.get("volume_type") == kind.name for spec in tx.execute(held).scalars().all()):
+        raise Conflict(f"volume type {kind.name!r} can't be deleted while claims have it")
     if tx.execute(sa.select(volumes.c.id).where(volumes.c.volume_type == kind.name).limit(1)).first():
         raise Conflict(f"volume type {kind.name!r} can't be deleted while volumes have it")
-    tx.execute(sa.delete(volume_types).where(volume_types.c.id == kind.id))
 
 
 def add_token(tx: sa.Connection, token_id: str, digest: str, tenant: str, admin: bool) -> Token:
@@ -72,6 +83,7 @@ def revoke_token(tx: sa.Connection, token_id: str) -> None:
     if not tx.execute(sa.delete(tokens).where(tokens.c.id == token_id)).rowcount:
         # Not repeated, in case someone gave the secret in place of the id.
         raise NotFound("there is no token with that id; `capacity token list` shows the ids")
+    tx.execute(sa.insert(revoked_tokens).values(id=token_id))
 
 
 def _token(row: Row) -> Token:

@@ -1,63 +1,63 @@
 """Where the ledger disagrees with itself. Each check is one statement, so that work in flight can't fool it."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import sqlalchemy as sa
 
+from capacity.ledger.database import Row
 from capacity.ledger.schema import LIVE, budgets, claims, legs, pools, volumes
-from capacity.model import Finding, Resource, Status
+from capacity.model import Resource, Status
 
-_ADVICE = "The ledger was edited or damaged. Restore it from a backup, or start a new one and adopt the volumes."
-
-
-def inconsistencies(tx: sa.Connection) -> list[Finding]:
-    return [*_totals(tx), *_sizes(tx), *_volumes(tx)]
+COUNTED_LEG = sa.exists().where(claims.c.id == legs.c.claim_id, claims.c.state.in_(LIVE)) | sa.exists().where(
+    volumes.c.id == legs.c.claim_id
+)
 
 
-def _totals(tx: sa.Connection) -> list[Finding]:
+class Damage(NamedTuple):
+    code: str
+    text: str
+    pool: str | None = None
+    volume_id: str | None = None
+
+
+def inconsistencies(tx: sa.Connection) -> list[Damage]:
+    found = []
+    for row in wrong_totals(tx):
+        holder = row.name or row.tenant or f"store {row.store_id}"
+        text = f"the {row.resource} total of {holder} is {row.claimed}, but its claims add up to {row.amount}"
+        found.append(Damage("wrong_total", text, row.name))
+    for row in wrong_sizes(tx):
+        text = f"claim {row.id} is for {row.size_bytes} bytes, but takes {row.amount}"
+        found.append(Damage("wrong_claim", text, None, row.volume_id))
+    for volume_id in volumes_without_their_claim(tx):
+        found.append(Damage("wrong_claim", f"volume {volume_id} has no claim of its size", None, volume_id))
+    return found
+
+
+def wrong_totals(tx: sa.Connection) -> Sequence[Row]:
     sums = (
         sa.select(legs.c.budget_id, sa.func.sum(legs.c.amount).label("amount"))
-        .join_from(legs, claims, (legs.c.claim_id == claims.c.id) & claims.c.state.in_(LIVE))
+        .where(COUNTED_LEG)
         .group_by(legs.c.budget_id)
         .subquery()
     )
     amount = sa.func.coalesce(sums.c.amount, 0)
     joined = budgets.outerjoin(sums, sums.c.budget_id == budgets.c.id).outerjoin(pools, budgets.c.pool_id == pools.c.id)
     query = sa.select(budgets, pools.c.name, amount.label("amount")).select_from(joined)
-    return [
-        Finding(
-            "wrong_total",
-            "error",
-            f"the {row.resource} total of {row.name or row.tenant or f'store {row.store_id}'} is {row.claimed}, "
-            f"but its claims add up to {row.amount}",
-            _ADVICE,
-            pool=row.name,
-        )
-        for row in tx.execute(query.where(budgets.c.claimed != amount))
-    ]
+    return tx.execute(query.where(budgets.c.claimed != amount)).all()
 
 
-def _sizes(tx: sa.Connection) -> list[Finding]:
+def wrong_sizes(tx: sa.Connection) -> Sequence[Row]:
     joined = claims.outerjoin(legs, (legs.c.claim_id == claims.c.id) & (legs.c.resource == Resource.SPACE))
     amount = sa.func.coalesce(legs.c.amount, 0)
-    query = sa.select(claims.c.id, claims.c.volume_id, claims.c.size_bytes, amount).select_from(joined)
-    return [
-        Finding("wrong_claim", "error", f"claim {claim} is for {size} bytes, but takes {taken}", _ADVICE, None, volume)
-        for claim, volume, size, taken in tx.execute(
-            query.where(claims.c.state.in_(LIVE), claims.c.size_bytes != amount)
-        )
-    ]
+    query = sa.select(claims.c.id, claims.c.volume_id, claims.c.size_bytes, amount.label("amount")).select_from(joined)
+    return tx.execute(query.where(claims.c.state.in_(LIVE), claims.c.size_bytes != amount)).all()
 
 
-def _volumes(tx: sa.Connection) -> list[Finding]:
+def volumes_without_their_claim(tx: sa.Connection) -> Sequence[str]:
     joined = volumes.outerjoin(claims, (volumes.c.claim_id == claims.c.id) & claims.c.state.in_(LIVE))
-    query = (
-        sa.select(volumes.c.id)
-        .select_from(joined)
-        .where(
-            volumes.c.status.not_in([Status.CREATING, Status.DELETING, Status.ERROR]),
-            sa.func.coalesce(claims.c.size_bytes, -1) != volumes.c.size_bytes,
-        )
-    )
-    return [
-        Finding("wrong_claim", "error", f"volume {volume_id} has no claim of its size", _ADVICE, None, volume_id)
-        for volume_id in tx.execute(query).scalars()
-    ]
+    query = sa.select(volumes.c.id).select_from(joined)
+    at_rest = volumes.c.status.not_in([Status.CREATING, Status.DELETING, Status.ERROR])
+    wrong = sa.func.coalesce(claims.c.size_bytes, -1) != volumes.c.size_bytes
+    return tx.execute(query.where(at_rest, wrong)).scalars().all()

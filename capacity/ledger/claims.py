@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from capacity.ledger import budgets, changes
+from capacity.ledger import budgets, changes, order
 from capacity.ledger.budgets import Draw
 from capacity.ledger.database import Row, in_doubt
 from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import (
     ENDED,
     LEASED,
+    NEWEST_ROUND,
     NOW,
     PASSING,
     UNSETTLED,
@@ -66,6 +67,13 @@ class ClaimRow(NamedTuple):
     pool: str
     store_id: int
     expired: bool = False
+    copy_bytes: int = 0
+    open_deletes: int = 0
+    spared: int = 0
+
+    @property
+    def backend(self) -> str:
+        return self.pool.partition("#")[0]
 
 
 class Bid(NamedTuple):
@@ -84,9 +92,14 @@ class Bid(NamedTuple):
 _STORED = ClaimRow._fields[:12]
 _LEASE = NOW + sa.bindparam("lease_us")
 _EXPIRED = claims.c.lease_until_us < NOW
-_SELECT = sa.select(*(claims.c[name] for name in _STORED), pools.c.name, pools.c.store_id, _EXPIRED).join_from(
-    claims, pools, claims.c.pool_id == pools.c.id
-)
+_COUNTERS = ClaimRow._fields[15:]
+_SELECT = sa.select(
+    *(claims.c[name] for name in _STORED),
+    pools.c.name,
+    pools.c.store_id,
+    _EXPIRED,
+    *(claims.c[name] for name in _COUNTERS),
+).join_from(claims, pools, claims.c.pool_id == pools.c.id)
 _BY_ID = _SELECT.where(claims.c.id == sa.bindparam("claim"))
 _INSERT = Prepared(
     sa.insert(claims).values(
@@ -111,8 +124,8 @@ def take(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, also: Callable[
         budgets.lock_stores(tx, store_ids)
         if get(tx, bids[0].claim.id):
             return []
-    also(tx)
     insert(tx, bids, lease_s, UNSETTLED)
+    also(tx)
     numbers = changes.note(tx, store_ids, totals_only=True)
     # Last, because rivals wait for these rows from here to the commit.
     if not budgets.draw(tx, [(bid.pool.id, bid.pool.terms, bid.draws) for bid in bids]):
@@ -120,8 +133,8 @@ def take(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, also: Callable[
     return numbers
 
 
-def insert(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, settled_us: int) -> None:
-    same = {"lease_us": to_us(lease_s), "settled_us": settled_us, "deletes": 0}
+def insert(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, settled_round: int) -> None:
+    same = {"lease_us": to_us(lease_s), "settled_round": settled_round, "deletes": 0, **dict.fromkeys(_COUNTERS, 0)}
     rows = [
         dict(zip(_STORED, claim, strict=False), **same, spec=to_text(claim.spec), location=to_text(claim.location))
         for claim, _, _ in bids
@@ -156,7 +169,7 @@ def _swap_to(state: ClaimState) -> sa.Update:
             claims.c.state == sa.bindparam("was"),
             sa.func.coalesce(claims.c.owner, "") == sa.bindparam("token"),
         )
-        .values(state=state.value, lease_until_us=_LEASE, settled_us=UNSETTLED if state in LEASED else NOW)
+        .values(state=state.value, lease_until_us=_LEASE, settled_round=UNSETTLED if state in LEASED else NEWEST_ROUND)
     )
 
 
@@ -206,6 +219,12 @@ def of_volume(tx: sa.Connection, volume_id: str) -> list[ClaimRow]:
     return _where(tx, claims.c.volume_id == volume_id, claims.c.state.not_in(ENDED))
 
 
+def copies_of(tx: sa.Connection, volume_id: str, with_growth: bool = False) -> list[ClaimRow]:
+    """Those under whose names the volume's data may be: not what a failed attempt left."""
+    left_out = (ClaimState.CLEANUP,) if with_growth else (ClaimState.CLEANUP, ClaimState.EXTENDING)
+    return [claim for claim in of_volume(tx, volume_id) if claim.state not in left_out]
+
+
 def on_pool(tx: sa.Connection, pool_id: int, backend_name: str | None = None) -> list[ClaimRow]:
     """Those that say something of a name on the pool: all but the ones that have ended without a trace."""
     telling = claims.c.state.not_in(PASSING) | claims.c.tombstone
@@ -213,9 +232,9 @@ def on_pool(tx: sa.Connection, pool_id: int, backend_name: str | None = None) ->
     return _where(tx, claims.c.pool_id == pool_id, named, telling)
 
 
-def released_since(tx: sa.Connection, pool_id: int, time_us: int) -> set[str]:
-    """The names of the claims on a pool that were released since then."""
-    recent = (claims.c.state == ClaimState.RELEASED) & (claims.c.settled_us >= time_us)
+def released_since(tx: sa.Connection, pool_id: int, round_number: int) -> set[str]:
+    """The names of the claims on a pool that were released since that round began."""
+    recent = (claims.c.state == ClaimState.RELEASED) & (claims.c.settled_round >= round_number)
     return set(tx.execute(sa.select(claims.c.backend_name).where(claims.c.pool_id == pool_id, recent)).scalars())
 
 
@@ -235,24 +254,27 @@ def tombstones(tx: sa.Connection) -> list[ClaimRow]:
 
 
 def prune(tx: sa.Connection) -> None:
-    """Drop ended claims that no report's window can reach. Tombstones are `reconcile`'s to drop."""
-    ended = claims.c.state.in_(PASSING)
-    cutoff = tx.execute(sa.select(NOW)).scalar_one() - to_us(_ENDED_KEPT_S)
-    tx.execute(sa.delete(claims).where(ended, claims.c.settled_us < cutoff, ~claims.c.tombstone))
+    """Drop the rounds and ended claims that no report's window can reach. Tombstones are `reconcile`'s to drop."""
+    cutoff = order.round_before(tx, order.newest_round(tx), _ENDED_KEPT_S)
+    tx.execute(
+        sa.delete(claims).where(claims.c.state.in_(PASSING), claims.c.settled_round < cutoff, ~claims.c.tombstone)
+    )
+    order.drop_rounds_before(tx, cutoff)
 
 
 def drop_old_tombstone(tx: sa.Connection, claim_id: str) -> None:
-    old = (claims.c.state == ClaimState.RELEASED) & (claims.c.settled_us < NOW - to_us(TOMBSTONE_S))
-    tx.execute(sa.delete(claims).where(claims.c.id == claim_id, old))
+    # The lease of a released claim ran out when it was released.
+    old = (claims.c.state == ClaimState.RELEASED) & (claims.c.lease_until_us < NOW - to_us(TOMBSTONE_S))
+    tx.execute(sa.update(claims).where(claims.c.id == claim_id, old).values(tombstone=False))
 
 
-def stores_freed_since(tx: sa.Connection, time_us: int) -> dict[int, int]:
-    """When a claim was last released on each store."""
+def stores_freed_since(tx: sa.Connection, round_number: int) -> dict[int, int]:
+    """The newest round when a claim was last released on each store."""
     return dict(
         tx.execute(
-            sa.select(pools.c.store_id, sa.func.max(claims.c.settled_us))
+            sa.select(pools.c.store_id, sa.func.max(claims.c.settled_round))
             .join_from(claims, pools, claims.c.pool_id == pools.c.id)
-            .where(claims.c.state == ClaimState.RELEASED, claims.c.settled_us >= time_us)
+            .where(claims.c.state == ClaimState.RELEASED, claims.c.settled_round >= round_number)
             .group_by(pools.c.store_id)
         ).all()
     )

@@ -1,33 +1,43 @@
 """Runs transactions, again if the database was busy or dropped the connection."""
 
 import itertools
-import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import sqlalchemy as sa
+import tenacity
 
+from capacity import hooks
 from capacity.config.values import Config
-from capacity.errors import LedgerUnavailable
+from capacity.errors import LedgerError, LedgerUnavailable
+from capacity.hooks import Point
 from capacity.ledger import engines
+from capacity.ledger.engines import Failure
 from capacity.ledger.schema import NOW
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Row = sa.Row[*tuple[Any, ...]]
 
-# An IntegrityError means that a rival inserted the row first; the next try finds it there.
-_PASSING = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.IntegrityError, sa.exc.TimeoutError)
+_ERRORS = (sa.exc.DBAPIError, sa.exc.TimeoutError)
+# A rival inserted the row first, and the next try finds it there. One that goes on failing so is a bug.
+_MAX_DUPLICATES = 10
+_BACKOFF = tenacity.wait_random_exponential(multiplier=0.01, max=0.5)
 _SELECT_NOW = sa.select(NOW)
 
 
 class Database:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, file: Path | None = None, least_timeout_s: float = 0) -> None:
+        """The configured ledger or, with `file`, a SQLite copy of one."""
         place = config.place("database", "connection")
-        self._url = engines.parse_url(config.database_url, place)
-        self.timeout_s: float = config.conf.database.timeout
+        self._url = (
+            sa.URL.create("sqlite", database=str(file)) if file else engines.parse_url(config.database_url, place)
+        )
+        self.timeout_s: float = max(least_timeout_s, config.conf.database.timeout)
         self.engine = engines.make_engine(self._url, self.timeout_s, place)
         self.file = engines.sqlite_file(self._url)
         # On a server, a read in a transaction costs two more round trips, and its rollback drops prepared statements.
@@ -39,7 +49,7 @@ class Database:
         self._writer = threading.Lock() if self.file else None
 
     def read(self, step: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._run(lambda tx: step(tx, *args, **kwargs), self._reader, None)
+        return self._run(lambda tx: step(tx, *args, **kwargs), self._reader, writes=False)
 
     def write(self, step: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Commit the step, or roll all of it back if it raises. It may be run more than once: see `in_doubt`."""
@@ -52,7 +62,15 @@ class Database:
                 raise _CommitFailed from error
             return result
 
-        return self._run(committed, self.engine, self._writer)
+        result = self._run(committed, self.engine, writes=True)
+        hooks.reached(Point.COMMITTED)
+        return result
+
+    @contextmanager
+    def snapshot(self) -> Iterator[sa.Connection]:
+        """For reading every table as it was at one moment. A SQLite file must be one that nobody writes to."""
+        with self.engine.connect() as tx:
+            yield tx if self.file else tx.execution_options(isolation_level="REPEATABLE READ")
 
     def now_us(self) -> int:
         return self.read(lambda tx: tx.execute(_SELECT_NOW).scalar_one())
@@ -61,37 +79,70 @@ class Database:
         self.engine.dispose()
         self._reader.dispose()
 
-    def _run(self, step: Callable[[sa.Connection], T], engine: sa.Engine, turn: "threading.Lock | None") -> T:
-        deadline, doubt = time.monotonic() + self.timeout_s, False
-        for attempt in itertools.count():
+    def _run(self, step: Callable[[sa.Connection], T], engine: sa.Engine, writes: bool) -> T:
+        failures: list[Failure] = []
+        doubt = False
+
+        def attempt() -> T:
+            nonlocal doubt
             try:
-                return self._once(step, engine, turn, doubt)
-            except _CommitFailed as error:
-                doubt, cause = True, error.__cause__
-            except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-                cause = error
-                if not (isinstance(error, _PASSING) or error.connection_invalidated):
-                    break
-            if attempt and time.monotonic() > deadline:
-                break
-            time.sleep(random.uniform(0, min(0.5, 0.01 * 2**attempt)))
+                return self._once(step, engine, writes, doubt)
+            except _CommitFailed:
+                doubt = True
+                failures.append(Failure.PASSING)
+                raise
+            except _ERRORS as error:
+                failures.append(engines.failure(error))
+                if failures[-1] not in (Failure.PASSING, Failure.DUPLICATE):
+                    self._fail(error, failures[-1])
+                raise
+
+        def give_up(state: tenacity.RetryCallState) -> bool:
+            if failures[-1] is Failure.DUPLICATE:
+                return failures.count(Failure.DUPLICATE) >= _MAX_DUPLICATES
+            return time.monotonic() > deadline
+
+        deadline = time.monotonic() + self.timeout_s
+        # The first try is made directly: nearly all succeed, and a claim shouldn't pay for setting up retries.
+        with suppress(_CommitFailed, *_ERRORS):
+            return attempt()
+        again = tenacity.retry_if_exception_type((_CommitFailed, *_ERRORS))
+        try:
+            return tenacity.Retrying(retry=again, stop=give_up, wait=_BACKOFF, reraise=True)(attempt)
+        except _CommitFailed as error:
+            self._fail(error.__cause__, Failure.PASSING)
+        except _ERRORS as error:
+            self._fail(error, failures[-1])
+
+    def _once(self, step: Callable[[sa.Connection], T], engine: sa.Engine, writes: bool, doubt: bool) -> T:
+        with self._turn() if writes else nullcontext(), engine.connect() as tx:
+            tx.info["in_doubt"] = doubt
+            return step(tx)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        hooks.reached(Point.TRANSACTION_BEGINS)
+        try:
+            if self._writer and not self._writer.acquire(timeout=self.timeout_s):
+                raise sa.exc.TimeoutError("database is locked")
+            try:
+                yield
+            finally:
+                if self._writer:
+                    self._writer.release()
+        finally:
+            hooks.reached(Point.TRANSACTION_ENDED)
+
+    def _fail(self, cause: BaseException | None, failure: Failure) -> NoReturn:
         text = " ".join(str(getattr(cause, "orig", cause)).split())
         if self._url.password:
             text = text.replace(self._url.password, "***")
-        raise LedgerUnavailable(f"the ledger at {self.where} can't be used: {text}")
-
-    def _once(
-        self, step: Callable[[sa.Connection], T], engine: sa.Engine, turn: "threading.Lock | None", doubt: bool
-    ) -> T:
-        if turn and not turn.acquire(timeout=self.timeout_s):
-            raise sa.exc.TimeoutError("database is locked")
-        try:
-            with engine.connect() as tx:
-                tx.info["in_doubt"] = doubt
-                return step(tx)
-        finally:
-            if turn:
-                turn.release()
+        if failure in (Failure.REJECTED, Failure.DUPLICATE):
+            # PostgreSQL goes on to quote the row.
+            raise LedgerError(
+                f"the ledger at {self.where} rejected a statement: {text.partition(' DETAIL:')[0]}"
+            ) from None
+        raise LedgerUnavailable(f"the ledger at {self.where} can't be used: {text}") from None
 
 
 class _CommitFailed(Exception):

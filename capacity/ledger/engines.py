@@ -5,7 +5,9 @@ and no wait is endless.
 """
 
 import math
+import sqlite3
 import time
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,35 @@ _DRIVERS = {
 }
 # The server ends the transaction of a process that was paused in it, so that its rows are free again.
 _IDLE_TRANSACTION_S = 30
+_SQLITE_DUPLICATES = (sqlite3.SQLITE_CONSTRAINT_UNIQUE, sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY)
+_POSTGRESQL_DUPLICATE = "23505"
+_MYSQL_DUPLICATE = 1062
+# PyMySQL calls these operational: an unknown column, a missing right, a missing value, a failed check.
+_MYSQL_REJECTIONS = (1054, 1142, 1143, 1364, 4025)
+
+
+class Failure(Enum):
+    #: Busy, or the connection dropped.
+    PASSING = auto()
+    DUPLICATE = auto()
+    #: The statement is wrong for this database.
+    REJECTED = auto()
+    #: The database can't be used, and waiting won't help.
+    LASTING = auto()
+
+
+def failure(error: sa.exc.DBAPIError | sa.exc.TimeoutError) -> Failure:
+    if isinstance(error, sa.exc.TimeoutError) or error.connection_invalidated:
+        return Failure.PASSING
+    sqlite_code = getattr(error.orig, "sqlite_errorcode", None)
+    mysql_code = next(iter(getattr(error.orig, "args", ())), None)
+    sqlstate = getattr(error.orig, "sqlstate", None)
+    if sqlite_code in _SQLITE_DUPLICATES or sqlstate == _POSTGRESQL_DUPLICATE or mysql_code == _MYSQL_DUPLICATE:
+        return Failure.DUPLICATE
+    wrong = isinstance(error, sa.exc.IntegrityError | sa.exc.DataError | sa.exc.ProgrammingError)
+    if wrong or sqlite_code == sqlite3.SQLITE_ERROR or mysql_code in _MYSQL_REJECTIONS:
+        return Failure.REJECTED
+    return Failure.PASSING if isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError) else Failure.LASTING
 
 
 def parse_url(text: str, place: str) -> sa.URL:
@@ -76,6 +107,8 @@ def make_engine(url: sa.URL, timeout_s: float, place: str, autocommit: bool = Fa
             cursor.execute(f"SET lock_timeout = {math.ceil(timeout_s * 1000)}")
             cursor.execute(f"SET idle_in_transaction_session_timeout = {_IDLE_TRANSACTION_S * 1000}")
         else:
+            # The other engines have no transactions, so a claim that lost its race would stay half taken.
+            cursor.execute("SET default_storage_engine = InnoDB")
             cursor.execute(f"SET innodb_lock_wait_timeout = {whole_s}")
             if "MariaDB" in connection.get_server_info():
                 cursor.execute(f"SET idle_write_transaction_timeout = {_IDLE_TRANSACTION_S}")

@@ -5,11 +5,11 @@ from collections import Counter
 import sqlalchemy as sa
 
 from capacity.errors import Conflict, VolumeInUse
-from capacity.ledger import affinity, budgets, claims, volumes
+from capacity.ledger import affinity, budgets, claims, copies, volumes
 from capacity.ledger.budgets import Draw
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import in_doubt
-from capacity.ledger.schema import NOW, ClaimState, to_us
+from capacity.ledger.schema import NEWEST_ROUND, NOW, ClaimState, to_us
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.schema import volumes as volume_table
 from capacity.ledger.volumes import VolumeRow
@@ -19,7 +19,10 @@ from capacity.model.pool import TENANT_RESOURCES
 _COUNT_DELETES = (
     sa.update(claim_table)
     .where(claim_table.c.id == sa.bindparam("claim"))
-    .values(deletes=claim_table.c.deletes + sa.bindparam("more"))
+    .values(
+        deletes=claim_table.c.deletes + sa.bindparam("begun"),
+        open_deletes=claim_table.c.open_deletes + sa.bindparam("unanswered"),
+    )
 )
 
 
@@ -31,6 +34,7 @@ def reclaim(tx: sa.Connection, claim: ClaimRow, zone: str | None, owner: Owner, 
         raise Superseded
     lease = {"lease_until_us": NOW + to_us(owner.lease_s)}
     tx.execute(sa.update(volume_table).where(volume_table.c.id == claim.volume_id).values(lease))
+    budgets.hand_over(tx, Resource.TENANT_COUNT, str(claim.volume_id), claim.id)
 
 
 def confirm(tx: sa.Connection, claim: ClaimRow, location: str | None) -> Volume:
@@ -45,7 +49,8 @@ def condemn(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: str, may_la
     """Give up on the copy that a create or a move was making. It stays counted until it is known to be gone."""
     values = {"tombstone": claim.tombstone or may_land, "location": claim.location}
     if claims.swap(tx, claim, ClaimState.CLEANUP, owner.lease_s, **values):
-        # The tenant pays for the next attempt instead.
+        # The tenant pays for the next attempt's space instead. The volume counts as one of its own even in error.
+        budgets.hand_over(tx, Resource.TENANT_COUNT, claim.id, str(claim.volume_id))
         budgets.give_back(tx, claim.id, TENANT_RESOURCES)
         volume = volumes.hold(tx, str(claim.volume_id)).volume
         if claim.state is ClaimState.COPYING:
@@ -107,6 +112,7 @@ def switch(
     """Make the target the copy on record. Returns the source, now to be removed."""
     if claims.swap(tx, target, ClaimState.ACTIVE, location=target.location):
         claims.swap(tx, source, ClaimState.RETIRING, owner.lease_s, owner=owner.token, digest=digest)
+        copies.count_as_written(tx, target)
         _join_legs(tx, target.id, budgets.lift_legs(tx, source.id, TENANT_RESOURCES))
         values = {"claim_id": target.id, "size_bytes": target.size_bytes, "availability_zone": zone}
         volumes.change(tx, target.volume_id, {}, status=Status.AVAILABLE, **values)
@@ -133,18 +139,34 @@ def begin_delete(tx: sa.Connection, volume_id: str, owner: Owner) -> ClaimRow | 
 
 def count_delete(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> None:
     """Note that its backend is about to be told to delete it."""
-    claims.swap(tx, claim, ClaimState.DELETING, owner.lease_s)
-    tx.execute(_COUNT_DELETES, {"claim": claim.id, "more": 1})
+    claims.swap(tx, claim, claim.state, owner.lease_s)
+    tx.execute(_COUNT_DELETES, {"claim": claim.id, "begun": 1, "unanswered": 1})
 
 
-def undo_delete(tx: sa.Connection, claim: ClaimRow, counted: bool) -> None:
-    """After a refusal, the volume is available again, whoever owns the delete, unless any call may have erased."""
+def count_answer(tx: sa.Connection, claim: ClaimRow, untouched: bool) -> None:
+    """Note that a delete call failed and is over, whoever owns the claim by now."""
     # Counting one too many only keeps it `deleting`; one too few could hand out a volume that is half cleared.
-    if counted and not in_doubt(tx):
-        tx.execute(_COUNT_DELETES, {"claim": claim.id, "more": -1})
+    if not in_doubt(tx):
+        tx.execute(_COUNT_DELETES, {"claim": claim.id, "begun": -int(untouched), "unanswered": -1})
+
+
+def undo_delete(tx: sa.Connection, claim: ClaimRow) -> ClaimRow | None:
+    """After a refusal, the volume is available again, whoever owns the delete, unless any call may have erased.
+
+    Returns its claim if so.
+    """
     intact = (claim_table.c.state == ClaimState.DELETING) & (claim_table.c.deletes == 0)
     revival = sa.update(claim_table).where(claim_table.c.id == claim.id, intact)
-    if tx.execute(revival.values(state=ClaimState.ACTIVE, settled_us=NOW)).rowcount:
+    values = {"state": ClaimState.ACTIVE, "settled_round": NEWEST_ROUND, "spared": claim_table.c.spared + 1}
+    if tx.execute(revival.values(values)).rowcount:
+        volumes.change(tx, claim.volume_id, {}, status=Status.AVAILABLE)
+    now = claims.get(tx, claim.id)
+    return now if now and now.state is ClaimState.ACTIVE else None
+
+
+def call_off_delete(tx: sa.Connection, claim: ClaimRow, spared: int) -> None:
+    """The backend shows that this delete was called off after the ledger was backed up."""
+    if claims.swap(tx, claim, ClaimState.ACTIVE, spared=spared, deletes=0, open_deletes=0):
         volumes.change(tx, claim.volume_id, {}, status=Status.AVAILABLE)
 
 
@@ -154,10 +176,12 @@ def finish_delete(tx: sa.Connection, volume_id: str, claim: ClaimRow | None) -> 
     if volumes.change(tx, volume_id, {"status": Status.DELETING, "claim_id": claim and claim.id}):
         volumes.remove(tx, volume_id)
         affinity.drop(tx, volume_id)
+        if claim is None:
+            budgets.give_back(tx, volume_id)
         # The source of an earlier move no longer has anything to be kept for.
         for old in claims.of_volume(tx, volume_id):
             if old.state is ClaimState.RETIRING:
-                claims.swap(tx, old, ClaimState.CLEANUP, owner=None, digest=None)
+                claims.swap(tx, old, ClaimState.CLEANUP, owner=None, digest=None, copy_bytes=0)
 
 
 def _join_legs(tx: sa.Connection, claim_id: str, more: list[Draw]) -> None:

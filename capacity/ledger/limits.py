@@ -6,20 +6,28 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from capacity import accounting
-from capacity.ledger import budgets, pools
-from capacity.ledger.database import Row
-from capacity.ledger.schema import LIVE, ClaimState, claims, stores, to_us
+from capacity.ledger import budgets, copies
+from capacity.ledger.database import Row, chunks
+from capacity.ledger.schema import LIVE, ClaimState, backends, claims, pools, stores
 from capacity.ledger.view import PoolRecord
-from capacity.model import Resource
+from capacity.model import Figures, Resource
 
 _UNSETTLED = sa.select(
-    claims.c.pool_id, claims.c.state, claims.c.size_bytes, claims.c.backend_name, claims.c.settled_us
+    claims.c.pool_id,
+    claims.c.state,
+    claims.c.size_bytes,
+    claims.c.backend_name,
+    claims.c.copy_bytes,
+    claims.c.settled_round,
 ).where(
     # Naming the states lets the index skip the many claims that settled long ago.
     claims.c.state.in_(list(ClaimState)),
-    claims.c.settled_us >= sa.bindparam("since"),
+    claims.c.settled_round >= sa.bindparam("since"),
 )
-_SET_TOTAL = sa.update(stores).where(stores.c.id == sa.bindparam("store"))
+_WINDOWS = sa.select(
+    pools.c.id, sa.case((pools.c.fault.is_(None), backends.c.window_round), else_=pools.c.window_round)
+).join_from(pools, backends, pools.c.backend == backends.c.name)
+_SET_STORE = sa.update(stores).where(stores.c.id == sa.bindparam("store"))
 
 
 class Restarts(NamedTuple):
@@ -30,53 +38,99 @@ class Restarts(NamedTuple):
     caps: set[str]
 
 
+class Answered(NamedTuple):
+    """A pool that gave figures in this round."""
+
+    #: Its figures hold all work that ended before this round.
+    window: int
+    #: Those that it had given before on the same store, if any.
+    before: Figures | None
+
+
 def correct(
-    tx: sa.Connection, records: Sequence[PoolRecord], began_us: int, ages: Mapping[str, float], restarts: Restarts
+    tx: sa.Connection, records: Sequence[PoolRecord], answered: Mapping[str, Answered], restarts: Restarts
 ) -> set[int]:
-    """Correct every locked store on which a pool in `ages` answered. Returns those that changed."""
+    """Correct every locked store on which a pool answered. Returns those that changed."""
     by_store: dict[int, list[PoolRecord]] = {}
     for record in records:
         by_store.setdefault(record.state.store, []).append(record)
-    asked = {store: members for store, members in by_store.items() if any(m.state.name in ages for m in members)}
+    asked = {store: members for store, members in by_store.items() if any(m.state.name in answered for m in members)}
     if not asked:
         return set()
-    others = [m for members in asked.values() for m in members if m.state.name not in ages and not m.fault]
-    stamps = pools.backend_rows(tx) if others else {}
-    stored_since = {m.id: stamps[m.state.backend].began_us for m in others if stamps[m.state.backend].fresh}
+    silent = [m.id for members in asked.values() for m in members if m.state.name not in answered]
+    stored_windows = {
+        pool_id: window
+        for chunk in chunks(silent)
+        for pool_id, window in tx.execute(_WINDOWS.where(pools.c.id.in_(chunk)))
+    }
+    since = min([*(each.window for each in answered.values()), *stored_windows.values()])
     work: dict[int, list[Row]] = {}
-    for row in tx.execute(_UNSETTLED, {"since": min([began_us - to_us(max(ages.values())), *stored_since.values()])}):
-        work.setdefault(row[0], []).append(row)
+    for row in tx.execute(_UNSETTLED, {"since": since}):
+        work.setdefault(row.pool_id, []).append(row)
+    ceilings = _ceilings(tx, [store for store, members in asked.items() if len(members) > 1])
 
     new_limits: dict[int, int | None] = {}
-    totals, changed = [], set()
+    updates, changed = [], set()
     for store_id, members in asked.items():
-        opened_us = began_us - to_us(max(ages.get(m.state.name, 0) for m in members))
+        window = min(answered[m.state.name].window for m in members if m.state.name in answered)
         described = [
-            _member(m, work.get(m.id, []), opened_us, m.state.name in ages, stored_since.get(m.id)) for m in members
+            _member(m, work.get(m.id, []), min(window, stored_windows.get(m.id, window)), answered.get(m.state.name))
+            for m in members
         ]
-        after = accounting.settle(described, _previous(members, restarts))
+        ceiling = ceilings.get(store_id)
+        previous = _previous(members, restarts)._replace(ceiling=_standing_ceiling(members, ceiling, answered))
+        after = accounting.settle(described, previous)
         if differences := _differences(members, after):
             new_limits |= differences
             changed.add(store_id)
         if after.total != members[0].state.store_total_bytes:
-            totals.append({"store": store_id, "total_bytes": after.total})
             changed.add(store_id)
+        if (after.total, after.ceiling) != (members[0].state.store_total_bytes, ceiling):
+            updates.append({"store": store_id, "total_bytes": after.total, "ceiling": after.ceiling})
     budgets.set_limits(tx, new_limits)
-    if totals:
-        tx.execute(_SET_TOTAL, totals)
+    if updates:
+        tx.execute(_SET_STORE, updates)
     return changed
 
 
-def _member(
-    record: PoolRecord, work: Sequence[Row], opened_us: int, answered: bool, stored_us: int | None
-) -> accounting.Member:
+def leave_store(tx: sa.Connection, record: PoolRecord) -> None:
+    """What a forgotten pool holds is no longer part of its store's total."""
+    store_id, used_bytes = record.state.store, accounting.used_bytes(record.state.figures)
+    total = tx.execute(sa.select(stores.c.total_bytes).where(stores.c.id == store_id)).scalar()
+    ceiling = _ceilings(tx, [store_id]).get(store_id)
+    lowered = ceiling and accounting.Ceiling(ceiling.total - used_bytes)
+    tx.execute(_SET_STORE, {"store": store_id, "total_bytes": total and max(0, total - used_bytes), "ceiling": lowered})
+
+
+def _ceilings(tx: sa.Connection, store_ids: Sequence[int]) -> dict[int, accounting.Ceiling]:
+    query = sa.select(stores.c.id, stores.c.ceiling)
+    rows = (row for chunk in chunks(store_ids) for row in tx.execute(query.where(stores.c.id.in_(chunk))))
+    return {store_id: accounting.Ceiling(*ceiling) for store_id, ceiling in rows if ceiling}
+
+
+def _standing_ceiling(
+    members: Sequence[PoolRecord], stored: accounting.Ceiling | None, answered: Mapping[str, Answered]
+) -> accounting.Ceiling | None:
+    """With none stored, the last round measured every member, and its total is the ceiling."""
+    if len(members) == 1 or members[0].state.budgets[Resource.DISK].limit is None:
+        return None
+    ceiling = stored or accounting.Ceiling(members[0].state.store_total_bytes)
+    # What a pool that joins holds was outside the total until now.
+    joined = [m.state for m in members if m.state.name in answered and answered[m.state.name].before is None]
+    if joined:
+        return accounting.Ceiling(ceiling.total + sum(accounting.used_bytes(pool.figures) for pool in joined))
+    return ceiling
+
+
+def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: Answered | None) -> accounting.Member:
     """`lo` and `hi` start from the pool's total, so that the cost doesn't grow with its volumes."""
     pool = record.state
     lo = hi = pool.claimed_bytes
-    unsettled = [row for row in work if row[4] >= opened_us]
+    copying = copied = 0
+    unsettled = [row for row in work if row.settled_round >= window]
     # Merged growth is part of its volume's claim, and must not come off twice.
-    whole = {name for _, state, _, name, _ in unsettled if state in LIVE and state != ClaimState.EXTENDING}
-    for _, state, size_bytes, name, _ in unsettled:
+    whole = {row.backend_name for row in unsettled if row.state in LIVE and row.state != ClaimState.EXTENDING}
+    for _, state, size_bytes, name, copy_bytes, _ in unsettled:
         if state == ClaimState.RELEASED:
             hi += size_bytes
         elif state != ClaimState.MERGED or name not in whole:
@@ -84,8 +138,19 @@ def _member(
             lo -= size_bytes
         if state == ClaimState.HELD:
             hi -= size_bytes
-    vouched = stored_us is not None and all(row[4] < stored_us or row[1] == ClaimState.HELD for row in work)
-    return accounting.Member(pool.name, pool.settings, pool.figures, lo, hi, answered, vouched)
+        if state in copies.UNFINISHED:
+            copying += copy_bytes
+        elif state != ClaimState.RELEASED:
+            copied += copy_bytes
+    trimmed = _unwritten(pool.figures) - _unwritten(answer.before) if answer and answer.before else 0
+    return accounting.Member(
+        pool.name, pool.settings, pool.figures, lo, hi, answer is not None, copying, copied, max(0, trimmed)
+    )
+
+
+def _unwritten(figures: Figures) -> int:
+    """Rises when space goes back to the store without the pool's promises falling."""
+    return -figures.allocated_bytes if figures.thin else figures.unbacked_bytes
 
 
 def _previous(members: Sequence[PoolRecord], restarts: Restarts) -> accounting.Limits:

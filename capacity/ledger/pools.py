@@ -7,22 +7,25 @@ import sqlalchemy as sa
 
 from capacity import accounting
 from capacity.errors import Conflict, NotFound
-from capacity.ledger import affinity, budgets, changes, claims, custody, volumes
+from capacity.ledger import affinity, budgets, changes, claims, copies, custody, limits, settings, volumes
 from capacity.ledger.budgets import Draw
-from capacity.ledger.database import chunks
+from capacity.ledger.database import chunks, in_doubt
 from capacity.ledger.schema import LIVE, NOW, ClaimState, backends, legs, pools, stores, to_us
 from capacity.ledger.schema import budgets as budget_table
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.view import PoolRecord, read_pools
-from capacity.model import Status
+from capacity.model import Resource, Status
 from capacity.model.pool import STORE_RESOURCES
 
+# A stamp from the future was made before the clock was set back, and says nothing.
 _BACKENDS = sa.select(
     backends.c.name,
     backends.c.began_us,
-    backends.c.fresh_until_us > NOW,
+    (backends.c.began_us <= NOW) & (backends.c.fresh_until_us > NOW),
     backends.c.hung,
-    backends.c.agent_until_us > NOW,
+    backends.c.agent_until_us.is_not(None),
+    (backends.c.agent_beat_us <= NOW) & (backends.c.agent_until_us > NOW),
+    NOW - backends.c.began_us,
 )
 
 
@@ -31,8 +34,9 @@ class BackendRow(NamedTuple):
     began_us: int
     fresh: bool
     hung: bool
-    #: None if no agent has ever served it.
-    agent_alive: bool | None
+    has_agent: bool
+    agent_alive: bool
+    age_us: int
 
 
 def backend_rows(tx: sa.Connection) -> dict[str, BackendRow]:
@@ -50,7 +54,8 @@ def enrol_backends(tx: sa.Connection, names: Sequence[str]) -> None:
 def heartbeat(tx: sa.Connection, names: Sequence[str], for_s: float) -> None:
     """Say that an agent serves these backends."""
     for chunk in chunks(sorted(names)):
-        tx.execute(sa.update(backends).where(backends.c.name.in_(chunk)).values(agent_until_us=NOW + to_us(for_s)))
+        beat = {"agent_beat_us": NOW, "agent_until_us": NOW + to_us(for_s)}
+        tx.execute(sa.update(backends).where(backends.c.name.in_(chunk)).values(beat))
 
 
 def set_disabled(tx: sa.Connection, record: PoolRecord, disabled: bool) -> None:
@@ -67,20 +72,20 @@ def rewrite_legs(tx: sa.Connection, before: PoolRecord) -> None:
     now = after.state
     live = (claim_table.c.pool_id == before.id) & claim_table.c.state.in_(LIVE)
     # Wait for the steps under way on these claims, and keep out new ones.
-    tx.execute(sa.update(claim_table).where(live).values(size_bytes=claim_table.c.size_bytes))
-    sizes = tx.execute(sa.select(claim_table.c.id, claim_table.c.size_bytes).where(live)).all()
+    tx.execute(
+        sa.update(claim_table).where(live).values(copy_bytes=claim_table.c.copy_bytes if now.figures.thin else 0)
+    )
+    amounts = {}
+    for row in tx.execute(sa.select(*claim_table.c["id", "state", "size_bytes", "copy_bytes"]).where(live)):
+        amounts[row.id] = accounting.space_amounts(now.settings, now.figures, row.size_bytes)
+        amounts[row.id][Resource.DISK] += row.copy_bytes if row.state in copies.UNFINISHED else 0
     for resource in STORE_RESOURCES:
         old_id, new_id = before.budget_ids[resource], after.budget_ids[resource]
         ours = (legs.c.budget_id == old_id) & legs.c.claim_id.in_(sa.select(claim_table.c.id).where(live))
         was = sum(tx.execute(sa.select(legs.c.amount).where(ours)).scalars())
         tx.execute(sa.delete(legs).where(ours))
         budgets.add(tx, [Draw(old_id, resource, -was)], move_limits=old_id != new_id)
-        draws = {
-            claim_id: [
-                Draw(new_id, resource, accounting.space_amounts(now.settings, now.figures, size_bytes)[resource])
-            ]
-            for claim_id, size_bytes in sizes
-        }
+        draws = {claim_id: [Draw(new_id, resource, each[resource])] for claim_id, each in amounts.items()}
         budgets.write_legs(tx, draws)
         budgets.add(tx, [Draw(new_id, resource, sum(draw.amount for (draw,) in draws.values()))])
 
@@ -98,15 +103,23 @@ def rename(tx: sa.Connection, old: str, new: str) -> None:
     for row in rows:
         names = {"backend": new, "name": new + row.name.removeprefix(old), "terms": pools.c.terms + 1}
         tx.execute(sa.update(pools).where(pools.c.id == row.id).values(names))
+    # A process that still has the old section must not enter the same storage a second time.
+    settings.note_forgotten(tx, old, (row.name for row in rows))
+    settings.note_returned(tx, (new + row.name.removeprefix(old) for row in rows))
     enrol_backends(tx, [new])
     tx.execute(sa.delete(backends).where(backends.c.name == old))
     changes.note(tx, None)
 
 
-def forget(tx: sa.Connection, record: PoolRecord, with_volumes: bool) -> list[str]:
+def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]:
     """Remove a pool and its claims. Returns the ids of the volumes that went with it."""
-    name, lost = record.state.name, []
-    budgets.lock_stores(tx, [record.state.store])
+    name, lost = seen.state.name, list[str]()
+    budgets.lock_stores(tx, [seen.state.store])
+    record = next((each for each in read_pools(tx, [seen.state.store]) if each.id == seen.id), None)
+    if record is None and in_doubt(tx):
+        return lost
+    if record is None:
+        raise Conflict(f"{name} has just been changed by someone else")
     live = [claim for claim in claims.on_pool(tx, record.id) if claim.state in LIVE]
     if live and not with_volumes:
         raise Conflict(
@@ -128,6 +141,8 @@ def forget(tx: sa.Connection, record: PoolRecord, with_volumes: bool) -> list[st
     tx.execute(sa.delete(pools).where(pools.c.id == record.id))
     if not tx.execute(sa.select(pools.c.id).where(pools.c.backend == record.state.backend)).first():
         tx.execute(sa.delete(backends).where(backends.c.name == record.state.backend))
+    settings.note_forgotten(tx, record.state.backend, [name])
+    limits.leave_store(tx, record)
     drop_empty_stores(tx, [record.state.store])
     changes.note(tx, None)
     return lost

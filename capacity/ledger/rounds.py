@@ -1,22 +1,26 @@
 """Folds one round of reports into the ledger: pools, their identities, and their stores' limits."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from capacity.ledger import budgets, changes, limits, pools
+from capacity.ledger import budgets, changes, limits, order, pools
 from capacity.ledger.database import Row, chunks
-from capacity.ledger.schema import NOW, backends, stores, to_us
+from capacity.ledger.order import Round
+from capacity.ledger.schema import backends, stores, to_us
 from capacity.ledger.schema import pools as table
+from capacity.ledger.settings import Section, forgotten, note_returned
 from capacity.ledger.view import PoolRecord, read_pools
 from capacity.model import Figures, PoolSettings
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES
 
 _UPDATE = sa.update(table).where(table.c.id == sa.bindparam("pool"))
 _STAMP = sa.update(backends).where(backends.c.name == sa.bindparam("backend"))
-# A stamp from the future was made before the clock was set back.
-_STAMP_IF_NEWER = _STAMP.where((backends.c.began_us <= sa.bindparam("began")) | (backends.c.began_us > NOW))
+_STAMPS = sa.select(backends.c.name, backends.c.began_round, backends.c.window_round, backends.c.section).where(
+    backends.c.name.in_(sa.bindparam("backends", expanding=True))
+)
 _LOCK_BACKENDS = (
     sa.update(backends)
     .where(backends.c.name.in_(sa.bindparam("backends", expanding=True)))
@@ -41,9 +45,7 @@ class Answer(NamedTuple):
 
     backend: str
     host: str | None
-    settings: PoolSettings
-    #: A process stores its settings with each pool's first good answer. For these keys, the ledger's hold.
-    settled_keys: frozenset[str]
+    section: Section
     fresh_s: float
     #: By the driver's key. Text is why that pool is down.
     pools: Mapping[str, PoolReport | str] = {}
@@ -61,28 +63,52 @@ def pool_name(backend: str, key: str) -> str:
     return f"{backend}#{key}" if key else backend
 
 
-def fold(tx: sa.Connection, began_us: int, answers: Sequence[Answer]) -> dict[str, str]:
-    """Returns, by backend, why an answer was turned away as another storage's."""
+def fold(tx: sa.Connection, began: Round, answers: Sequence[Answer]) -> dict[str, str]:
+    """Returns, by backend, why an answer was turned away: it is another storage's, or its settings are out of date."""
     store_ids = _lock(tx, answers)
     strangers = impostors(tx, answers)
+    if not order.end_round(tx, began):
+        return strangers
     records = {record.state.name: record for record in read_pools(tx, store_ids)}
     by_backend: dict[str, list[PoolRecord]] = {}
     for record in records.values():
         by_backend.setdefault(record.state.backend, []).append(record)
+    names = (answer.backend for answer in answers)
+    stamps = {row.name: row for chunk in chunks(names) for row in tx.execute(_STAMPS, {"backends": chunk})}
 
     folding = _Folding(tx, records)
     for answer in sorted(answers, key=lambda each: each.backend):
-        known = by_backend.get(answer.backend, [])
-        news = any(r.driver_key not in answer.settled_keys and r.state.settings != answer.settings for r in known)
-        if answer.backend not in strangers and _stamp(tx, answer, began_us, even_if_older=news):
-            folding.take(answer, known)
+        known, stamp = by_backend.get(answer.backend, []), stamps[answer.backend]
+        stored = Section.from_json(stamp.section) if stamp.section else answer.section
+        newest = answer.section if answer.section.read_at.is_after(stored.read_at) else stored
+        if _provisions_otherwise(answer, newest, known):
+            strangers[answer.backend] = "its thin_provisioning was changed after this process started; restart it"
+        if answer.backend in strangers:
+            continue
+        values: dict[str, Any] = {"section": newest.to_json()}
+        # A report that began later may be stored already. Only new settings are a reason to replace it.
+        if began.number >= stamp.began_round or newest.settings != stored.settings:
+            age_s = max((report.age_s for _, report in answer.good().values()), default=0)
+            window = order.round_before(tx, began.number, age_s)
+            folding.take(answer, newest.settings, known, window, stamp.window_round)
+            values |= {"began_round": began.number, "window_round": window, "hung": answer.hung}
+            values |= {"began_us": began.time_us, "fresh_until_us": began.time_us + to_us(answer.fresh_s)}
+        tx.execute(_STAMP, {"backend": answer.backend, **values})
     if folding.changed:
         folding.write()
         records.update((record.state.name, record) for record in read_pools(tx, folding.changed))
-    corrected = limits.correct(tx, list(records.values()), began_us, folding.ages, folding.restarts)
+    corrected = limits.correct(tx, list(records.values()), folding.answered, folding.restarts)
     pools.drop_empty_stores(tx, folding.left)
     changes.note(tx, folding.changed | corrected)
     return strangers
+
+
+def _provisions_otherwise(answer: Answer, newest: Section, known: Sequence[PoolRecord]) -> bool:
+    """The driver itself acts on this setting, so the ledger's value can't stand in for the process's own."""
+    if answer.section.thin_provisioning == newest.thin_provisioning:
+        return False
+    good = answer.good()
+    return any(good[r.state.name][1].figures.thin != r.state.figures.thin for r in known if r.state.name in good)
 
 
 def impostors(tx: sa.Connection, answers: Sequence[Answer]) -> dict[str, str]:
@@ -131,13 +157,6 @@ def _lock(tx: sa.Connection, answers: Sequence[Answer]) -> set[int]:
     return store_ids
 
 
-def _stamp(tx: sa.Connection, answer: Answer, began_us: int, even_if_older: bool) -> bool:
-    """False if a report that began later is already stored."""
-    values = {"began_us": began_us, "fresh_until_us": began_us + to_us(answer.fresh_s), "hung": answer.hung}
-    statement, match = (_STAMP, {}) if even_if_older else (_STAMP_IF_NEWER, {"began": began_us})
-    return bool(tx.execute(statement, {"backend": answer.backend, **match, **values}).rowcount)
-
-
 class _Folding:
     """The changes that a round makes to the pools' rows."""
 
@@ -149,30 +168,37 @@ class _Folding:
         self._new_stores: list[int] = []
         self._updates: list[dict[str, Any]] = []
         self._retermed: list[PoolRecord] = []
-        #: The pools that answered, with the age of their figures.
-        self.ages: dict[str, float] = {}
+        self.answered: dict[str, limits.Answered] = {}
         self.restarts = limits.Restarts(set(), set(), set())
         self.changed: set[int] = set()
         self.left: set[int] = set()
 
-    def take(self, answer: Answer, known: Sequence[PoolRecord]) -> None:
+    def take(
+        self, answer: Answer, newest: PoolSettings, known: Sequence[PoolRecord], window: int, window_before: int
+    ) -> None:
         good = answer.good()
         for record in known:
             if record.state.name not in good:
                 fault = answer.error or answer.pools.get(record.driver_key) or "its backend no longer reports it"
                 if fault != record.fault:
-                    self._tx.execute(_UPDATE, {"pool": record.id, "fault": fault})
+                    last_good = {} if record.fault else {"window_round": window_before}
+                    self._tx.execute(_UPDATE, {"pool": record.id, "fault": fault, **last_good})
                     self.changed.add(record.state.store)
         for key, said in answer.pools.items():
-            if isinstance(said, str) and pool_name(answer.backend, key) not in self._records:
-                # Down from the start. It is on record all the same, so that its reason is shown.
-                self._add(answer, key, PoolReport(Figures()), said)
-        for name, (key, report) in good.items():
-            self.ages[name] = report.age_s
-            if name in self._records:
-                self._update(self._records[name], answer, report)
-            else:
-                self._add(answer, key, report, None)
+            name = pool_name(answer.backend, key)
+            if known_as := self._records.get(name):
+                if isinstance(said, PoolReport):
+                    same_store = said.store_identity == known_as.store_identity
+                    self.answered[name] = limits.Answered(window, known_as.state.figures if same_store else None)
+                    self._update(known_as, answer, newest, said)
+            elif name not in self._forgotten or answer.section.read_at.is_after(self._forgotten[name]):
+                if isinstance(said, PoolReport):
+                    self.answered[name] = limits.Answered(window, None)
+                self._add(answer, newest, key, said, window)
+
+    @cached_property
+    def _forgotten(self) -> dict[str, order.Moment]:
+        return {each.pool: each.at for each in forgotten(self._tx)}
 
     def write(self) -> None:
         tx = self._tx
@@ -181,22 +207,22 @@ class _Folding:
             tx.execute(_UPDATE, self._updates)
         if self._new:
             tx.execute(sa.insert(table), self._new)
+            note_returned(tx, self._forgotten.keys() & {row["name"] for row in self._new})
         for names in chunks(row["name"] for row in self._new):
             added = tx.execute(sa.select(table.c.id.label("pool_id"), table.c.store_id).where(table.c.name.in_(names)))
             budgets.create(tx, [row._asdict() for row in added], POOL_RESOURCES)
         for before in self._retermed:
             pools.rewrite_legs(tx, before)
 
-    def _add(self, answer: Answer, key: str, report: PoolReport, fault: str | None) -> None:
+    def _add(self, answer: Answer, newest: PoolSettings, key: str, said: PoolReport | str, window: int) -> None:
+        # One that is down from the start is on record all the same, so that its reason is shown.
+        report, fault = (PoolReport(Figures()), said) if isinstance(said, str) else (said, None)
         names = {"name": pool_name(answer.backend, key), "backend": answer.backend, "driver_key": key}
-        row = self._row(answer, answer.settings, report, self._store(report))
-        self._new.append(row | names | {"disabled": False, "terms": 0, "fault": fault})
+        row = self._row(answer, _usable(newest, answer, report), report, self._store(report))
+        self._new.append(row | names | {"disabled": False, "terms": 0, "fault": fault, "window_round": window})
 
-    def _update(self, record: PoolRecord, answer: Answer, report: PoolReport) -> None:
-        was = record.state
-        settings = was.settings if record.driver_key in answer.settled_keys else answer.settings
-        if not report.figures.measured and settings.cap_bytes is None:
-            settings = answer.settings
+    def _update(self, record: PoolRecord, answer: Answer, newest: PoolSettings, report: PoolReport) -> None:
+        was, settings = record.state, _usable(newest, answer, report)
         now = (report.figures, report.capabilities, report.identity, report.store_identity, settings, answer.host, None)
         if now == (
             was.figures,
@@ -244,3 +270,8 @@ class _Folding:
         if report.store_identity:
             self._stores[report.store_identity] = key[0]
         return int(key[0])
+
+
+def _usable(newest: PoolSettings, answer: Answer, report: PoolReport) -> PoolSettings:
+    """A pool without figures needs a cap, which the section of a process whose driver has figures may lack."""
+    return newest if report.figures.measured or newest.cap_bytes is not None else answer.section.settings

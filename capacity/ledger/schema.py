@@ -10,8 +10,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
 #: The newest migration.
-VERSION = "0001"
-#: The `settled_us` of a claim whose work hasn't ended: later than any report's window.
+VERSION = "0002"
+#: The `settled_round` of a claim whose work hasn't ended: later than any report's window.
 UNSETTLED = 1 << 62
 
 
@@ -104,7 +104,22 @@ def _required(name: str, kind: Any) -> sa.Column[Any]:
     return sa.Column(name, kind, nullable=False)
 
 
-ledger = _table("ledger", sa.Column("id", _ID, primary_key=True))
+def _number(name: str, kind: Any, default: int = 0) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, server_default=sa.text(str(default)))
+
+
+# `restores` rises with each `db restore`, which tells a running process that the ids it has cached mean nothing.
+ledger = _table("ledger", sa.Column("id", _ID, primary_key=True), _number("restores", sa.Integer))
+
+# One row for each round of reports, and never none. Its times are the uptime of the machine that asked.
+rounds = _table(
+    "rounds",
+    sa.Column("id", _SERIAL, primary_key=True),
+    _required("boot_id", _ID),
+    _required("began_us", sa.BigInteger),
+    sa.Column("ended_us", sa.BigInteger),
+)
+NEWEST_ROUND = sa.select(sa.func.max(rounds.c.id)).scalar_subquery()
 
 backends = _table(
     "backends",
@@ -113,6 +128,17 @@ backends = _table(
     _required("fresh_until_us", sa.BigInteger),
     _required("hung", sa.Boolean),
     sa.Column("agent_until_us", sa.BigInteger),  # an agent serves it, and counts as alive until then
+    _number("agent_beat_us", sa.BigInteger),
+    _number("began_round", sa.BigInteger),  # of its stored report
+    _number("window_round", sa.BigInteger, 1),  # that report holds all work that ended before this round
+    sa.Column("section", Json),  # the newest settings that any process has read
+)
+
+forgotten_pools = _table(
+    "forgotten_pools",
+    sa.Column("name", _NAME, primary_key=True),
+    _required("backend", _NAME),
+    _required("moment", Json),
 )
 
 stores = _table(
@@ -120,6 +146,7 @@ stores = _table(
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("identity", _NAME),  # the driver's store_id
     sa.Column("total_bytes", sa.BigInteger),
+    sa.Column("ceiling", Json),  # while some of its pools are not measured with the others
     sa.UniqueConstraint("identity", name="stores_identity"),
     sqlite_autoincrement=True,
 )
@@ -146,6 +173,7 @@ pools = _table(
     sa.Column("quota_bytes", sa.BigInteger),
     _required("unbacked_bytes", sa.BigInteger),
     _required("measured", sa.Boolean),
+    _number("window_round", sa.BigInteger),  # while it is down: its backend's, when it last gave figures
     sa.UniqueConstraint("name", name="pools_name"),
     sa.UniqueConstraint("identity", name="pools_identity"),
     sa.Index("pools_backend", "backend"),
@@ -181,16 +209,20 @@ claims = _table(
     _required("spec", Json),
     sa.Column("owner", _ID),
     _required("lease_until_us", sa.BigInteger),
-    _required("settled_us", sa.BigInteger),  # when it became active, or ended
+    _required("settled_round", sa.BigInteger),  # the newest round when it became active, or ended
     _required("tombstone", sa.Boolean),  # a create under this name may still land
     _required("deletes", sa.Integer),  # calls that may have begun to erase it
     sa.Column("digest", sa.String(64)),  # of a move's source at the switch
-    sa.Index("claims_state", "state", "settled_us"),
+    _number("copy_bytes", sa.BigInteger),  # the physical space that a move claimed for it on a thin pool
+    _number("open_deletes", sa.Integer),  # delete calls that have not answered, and so may still land
+    _number("spared", sa.Integer),  # how often a delete of it was called off
+    sa.Index("claims_state", "state", "settled_round"),
     sa.Index("claims_volume", "volume_id"),
     sa.Index("claims_name", "pool_id", "backend_name"),
     sqlite_with_rowid=False,
 )
 
+# A volume that has no claim keeps its leg on its tenant's number of volumes under its own id.
 legs = _table(
     "legs",
     sa.Column("claim_id", _ID, primary_key=True),
@@ -262,3 +294,6 @@ tokens = _table(
     _required("created_us", sa.BigInteger),
     sa.UniqueConstraint("hash", name="tokens_hash"),
 )
+
+# So that no backup can bring one back.
+revoked_tokens = _table("revoked_tokens", sa.Column("id", _ID, primary_key=True))

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from capacity.errors import LedgerUnavailable
 from capacity.ledger import budgets
 from capacity.ledger.changes import Cursor
 from capacity.ledger.database import Database, Row, chunks
-from capacity.ledger.schema import pools, stores
+from capacity.ledger.schema import ledger, pools, stores
 from capacity.model import Figures, PoolSettings, PoolState, PoolStatus, Resource
 
 # As text, so that the many pools with the same settings are parsed once and share the result.
@@ -48,11 +49,22 @@ def read_pools(tx: sa.Connection, store_ids: Iterable[int]) -> Iterator[PoolReco
         yield from _with_budgets(tx, map(_record, tx.execute(_OF_STORES, {"stores": chunk}).all()), chunk)
 
 
+def restores_of(tx: sa.Connection, ledger_id: str) -> int:
+    """How often the ledger has been restored. Raises if it is no longer the one that this process opened."""
+    found = tx.execute(sa.select(ledger)).one()
+    if found.id != ledger_id:
+        raise LedgerUnavailable("another ledger was restored in place of this process's; restart it")
+    return int(found.restores)
+
+
 class PoolView:
     """Not thread-safe."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, ledger_id: str) -> None:
         self._db = db
+        self._ledger_id = ledger_id
+        #: How often the ledger had been restored when it was last read whole.
+        self.restores = 0
         self.cursor = Cursor()
         self.records: dict[str, PoolRecord] = {}
         self.members: dict[int, set[str]] = {}
@@ -61,7 +73,8 @@ class PoolView:
         """Catch up, rereading also the given stores. Returns the names of the pools that changed or went."""
         self.cursor, changed, gone = self._db.read(self._read, everything, tuple(also))
         for name in gone:
-            self._drop(name)
+            self._leave_store(name)
+            del self.records[name]
         for record in changed:
             self.put(record)
         return gone.union(record.state.name for record in changed)
@@ -69,12 +82,12 @@ class PoolView:
     def put(self, record: PoolRecord) -> None:
         name = record.state.name
         if name in self.records and self.records[name].state.store != record.state.store:
-            self._drop(name)
+            self._leave_store(name)
         self.records[name] = record
         self.members.setdefault(record.state.store, set()).add(name)
 
-    def _drop(self, name: str) -> None:
-        store_id = self.records.pop(name).state.store
+    def _leave_store(self, name: str) -> None:
+        store_id = self.records[name].state.store
         self.members[store_id].discard(name)
         if not self.members[store_id]:
             del self.members[store_id]
@@ -84,6 +97,7 @@ class PoolView:
     ) -> tuple[Cursor, list[PoolRecord], set[str]]:
         cursor, unread = self.cursor.advance(tx)
         if unread is None or everything:
+            self.restores = restores_of(tx, self._ledger_id)
             unread = dict.fromkeys([*tx.execute(sa.select(stores.c.id)).scalars(), *self.members], False)
         elif not (unread or also):
             return cursor, [], set()

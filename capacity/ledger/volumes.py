@@ -1,7 +1,7 @@
 """Volume records: reading them, and the changes that involve no claim."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -135,9 +135,16 @@ def find(tx: sa.Connection, reference: str, tenant: str | None, by_name: bool = 
 
 
 def page(
-    tx: sa.Connection, /, metadata: Mapping[str, str], limit: int | None, marker: str | None, **equal: str | None
+    tx: sa.Connection,
+    /,
+    metadata: Mapping[str, str],
+    limit: int | None,
+    marker: str | None,
+    pool_names: Collection[str] = (),
+    backends: Collection[str] = (),
+    **equal: str | None,
 ) -> list[Volume]:
-    """Oldest first, from after the volume `marker`."""
+    """Oldest first, from after the volume `marker`. With pools or backends, only those on any of them."""
     after = None
     if marker is not None:
         after = tx.execute(_matching(tenant=equal.get("tenant"), id=marker)).first()
@@ -145,7 +152,10 @@ def page(
             raise InvalidRequest(f"the marker {marker!r:.60} is not the id of a volume")
     found: list[Volume] = []
     size = _PAGE if metadata or limit is None else min(limit, _PAGE)
-    for row in _rows(tx, _matching(**equal), after, size):
+    query = _matching(**equal)
+    if pool_names or backends:
+        query = query.where(pools.c.name.in_(pool_names) | pools.c.backend.in_(backends))
+    for row in _rows(tx, query, after, size):
         if metadata.items() <= row.metadata.items():
             found.append(_volume_row(row).volume)
             if len(found) == limit:
@@ -190,9 +200,8 @@ def set_holder(tx: sa.Connection, volume_id: str, holder: str, attached: bool) -
     return hold(tx, volume_id).volume
 
 
-def _matching(pool: str | None = None, **equal: str | None) -> sa.Select[Any]:
-    query = _SELECT.where(*(volumes.c[column] == value for column, value in equal.items() if value is not None))
-    return query if pool is None else query.where(pools.c.name == pool)
+def _matching(**equal: str | None) -> sa.Select[Any]:
+    return _SELECT.where(*(volumes.c[column] == value for column, value in equal.items() if value is not None))
 
 
 def _rows(tx: sa.Connection, query: sa.Select[Any], after: Row | None, size: int) -> Iterator[Row]:

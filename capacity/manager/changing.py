@@ -1,9 +1,11 @@
-"""Extend and delete: the flow, or the result of whoever took it over."""
+"""Extend, delete and forget: the flow, or the result of whoever took it over."""
 
 from capacity.core import Core
 from capacity.errors import BackendError, Conflict, InvalidRequest
-from capacity.ledger import claims, lifecycle, volumes
+from capacity.flows import steps
+from capacity.ledger import claims, custody, lifecycle, volumes
 from capacity.ledger.claims import ClaimRow, Superseded
+from capacity.ledger.schema import ClaimState
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Status, Volume
 from capacity.recovery import Reconciler
@@ -26,7 +28,9 @@ def extend(core: Core, reconciler: Reconciler, row: VolumeRow, size_bytes: int) 
     if size_bytes <= claim.size_bytes:
         if round_up(size_bytes, core.board.record(claim.pool).state.figures.step_bytes) < claim.size_bytes:
             raise InvalidRequest(f"volume {volume_id} has {show_gb(claim.size_bytes)} GB, and can't shrink")
-        return row.volume
+        if not _has_shrunk(core, claim):
+            return row.volume
+        size_bytes = claim.size_bytes
     core.reach(claim)[0].require("extend_volume", "extend volumes")
     try:
         return run_flow(core, row, claim, size_bytes)
@@ -39,11 +43,32 @@ def extend(core: Core, reconciler: Reconciler, row: VolumeRow, size_bytes: int) 
     return volume
 
 
-def delete(core: Core, reconciler: Reconciler, volume_id: str) -> None:
+def _has_shrunk(core: Core, claim: ClaimRow) -> bool:
+    """Whether someone has cut it down behind our back."""
+    with core.shares.slot(claim.backend):
+        size_bytes = steps.listed_bytes(core, claim)
+    return size_bytes is not None and size_bytes < claim.size_bytes
+
+
+def delete(core: Core, reconciler: Reconciler, row: VolumeRow) -> None:
     from capacity.flows.delete import delete as run_flow
 
     try:
-        run_flow(core, volume_id)
+        run_flow(core, row)
     except Superseded:
-        if volume := reconciler.wait(volume_id, lambda volume: volume.status is Status.DELETING):
+        if volume := reconciler.wait(row.volume.id, lambda volume: volume.status is Status.DELETING):
             raise volumes.busy(volume, "deleted") from None
+
+
+def forget(core: Core, row: VolumeRow, force: bool) -> None:
+    with core.reporting() as touched:
+        try:
+            forgotten = core.db.write(custody.forget, row.volume.id, force)
+        except Superseded:
+            raise volumes.busy(row.volume, "forgotten") from None
+        for claim in forgotten:
+            touched.add(claim.pool)
+            if claim.id == row.claim_id:
+                core.note("forget", claim)
+            if claim.state is ClaimState.DELETING:
+                steps.mark_spared(core, claim._replace(spared=claim.spared + 1))

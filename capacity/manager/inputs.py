@@ -59,8 +59,12 @@ def reference(what: str, value: object) -> str:
 
 
 def references(what: str, values: object) -> tuple[str, ...]:
-    """One, or a list."""
-    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    """None, one, or a list."""
+    if values is None:
+        return ()
+    listed = (
+        list(values) if isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping) else [values]
+    )
     if len(listed) > MAX_LISTED:
         raise InvalidRequest(f"{what} can list at most {MAX_LISTED}")
     return tuple(dict.fromkeys(reference(f"each of {what}", value) for value in listed))
@@ -85,6 +89,13 @@ def pairs(what: str, values: object, removals: bool = False) -> dict[str, Any]:
         else text(f"a value of {what}", value, MAX_VALUE_CHARS, may_be_empty=True)
         for key, value in values.items()
     }
+
+
+def flag(what: str, value: object) -> bool:
+    """Text like "no" would count as true."""
+    if not isinstance(value, bool):
+        raise InvalidRequest(f"{what} must be True or False, not {value!r:.40}")
+    return value
 
 
 def whole(what: str, value: object, least: int, most: int) -> int:

@@ -10,7 +10,7 @@ from capacity.errors import (
     CapacityError,
     Conflict,
     InvalidRequest,
-    LedgerUnavailable,
+    LedgerError,
     NotFound,
     NoValidPool,
     QuotaExceeded,
@@ -21,14 +21,17 @@ from capacity.ledger.affinity import Wishes
 from capacity.ledger.claims import Superseded
 from capacity.ledger.schema import ClaimState
 from capacity.ledger.volumes import VolumeRow
+from capacity.manager import inputs
 from capacity.manager.changing import claim_of
 from capacity.manager.snapshot import sealed_pools
-from capacity.model import MoveResult, Status, Volume
+from capacity.model import MoveResult, Status, Verdict, Volume
 from capacity.placement import Want
 from capacity.rebalance.values import Move, Plan
 from capacity.recovery import Reconciler
 from capacity.scheduler.filters import matches
 from capacity.units import exact
+
+_MAX_NAMED_POOLS = 20
 
 #: Called with a volume's id, the bytes done, and the bytes in all.
 Progress = Callable[[str, int, int], object]
@@ -43,7 +46,11 @@ class How(NamedTuple):
     def of(cls, core: Core, assume_idle: bool, rate_limit_mb: float | None, progress: Progress | None) -> "How":
         if rate_limit_mb is not None and (exact(rate_limit_mb) is None or rate_limit_mb <= 0):
             raise InvalidRequest(f"a rate limit must be a number of MB a second above 0, not {rate_limit_mb!r:.40}")
-        return cls(assume_idle, rate_limit_mb or core.config.conf.rebalance.rate_limit_mb, progress)
+        if progress is not None and not callable(progress):
+            raise InvalidRequest(f"progress must be a function, not {progress!r:.40}")
+        return cls(
+            inputs.flag("assume_idle", assume_idle), rate_limit_mb or core.config.conf.rebalance.rate_limit_mb, progress
+        )
 
 
 def move(core: Core, row: VolumeRow, target: str | None, how: How, by_hand: bool = False) -> Volume:
@@ -51,7 +58,10 @@ def move(core: Core, row: VolumeRow, target: str | None, how: How, by_hand: bool
     from capacity.flows import move as flow
 
     volume = row.volume
-    core.reporter.ensure_fresh()
+    core.reporter.ensure_fresh([name.partition("#")[0] for name in (volume.pool, target) if name])
+    if target is None:
+        # Until a backend has answered, nothing is known of whether it can take a copy.
+        core.reporter.ensure_contact()
     if (
         target is not None
         and core.board.record(target).state.name == volume.pool
@@ -76,29 +86,49 @@ def move(core: Core, row: VolumeRow, target: str | None, how: How, by_hand: bool
         excluded=(source.pool, *sealed, *(name for name in namesakes if name != target)),
         host=None if by_hand else request.host,
     )
-    want = Want(request, Wishes(volume.id), ClaimState.COPYING, volume.id)
     progress = partial(how.progress, volume.id) if how.progress else None
-    try:
-        flow.move(core, row, source, want, flow.Options(how.assume_idle, how.rate_limit_mb, progress))
-    except Superseded:
-        raise Conflict(f"the move of volume {volume.id} stalled past its lease, and was undone") from None
-    return core.db.read(volumes.find, volume.id, None).volume
+    options, too_full = flow.Options(how.assume_idle, how.rate_limit_mb, progress), list[Verdict]()
+    while True:
+        want = Want(request, Wishes(volume.id), ClaimState.COPYING, volume.id, on_record=True)
+        try:
+            flow.move(core, row, source, want, options)
+            return core.db.read(volumes.find, volume.id, None).volume
+        except Superseded:
+            raise Conflict(f"the move of volume {volume.id} stalled past its lease, and was taken over") from None
+        except flow.TooLittlePhysicalSpace as refusal:
+            too_full += refusal.verdicts
+            request = request._replace(excluded=(*request.excluded, refusal.verdicts[0].pool))
+            if target is not None:
+                raise _no_target(volume, too_full) from None
+        except NoValidPool as refusal:
+            if not too_full:
+                raise
+            tried = {verdict.pool for verdict in too_full}
+            raise _no_target(volume, [*too_full, *(v for v in refusal.verdicts if v.pool not in tried)]) from None
+
+
+def _no_target(volume: Volume, verdicts: list[Verdict]) -> NoValidPool:
+    reasons = "; ".join(f"{verdict.pool}: {verdict.reason}" for verdict in verdicts[:_MAX_NAMED_POOLS])
+    return NoValidPool(f"no pool can take volume {volume.id}: {reasons}", verdicts=verdicts)
 
 
 def drain(core: Core, reconciler: Reconciler, pool: str, how: How) -> list[MoveResult]:
-    core.reporter.ensure_fresh()
-    core.db.write(pools.set_disabled, core.board.record(pool), True)
-    reconciler.run()
+    core.reporter.ensure_fresh([pool.partition("#")[0]])
+    record = core.board.record(pool)
+    core.db.write(pools.set_disabled, record, True)
+    reconciler.run([record.state.backend])
     # Largest first, while there is most room.
-    held = sorted(core.db.read(volumes.page, {}, None, None, pool=pool), key=lambda volume: -volume.size_bytes)
-    return [_attempt(core, each.id, pool, None, each.size_gb, how, lambda _: None) for each in held]
+    held = sorted(core.db.read(volumes.page, {}, None, None, [pool]), key=lambda volume: -volume.size_bytes)
+    return [_attempt(core, reconciler, each.id, pool, None, each.size_gb, how, lambda _: None) for each in held]
 
 
 def apply(core: Core, reconciler: Reconciler, plan: Plan, how: How) -> list[MoveResult]:
     """In order, since a move may need the room that an earlier one leaves."""
     from capacity.rebalance.recheck import still_helps
 
-    reconciler.run()
+    if not isinstance(plan, Plan):
+        raise InvalidRequest(f"a plan is what plan_rebalance gives, not {plan!r:.40}")
+    reconciler.run({pool.partition("#")[0] for each in plan.moves for pool in (each.source, each.target)})
     core.reporter.refresh()
 
     def one(planned: Move) -> MoveResult:
@@ -112,13 +142,16 @@ def apply(core: Core, reconciler: Reconciler, plan: Plan, how: How) -> list[Move
                 return "the pools have changed, and this move would no longer even them out"
             return None
 
-        return _attempt(core, planned.volume_id, planned.source, planned.target, planned.size_gb, how, objection)
+        return _attempt(
+            core, reconciler, planned.volume_id, planned.source, planned.target, planned.size_gb, how, objection
+        )
 
     return [one(planned) for planned in plan.moves]
 
 
 def _attempt(
     core: Core,
+    reconciler: Reconciler,
     volume_id: str,
     source: str,
     target: str | None,
@@ -131,6 +164,8 @@ def _attempt(
     ) -> MoveResult:
         return MoveResult(volume_id, source, to, size_gb, outcome, reason)
 
+    # An interrupted move of it may have gone to any pool.
+    reconciler.settle(volume_id)
     row = core.db.read(volumes.get, volume_id)
     if row is None:
         return result("skipped", "it no longer exists")
@@ -140,7 +175,7 @@ def _attempt(
         if reason := objection(row.volume):
             return result("skipped", reason)
         return result("moved", None, move(core, row, target, how).pool)
-    except LedgerUnavailable:
+    except LedgerError:
         raise
     except (VolumeInUse, NoValidPool, Conflict, InvalidRequest, NotFound, QuotaExceeded) as error:
         return result("skipped", str(error))

@@ -2,14 +2,17 @@
 
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import sqlalchemy as sa
 
+from capacity import config as configuration
 from capacity import units
 from capacity.core import Core
-from capacity.errors import Conflict, InvalidRequest
-from capacity.ledger import budgets, catalog, claims, pools
+from capacity.errors import ConfigError, Conflict, InvalidRequest
+from capacity.ledger import budgets, catalog, claims, order, pools
+from capacity.ledger.order import Moment
 from capacity.manager import inputs
 from capacity.model import Pool, Quota, Resource, VolumeType, Work
 from capacity.recovery import Reconciler
@@ -22,31 +25,46 @@ UNLIMITED = -1
 class OperatorCalls:
     _core: Core
     _reconciler: Reconciler
+    _closed = False
+
+    @property
+    def _open(self) -> Core:
+        self._require_open()
+        return self._core
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Conflict("the manager is closed")
 
     def list_pools(self, *, wait: bool = True) -> list[Pool]:
         """Without `wait`, reports that are due or under way are not waited for: it suits background mode."""
-        if wait:
-            self._core.reporter.ensure_fresh()
-            self._core.reporter.catch_up()
+        if inputs.flag("wait", wait):
+            self._open.reporter.ensure_fresh()
+            self._open.reporter.catch_up()
         else:
-            self._core.reporter.ensure_contact()
+            self._open.reporter.ensure_contact()
         self._reconciler.release_expired()
-        return self._core.board.describe()
+        return self._open.board.describe()
 
     def get_pool(self, name: str) -> Pool:
-        found = next((pool for pool in self.list_pools() if pool.name == name), None)
+        core, backends = self._open, [inputs.text("a pool", name).partition("#")[0]]
+        core.reporter.ensure_fresh(backends)
+        core.reporter.catch_up(backends)
+        self._reconciler.release_expired()
+        found = next((pool for pool in core.board.describe() if pool.name == name), None)
         if found is None:
-            raise self._core.board.not_found(inputs.text("a pool", name))
+            raise core.board.not_found(name)
         return found
 
     def refresh(self, pool: str | None = None) -> list[Pool]:
         """Ask every backend, or that pool's, for a report now."""
-        board = self._core.board
-        if pool is not None:
-            board.sync()
-            if pool not in board.states:
-                self.get_pool(pool)
-        self._core.reporter.refresh(None if pool is None else [board.states[pool].backend])
+        if pool is None:
+            self._open.reporter.refresh()
+            return self.list_pools()
+        self._open.board.sync()
+        if inputs.text("a pool", pool) not in self._open.board.states:
+            self.get_pool(pool)
+        self._open.reporter.refresh([pool.partition("#")[0]])
         return self.list_pools()
 
     def disable_pool(self, name: str) -> Pool:
@@ -57,13 +75,13 @@ class OperatorCalls:
         return self._set_disabled(name, False)
 
     def _set_disabled(self, name: str, disabled: bool) -> Pool:
-        self._core.reporter.ensure_fresh()
-        self._core.db.write(pools.set_disabled, self._core.board.record(inputs.text("a pool", name)), disabled)
+        self._open.reporter.ensure_fresh([inputs.text("a pool", name).partition("#")[0]])
+        self._open.db.write(pools.set_disabled, self._open.board.record(name), disabled)
         return self.get_pool(name)
 
     def rename_pool(self, old: str, new: str) -> list[Pool]:
         """Follow a section that was renamed, or that got a host. Returns its pools."""
-        core = self._core
+        core = self._open
         old, new = (inputs.text("a pool", name).partition("#")[0] for name in (old, new))
         if new not in core.config.backends:
             raise InvalidRequest(f"the configuration has no backend {new!r}; rename the section first")
@@ -76,33 +94,33 @@ class OperatorCalls:
     def forget_pool(self, name: str, *, force: bool = False) -> list[str]:
         """Retire a pool that is empty or, with `force`, gone for good. Returns the ids of the volumes lost with it.
 
-        No backend is touched. If its section is still enabled, it comes back as a new pool.
+        No backend is touched. It comes back, as a new pool, only to a process that then reads its section as enabled.
         """
-        core = self._core
+        core = self._open
         record = core.board.record(inputs.text("a pool", name))
-        if force and (now := self.get_pool(name)).reason is None and now.claimed_gb:
+        if inputs.flag("force", force) and (now := self.get_pool(name)).reason is None and now.claimed_gb:
             raise Conflict(f"{name} is not gone: it answers, and holds volumes; drain it, or forget those one by one")
         lost = core.db.write(pools.forget, record, force)
-        core.reporter.start_over(record.state.backend)
+        core.reporter.start_over(record.state.backend, _still_enabled(core, record.state.backend))
         return lost
 
     def list_work(self) -> list[Work]:
         """Unused claims, and the operations that haven't ended."""
         return [
             Work(c.id, c.state.value, c.pool, c.tenant, units.to_gb(c.size_bytes), c.volume_id, c.expired)
-            for c in self._core.db.read(claims.unfinished)
+            for c in self._open.db.read(claims.unfinished)
         ]
 
     def decision_counts(self) -> dict[str, int]:
         """This manager's passes by outcome (placed, refused, quota, retried), and how many were `rescheduled`."""
-        return dict(self._core.placer.counts)
+        return dict(self._open.placer.counts)
 
     def create_type(
         self, name: str, extra_specs: Mapping[str, str] | None = None, *, description: str | None = None
     ) -> VolumeType:
         about = inputs.optional("a description", description, inputs.MAX_VALUE_CHARS)
         kind = VolumeType(str(uuid.uuid4()), inputs.label("a type's name", name), about, _checked(extra_specs))
-        self._core.db.write(catalog.create_type, kind)
+        self._open.db.write(catalog.create_type, kind)
         return kind
 
     def update_type(
@@ -121,17 +139,19 @@ class OperatorCalls:
             catalog.edit_type(tx, kind.id, {"extra_specs": merged, "description": kind.description})
             return kind
 
-        return self._core.db.write(step)
+        return self._open.db.write(step)
 
     def get_type(self, name: str) -> VolumeType:
         """By name or id."""
-        return self._core.db.read(catalog.get_type, inputs.reference("a volume type", name))
+        return self._open.db.read(catalog.get_type, inputs.reference("a volume type", name))
 
     def list_types(self) -> list[VolumeType]:
-        return self._core.db.read(catalog.list_types)
+        return self._open.db.read(catalog.list_types)
 
     def delete_type(self, name: str) -> None:
-        self._core.db.write(catalog.delete_type, inputs.reference("a volume type", name))
+        self._require_open()
+        self._reconciler.release_expired()
+        self._open.db.write(catalog.delete_type, inputs.reference("a volume type", name))
 
     def set_quota(self, tenant: str, *, gb: float | None = None, volumes: int | None = None) -> Quota:
         """None leaves a limit as it is, and -1 lifts it. One below present use only stops growth."""
@@ -146,14 +166,24 @@ class OperatorCalls:
         if volumes is not None:
             count = inputs.whole("a quota of volumes", volumes, UNLIMITED, 10**12)
             limits[Resource.TENANT_COUNT] = None if count == UNLIMITED else count
-        return self._core.db.write(budgets.set_quota, inputs.tenant(tenant), limits)
+        return self._open.db.write(budgets.set_quota, inputs.tenant(tenant), limits)
 
     def get_quota(self, tenant: str) -> Quota:
-        return self._core.db.read(budgets.quota, inputs.tenant(tenant))
+        return self._open.db.read(budgets.quota, inputs.tenant(tenant))
 
     def list_quotas(self) -> list[Quota]:
         """Of every tenant that has a limit or has ever claimed."""
-        return self._core.db.read(budgets.quotas)
+        return self._open.db.read(budgets.quotas)
+
+
+def _still_enabled(core: Core, backend: str) -> Moment | None:
+    """The present, if the file still has the backend's section as this manager read it."""
+    if own := core.config.backends.get(backend):
+        with suppress(ConfigError):
+            again = configuration.load(core.config.path)
+            if backend in again.backends and dict(again.backends[backend].conf) == dict(own.conf):
+                return core.db.read(order.moment, again.read_uptime_us)
+    return None
 
 
 def _checked(given: Mapping[str, str] | None) -> dict[str, str]:

@@ -1,11 +1,11 @@
 """Claims and creates: from a caller's words to a want, and on to a volume."""
 
 import glob
-import hashlib
-import json
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
 from capacity import units
@@ -16,12 +16,13 @@ from capacity.ledger.affinity import Wishes
 from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.schema import ClaimState, to_datetime, to_us
 from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
-from capacity.manager import inputs
+from capacity.manager import inputs, repeats
 from capacity.model import Claim, Request, Status, Volume
 from capacity.placement import Want
+from capacity.placement.gate import may_use
 from capacity.plugins import nearest
 from capacity.recovery import Reconciler
-from capacity.scheduler.filters import matches
+from capacity.scheduler.filters import labels, matches
 
 DEFAULT_TENANT = "default"
 MAX_CLAIMS = 1000
@@ -68,9 +69,13 @@ class Asked(NamedTuple):
             pools,
             inputs.optional("a host", words.get("host")),
             inputs.optional("an availability zone", words.get("availability_zone")),
-            inputs.references("same_pool_as", words.get("same_pool_as") or ()),
-            inputs.references("different_pool_from", words.get("different_pool_from") or ()),
+            inputs.references("same_pool_as", words.get("same_pool_as")),
+            inputs.references("different_pool_from", words.get("different_pool_from")),
         )
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        return {word: value for word, value in self._asdict().items() if word not in ("size_bytes", "tenant")}
 
 
 def want_for(core: Core, asked: Asked, volume_id: str | None = None) -> Want:
@@ -124,9 +129,8 @@ def create(
     """`keyed`: the id is the caller's, so the volume may exist already."""
     from capacity.flows.create import create as run_flow
 
-    named = asked if claim_id else asked._replace(tenant=asked.tenant or DEFAULT_TENANT)
-    said = [named._replace(tenant=None), new.name, new.description, new.metadata, claim_id]
-    new = new._replace(fingerprint=hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest())
+    new = new._replace(fingerprint=repeats.fingerprint(asked.size_bytes, new, claim_id, asked.placement))
+    require_same = partial(_require_same, core, asked, new, claim_id)
     row = core.db.read(volumes.get, new.id) if keyed else None
     try:
         if row is None:
@@ -137,18 +141,18 @@ def create(
                 else want_for(core, asked, new.id)
             )
             return run_flow(core, want, new, held)
-        _require_same(row, new, named.tenant)
+        require_same(row)
         if row.volume.status is Status.ERROR:
             return run_flow(core, Want.from_spec(row.spec, row.volume.tenant, asked.size_bytes, new.id), None)
     except (AlreadyExists, Superseded):
         if row := core.db.read(volumes.get, new.id):
-            _require_same(row, new, named.tenant)
+            require_same(row)
     except (NoValidPool, QuotaExceeded, NotFound):
         # A twin of this request may have taken the last room, or the claim, for this very volume.
         twin = core.db.read(volumes.get, new.id) if keyed else None
         if twin is None or (row and twin.volume.status is Status.ERROR):
             raise
-        _require_same(twin, new, named.tenant)
+        require_same(twin)
     return _result(reconciler, new.id)
 
 
@@ -161,19 +165,36 @@ def _held(core: Core, asked: Asked, claim_id: str) -> ClaimRow:
         raise InvalidRequest(
             f"claim {claim_id} is for {units.show_gb(held.size_bytes)} GB, not {units.show_gb(asked.size_bytes)}"
         )
-    if any(asked[2:]):
-        # Repeating the claim's own words is harmless; anything else would be silently ignored.
-        spec = json.loads(json.dumps(want_for(core, asked._replace(tenant=held.tenant)).spec()))
-        if differing := [
-            word for word in Asked._fields[2:] if getattr(asked, word) and spec[word] != held.spec.get(word)
-        ]:
-            raise InvalidRequest(f"claim {claim_id} was not taken with this {differing[0]}=; give that when claiming")
+    # Repeating the claim's own words is harmless; anything else would be silently ignored.
+    if differing := _differing(core, asked, held.tenant, held.spec, only_given=True):
+        raise InvalidRequest(f"claim {claim_id} was not taken with this {differing[0]}=; give that when claiming")
     return held
 
 
-def _require_same(row: VolumeRow, new: NewVolume, tenant: str | None) -> None:
-    if row.fingerprint != new.fingerprint or tenant not in (None, row.volume.tenant):
-        raise Conflict(f"the volume id {new.id} was used for a different request")
+def _differing(core: Core, asked: Asked, tenant: str, spec: Mapping[str, Any], only_given: bool) -> list[str]:
+    """The keywords that mean something else than a stored spec does, once their names are looked up."""
+    words = [word for word, value in asked.placement.items() if value or not only_given]
+    if not words:
+        return []
+    wanted, stored = map(repeats.meaning, (want_for(core, asked._replace(tenant=tenant)).spec(), spec))
+    return [word for word in words if wanted.get(word) != stored.get(word)]
+
+
+def _require_same(core: Core, asked: Asked, new: NewVolume, claim_id: str | None, row: VolumeRow) -> None:
+    tenant = row.volume.tenant
+    # A create from a claim may leave its tenant to the claim.
+    if tenant == (asked.tenant or (tenant if claim_id else DEFAULT_TENANT)):
+        # The same words need no looking up, which might by now find other volumes, or none.
+        if row.fingerprint in (
+            new.fingerprint,
+            repeats.fingerprint_0001(asked.size_bytes, new, claim_id, asked.placement),
+        ):
+            return
+        with suppress(NotFound):
+            same_volume = repeats.asks_for_the_same(row.fingerprint, new.fingerprint)
+            if same_volume and not _differing(core, asked, tenant, row.spec, only_given=claim_id is not None):
+                return
+    raise Conflict(f"the volume id {new.id} was used for a different request")
 
 
 def _result(reconciler: Reconciler, volume_id: str) -> Volume:
@@ -187,6 +208,18 @@ def _result(reconciler: Reconciler, volume_id: str) -> Volume:
     return volume
 
 
+def pools_named(core: Core, name: str) -> dict[str, Any]:
+    """A listing's filter for a name that `pools=` takes: a pool's or a backend's, with or without its host."""
+    with core.board.held():
+        core.board.sync()
+        named = [pool for pool in core.board.states.values() if name in labels(pool)]
+    if not named:
+        raise core.board.not_found(name)
+    # A backend may have thousands of pools.
+    whole = {pool.backend for pool in named if "#" not in name}
+    return {"backends": whole, "pool_names": [pool.name for pool in named if pool.backend not in whole]}
+
+
 def _patterns(core: Core, patterns: Sequence[str]) -> tuple[str, ...]:
     """A misspelt pool is an error, not a pool that happens to be full."""
 
@@ -195,8 +228,8 @@ def _patterns(core: Core, patterns: Sequence[str]) -> tuple[str, ...]:
             states = core.board.states
             return [p for p in patterns if p not in states and not any(matches(pool, [p]) for pool in states.values())]
 
-    core.reporter.ensure_fresh()
     if unknown():
+        core.reporter.ensure_fresh([name for name in core.config.backends if may_use(core.board, name, patterns)])
         core.board.sync(everything=True)
         # One of a backend that is down may well exist.
         for pattern in unknown():

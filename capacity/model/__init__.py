@@ -1,6 +1,6 @@
 """Plain typed values, shared by every part."""
 
-from capacity.model.backend import LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume, CapacityInfo
+from capacity.model.backend import CLAIM_TAG, LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume, CapacityInfo
 from capacity.model.decision import Decision, Explanation, Policy, Request, Verdict, VerdictKind
 from capacity.model.pool import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Resource
 from capacity.model.volume import (
@@ -9,6 +9,7 @@ from capacity.model.volume import (
     Finding,
     MoveResult,
     Quota,
+    Remedy,
     Repair,
     Status,
     Token,
@@ -18,6 +19,7 @@ from capacity.model.volume import (
 )
 
 __all__ = [
+    "CLAIM_TAG",
     "LEDGER_TAG",
     "TENANT_TAG",
     "VOLUME_TAG",
@@ -37,6 +39,7 @@ __all__ = [
     "PoolState",
     "PoolStatus",
     "Quota",
+    "Remedy",
     "Repair",
     "Request",
     "Resource",

@@ -9,6 +9,8 @@ from capacity.units import MIB, to_gb
 LEDGER_TAG = "ledger_id"
 VOLUME_TAG = "volume_id"
 TENANT_TAG = "tenant_id"
+#: Changes when a volume is adopted, so that a call from before then can be told from a later one.
+CLAIM_TAG = "claim_id"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,3 +63,9 @@ class BackendVolume:
     @property
     def size_gb(self) -> float:
         return to_gb(self.size_bytes)
+
+    def owns(self, stored: Mapping[str, str]) -> bool:
+        """Whether what stands under this name, with these tags, is this volume."""
+        # A volume from before ledger version 0002 has no claim in its tags.
+        keys = (LEDGER_TAG, VOLUME_TAG, CLAIM_TAG) if CLAIM_TAG in stored else (LEDGER_TAG, VOLUME_TAG)
+        return all(stored.get(key) == self.tags[key] for key in keys if key in self.tags)

@@ -92,16 +92,29 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
+class Remedy:
+    """One way to settle a finding."""
+
+    #: When to choose it, as the start of a sentence.
+    purpose: str
+    #: To run in order, quoted for a shell.
+    commands: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Finding:
     """A disagreement that `audit` found."""
 
     code: str
     severity: Literal["warning", "error"]
     message: str
+    #: The remedies, as text.
     advice: str
     pool: str | None = None
     volume_id: str | None = None
     backend_name: str | None = None
+    #: Any one of them settles it.
+    remedies: tuple[Remedy, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

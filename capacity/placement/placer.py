@@ -3,23 +3,26 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
-from capacity import accounting
+from capacity import accounting, hooks
 from capacity.config.values import Config
-from capacity.errors import Conflict, NoValidPool, QuotaExceeded
-from capacity.ledger import affinity, claims
+from capacity.errors import BackendBusy, Conflict, NoValidPool, QuotaExceeded
+from capacity.hooks import Point
+from capacity.ledger import affinity, catalog, claims
 from capacity.ledger.claims import Bid, ClaimRow, LostRace, Owner
 from capacity.ledger.database import Database
 from capacity.ledger.schema import ClaimState
 from capacity.model import Decision, Explanation, PoolState, PoolStatus, Request, Resource, Verdict, VerdictKind
 from capacity.placement import packing
+from capacity.placement.gate import Gate, MustWait
 from capacity.placement.quotas import Quotas
 from capacity.placement.wants import Want, new_claim, pool_draws
 from capacity.reports import Board, Reporter
+from capacity.shares import Slot
 from capacity.trace.writer import TraceWriter
 from capacity.units import show_gb, to_gb
 
@@ -61,34 +64,53 @@ class Placer:
         self._board = board
         self._reporter = reporter
         self._trace = trace
-        self.quotas = Quotas(db)
-        #: Finishes interrupted work, which may free space. Set by the part that can.
-        self.recover: Callable[[], object] = lambda: None
+        self.quotas = Quotas(db, board.view)
+        #: Finishes interrupted work, of these tenants and on these backends, which may free space. Set by the part
+        #: that can.
+        self.recover: Callable[[Collection[str], Collection[str]], object] = lambda *_: None
         #: Decisions by outcome, and "rescheduled".
         self.counts: Counter[str] = Counter()
 
     def place(
-        self, wants: Sequence[Want], owner: Owner | None, lease_s: float, also: Also | None = None
+        self,
+        wants: Sequence[Want],
+        owner: Owner | None,
+        lease_s: float,
+        also: Also | None = None,
+        slot: Slot | None = None,
     ) -> list[Placed]:
-        """Claim for all of the wants, or for none. The result is in their order."""
+        """Claim for all of the wants, or for none. The result is in their order.
+
+        With a `slot`, the chosen backend is one that has a place for this thread, and the slot holds that place.
+        """
         order = sorted(range(len(wants)), key=lambda at: -wants[at].request.size_bytes)
         ordered = [wants[at] for at in order]
-        attempt = functools.partial(self._place_once, ordered, owner and owner.token, lease_s, also)
-        placed = self._persist(attempt, self._config.shard, batch=len(wants) > 1)
+        gate = Gate(self._board, self._reporter, {want.request.pools for want in wants}, slot)
+        attempt = functools.partial(self._place_once, ordered, owner and owner.token, lease_s, also, gate)
+        tenants = {want.request.tenant for want in wants}
+        placed = self._persist(attempt, gate, tenants, self._config.shard, batch=len(wants) > 1)
         return [each for _, each in sorted(zip(order, placed, strict=True), key=lambda pair: pair[0])]
 
     def grow(self, claim: ClaimRow, size_bytes: int, owner: Owner, also: Also, taken: bool = False) -> ClaimRow:
         """Claim a volume's growth to this size, where it is. Space that it has `taken` already needs no room."""
-        return self._persist(lambda _shard, _final: self._grow_once(claim, size_bytes, owner, also, taken))
+        self._reporter.ensure_fresh([claim.backend])
+        return self._persist(lambda *_: self._grow_once(claim, size_bytes, owner, also, taken), None, [claim.tenant])
 
     def explain(self, want: Want) -> Explanation:
         def look(shard: tuple[int, int] | None) -> Explanation:
-            with self._board.held():
-                self._board.sync(everything=True)
-                request = self._request(want, shard)
-                return self._caught_up().explain(request, self._config.policy_for(request.tenant))
+            while True:
+                try:
+                    with self._board.held():
+                        self._board.sync(everything=True)
+                        request = self._request(want, shard)
+                        found = self._caught_up().explain(request, self._config.policy_for(request.tenant))
+                        if found.pool:
+                            gate.admit(found.pool)
+                        return found
+                except MustWait as chosen:
+                    gate.wait_for(chosen.backend)
 
-        self._reporter.ensure_fresh()
+        gate = Gate(self._board, self._reporter, [want.request.pools], None)
         found = look(self._config.shard)
         if found.pool is None:
             self._reporter.before_refusal(self._worth_asking(found.verdicts))
@@ -98,11 +120,12 @@ class Placer:
     def _persist(
         self,
         attempt: Callable[[tuple[int, int] | None, bool], T],
+        gate: Gate | None,
+        tenants: Collection[str],
         shard: tuple[int, int] | None = None,
         batch: bool = False,
     ) -> T:
         """Run `attempt(shard, final)` until it has claimed, or has been refused with all that can be known."""
-        self._reporter.ensure_fresh()
         final, losses = False, 0
         while losses < _MAX_LOSSES:
             try:
@@ -111,18 +134,27 @@ class Placer:
             except LostRace:
                 # What was known is out of date, so a refusal would again need a fresh look.
                 final, losses = False, losses + 1
+            except MustWait as chosen:
+                assert gate
+                gate.wait_for(chosen.backend)
             except (NoValidPool, QuotaExceeded) as refusal:
+                if shard is None and gate and gate.busy and isinstance(refusal, NoValidPool):
+                    busy = ", ".join(sorted(gate.busy))
+                    raise BackendBusy(f"only {busy} can take it, and holds its whole share of the threads") from None
                 if final:
                     raise
                 if shard is None:
-                    self._look_again(refusal.verdicts if isinstance(refusal, NoValidPool) else [], batch)
+                    self._look_again(refusal.verdicts if isinstance(refusal, NoValidPool) else [], tenants, batch)
                     final = True
                 shard = None
         raise Conflict(f"rivals took each chosen pool first, {_MAX_LOSSES} times over; try again")
 
-    def _look_again(self, verdicts: Sequence[Verdict], batch: bool) -> None:
-        self.recover()
-        self._reporter.before_refusal(self._worth_asking(verdicts, batch))
+    def _look_again(self, verdicts: Sequence[Verdict], tenants: Collection[str], batch: bool) -> None:
+        backends = self._worth_asking(verdicts, batch)
+        with self._board.held():
+            sharing = self._board.with_store_mates(backends)
+        self.recover(tenants, sharing)
+        self._reporter.before_refusal(backends)
         self._board.sync(everything=True)
 
     def _worth_asking(self, verdicts: Sequence[Verdict], batch: bool = False) -> set[str]:
@@ -141,12 +173,13 @@ class Placer:
         token: str | None,
         lease_s: float,
         also: Also | None,
+        gate: Gate,
         shard: tuple[int, int] | None,
         final: bool,
     ) -> list[Placed]:
         self._board.sync()
         scheduler = self._caught_up()
-        requests = [self._request(want, shard) for want in wants]
+        requests = [gate.without_busy(self._request(want, shard)) for want in wants]
         passes, verdicts = self._decide(scheduler, wants, requests)
         if verdicts is not None and len(wants) > 1:
             asks = [(request, self._config.policy_for(request.tenant)) for request in requests]
@@ -156,14 +189,16 @@ class Placer:
             if final:
                 self._record(passes, "refused")
             raise _refusal(passes[-1].request.size_bytes, verdicts, len(wants), len(passes))
-        records = self._board.view.records
-        bids = [
-            self.quotas.added_to(each.want.bid(records[str(each.decision.pool)], token), each.want.paid_bytes)
-            for each in passes
-        ]
+        bids = []
+        for want, _, decision, _ in passes:
+            gate.admit(str(decision.pool))
+            bid = want.bid(self._board.view.records[str(decision.pool)], token)
+            bids.append(self.quotas.added_to(bid, want.paid_bytes, new_volume=not want.on_record))
 
         def volumes_part(tx: sa.Connection) -> None:
             for want, bid in zip(wants, bids, strict=True):
+                if want.request.volume_type and not want.on_record:
+                    catalog.require_type(tx, want.request.volume_type)
                 if also:
                     also(tx, bid)
                 if any(want.wishes):
@@ -197,11 +232,12 @@ class Placer:
             legs = {resource: leg._replace(need=_ALWAYS_FITS) for resource, leg in legs.items()}
         growth = new_claim(record, ClaimState.EXTENDING, claim.tenant, legs[Resource.SPACE].amount, claim.spec)
         growth = growth._replace(volume_id=claim.volume_id, backend_name=claim.backend_name, owner=owner.token)
-        bid = self.quotas.added_to(Bid(growth, record, pool_draws(record, legs)))
+        bid = self.quotas.added_to(Bid(growth, record, pool_draws(record, legs)), new_volume=False)
         self._take([bid], owner.lease_s, lambda tx: also(tx, bid))
         return growth
 
     def _take(self, bids: Sequence[Bid], lease_s: float, also: Callable[[sa.Connection], object]) -> None:
+        hooks.reached(Point.DECIDED)
         try:
             numbers = self._db.write(claims.take, bids, lease_s, also)
         except LostRace:

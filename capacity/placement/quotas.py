@@ -9,26 +9,28 @@ from capacity.ledger import budgets
 from capacity.ledger.budgets import Draw
 from capacity.ledger.claims import Bid
 from capacity.ledger.database import Database
-from capacity.ledger.schema import ClaimState
+from capacity.ledger.view import PoolView
 from capacity.model import Budget, Explanation, Request, Resource
 from capacity.model.pool import TENANT_RESOURCES
 from capacity.units import GIB, MAX_VOLUME_BYTES, MIB, round_up, show_gb, to_gb, typed
 
 
 class Quotas:
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, view: PoolView) -> None:
         self._db = db
-        self._ids = functools.lru_cache(maxsize=4096)(lambda tenant: db.write(budgets.tenant_ids, tenant))
+        self._view = view
+        # A restore gives the budgets other ids.
+        self._ids = functools.lru_cache(maxsize=4096)(lambda tenant, _restores: db.write(budgets.tenant_ids, tenant))
 
-    def added_to(self, bid: Bid, paid_bytes: int = 0) -> Bid:
+    def added_to(self, bid: Bid, paid_bytes: int = 0, new_volume: bool = True) -> Bid:
         """The bid with its tenant's legs. A move's target adds only what its step rounds on to `paid_bytes`."""
         claim = bid.claim
         amounts = {Resource.TENANT_SPACE: claim.size_bytes - paid_bytes}
-        if claim.state not in (ClaimState.EXTENDING, ClaimState.COPYING):
+        if new_volume:
             amounts[Resource.TENANT_COUNT] = 1
         elif not amounts[Resource.TENANT_SPACE]:
             return bid
-        ids = self._ids(claim.tenant)
+        ids = self._ids(claim.tenant, self._view.restores)
         return bid._replace(draws=[*bid.draws, *(Draw(ids[r], r, amount, amount) for r, amount in amounts.items())])
 
     def applied_to(self, found: Explanation, request: Request) -> Explanation:

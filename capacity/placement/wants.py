@@ -21,6 +21,8 @@ class Want(NamedTuple):
     state: ClaimState = ClaimState.HELD
     volume_id: str | None = None
     attempt: int = 1
+    #: The volume is on record already, and so counts among its tenant's.
+    on_record: bool = False
 
     @property
     def operation(self) -> str:

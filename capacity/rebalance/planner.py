@@ -63,7 +63,7 @@ class _Planner:
         after = self._shares()
         return Plan(
             moves=tuple(self._moves),
-            balanced=self._all_measured and not shortfalls,
+            balanced=bool(searches) and self._all_measured and not shortfalls,
             thresholds={metric: self._settings.thresholds[metric] for metric in self._gauges},
             groups=tuple(
                 Group(

@@ -1,21 +1,24 @@
-"""Compares the ledger with itself and with what the backends list."""
+"""Compares the ledger with itself and with what the backends list. Each finding comes with commands that settle it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from capacity.core import Core
-from capacity.errors import CapacityError, LedgerUnavailable
-from capacity.flows.steps import DIVERGED
+from capacity.flows.leftovers import DIVERGED
 from capacity.ledger import checks, claims, pools, volumes
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.schema import ClaimState
 from capacity.ledger.view import PoolRecord
-from capacity.model import LEDGER_TAG, BackendVolume, Finding
-from capacity.units import show_gb
+from capacity.ledger.volumes import VolumeRow
+from capacity.model import BackendVolume, Finding, Remedy, Volume
+from capacity.recovery import remedies
+from capacity.recovery.remedies import RECONCILE, command, finding
+from capacity.recovery.survey import PoolSurvey, Stray, Survey
+from capacity.tags import Standing
+from capacity.units import MIB, round_up, show_gb
 
-# A listing may take this many times as long as a report.
-_LISTING_TIMEOUTS = 10
-_RECONCILE = "Run `capacity reconcile`, where the pool can be reached."
+_MOVING = (ClaimState.COPYING, ClaimState.RETIRING)
+_RECOUNT = Remedy("To work the totals out again from the claims", (command("db recount"),))
 
 
 def audit(core: Core) -> list[Finding]:
@@ -23,117 +26,198 @@ def audit(core: Core) -> list[Finding]:
     core.board.sync(everything=True)
     # A new ledger has yet to hear of its pools.
     core.reporter.refresh([name for name in core.config.backends if not core.board.knows(name)])
-    findings = core.db.read(checks.inconsistencies)
-    rows = core.db.read(pools.backend_rows)
-    with core.board.held():
-        records = sorted(core.board.view.records.values(), key=lambda record: record.state.name)
-    for record in records:
-        row = rows.get(record.state.backend)
-        elsewhere = record.state.host and record.state.backend not in core.board.faults and row and row.fresh
-        findings += _audit_pool(core, record, bool(elsewhere))
-    findings += [_overdue(claim) for claim in core.db.read(claims.expired) if claim.state is not ClaimState.HELD]
-    for volume in (row.volume for row in core.db.read(volumes.stalled)):
-        text = f"volume {volume.id} was left {volume.status}"
-        findings.append(Finding("interrupted", "warning", text, _RECONCILE, volume_id=volume.id))
-    missing = {finding.volume_id for finding in findings if finding.code == "missing"}
-    return [
-        _only_copy(each) if each.code == "stalled_move" and each.volume_id in missing else each for each in findings
+    damage = [
+        finding(each.code, "error", f"{each.text}, so the ledger was edited or damaged", [_RECOUNT], *each[2:])
+        for each in core.db.read(checks.inconsistencies)
     ]
+    return damage + list(_Audit(core).findings())
 
 
-def _audit_pool(core: Core, record: PoolRecord, elsewhere: bool) -> list[Finding]:
-    name = record.state.name
-    began_us, before = core.db.now_us(), core.db.read(claims.on_pool, record.id)
-    advice = f"Bring it back or, if it is gone for good, run `capacity pool forget --force {name}`."
-    try:
-        backend, _ = core.reporter.reach(name, store=False)
-        if not backend.supports("list_volumes"):
-            return []
-        advice = "Find out why it can't list them, and audit again."
-        limit_s = _LISTING_TIMEOUTS * (
-            backend.config.conf.report_timeout if backend.config else core.config.conf.rpc_response_timeout
-        )
-        listed = {each.backend_name: each for each in backend.call_within(limit_s, "list_volumes", record.driver_key)}
-    except LedgerUnavailable:
-        raise
-    except CapacityError as error:
-        # Another host's pool is for that host to audit.
-        if elsewhere or not any(claim.state is ClaimState.ACTIVE for claim in before):
-            return []
-        return [Finding("unreachable", "warning", f"its volumes could not be checked: {error}", advice, name)]
-    after = core.db.read(claims.on_pool, record.id)
-    # These may have been listed and then deleted.
-    gone = core.db.read(claims.released_since, record.id, began_us)
-    others = [found for found in listed.values() if found.backend_name not in gone]
-    return [*_absent_or_resized(record, before, after, listed), *_strays(core, record, before + after, others)]
+class _Audit:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._survey = Survey(core)
+        self._mistagged = {claim.id for each in self._survey.pools.values() for claim, _ in each.mistagged}
+        #: The pools and names, and the volumes, that a finding has dealt with already.
+        self._told: set[tuple[str, str] | str] = set()
 
+    def findings(self) -> Iterator[Finding]:
+        db = self._core.db
+        for volume_id, strays in self._survey.claimants.items():
+            if row := db.read(volumes.get, volume_id):
+                yield from self._elsewhere(row, [stray for stray in strays if not stray.forgotten])
+        backends = db.read(pools.backend_rows)
+        for each in self._survey.pools.values():
+            state, report = each.pool.state, backends.get(each.pool.state.backend)
+            # Another host's pool is for that host to audit.
+            theirs = state.host and state.backend not in self._core.board.faults and report and report.fresh
+            if each.error and each.has_volumes and not theirs:
+                yield _unreachable(each)
+            yield from self._of_pool(each)
+        for claim in db.read(claims.expired):
+            if claim.state is not ClaimState.HELD and self._is_untold(claim):
+                yield self._overdue(claim)
+        for volume in (row.volume for row in db.read(volumes.stalled) if row.volume.id not in self._told):
+            text = f"volume {volume.id} was left {volume.status}"
+            yield finding("interrupted", "warning", text, [RECONCILE], volume_id=volume.id)
 
-def _absent_or_resized(
-    record: PoolRecord, before: Sequence[ClaimRow], after: Sequence[ClaimRow], listed: Mapping[str, BackendVolume]
-) -> Iterator[Finding]:
-    growing = {claim.backend_name for claim in (*before, *after) if claim.state is ClaimState.EXTENDING}
-    # Only what stood still while the backend was listing can be compared.
-    steady = {(claim.id, claim.size_bytes) for claim in before if claim.state is ClaimState.ACTIVE}
-    for claim in after:
-        if claim.state is not ClaimState.ACTIVE or (claim.id, claim.size_bytes) not in steady:
-            continue
-        found, volume = listed.get(claim.backend_name), f"volume {claim.volume_id}"
-        if found is None:
-            advice = f"Put it back or, if it is lost, run `capacity volume forget {claim.volume_id}`."
-            yield _about(claim, "missing", "error", f"{volume} is not on {claim.pool}", advice)
-        elif (
-            claim.backend_name not in growing
-            and not 0 <= found.size_bytes - claim.size_bytes < record.state.figures.step_bytes
+    def _elsewhere(self, row: VolumeRow, strays: Sequence[Stray]) -> Iterator[Finding]:
+        """A volume on record, of which a pool holds a copy that is not on record."""
+        volume, held = row.volume, self._core.db.read(claims.copies_of, row.volume.id)
+        if any(claim.state is not ClaimState.ACTIVE and not claim.expired for claim in held) or (
+            row.claim_id is None and not row.expired and volume.status != "error"
         ):
-            there, here = show_gb(found.size_bytes), show_gb(claim.size_bytes)
-            text = f"{volume} has {there} GB on {claim.pool}, and {here} in the ledger"
-            advice = f"Extend it to the larger size, or forget it and adopt {claim.backend_name} again."
-            yield _about(
-                claim, "wrong_size", "error" if found.size_bytes < claim.size_bytes else "warning", text, advice
+            return
+        there = [claim for claim in held if claim.id not in self._survey.absent]
+        if there or len(strays) > 1:
+            # Another ledger may have given the same id to a volume of its own.
+            strays = [stray for stray in strays if stray.ledger_id == self._core.ledger_id]
+        # One may have gone onto the books since it was listed.
+        strays = [each for each in strays if each.place not in {(c.pool, c.backend_name) for c in held}]
+        if not strays:
+            return
+        self._told |= {volume.id, *(stray.place for stray in strays), *((c.pool, c.backend_name) for c in held)}
+        pool, name = strays[0].place
+        if not there and len(strays) == 1:
+            text = f"{_named(volume)} is now on {pool}, as {name}"
+            remedy = remedies.adopt("To record that, with its id, name and all else", pool, name)
+            yield finding("moved", "error", text, [remedy], pool, volume.id, name)
+            return
+        places = [*((claim.pool, claim.backend_name) for claim in there), *(stray.place for stray in strays)]
+        text = f"{_named(volume)} has several copies, and nothing shows which is current: {_listed(places)}"
+        if unseen := sorted({claim.pool for claim in there if self._survey.pools[claim.pool].error}):
+            text += f"; {', '.join(unseen)} could not be checked"
+        choices = self._choices(volume, places, held)
+        if there and len(strays) == 1:
+            choices.append(remedies.adopt(f"To have {name} as a volume of its own", pool, name))
+        yield finding("two_copies", "error", text, choices, pool, volume.id, name)
+
+    def _choices(self, volume: Volume, places: Sequence[tuple[str, str]], held: Sequence[ClaimRow]) -> list[Remedy]:
+        deleting = {(claim.pool, claim.backend_name) for claim in held if claim.open_deletes}
+        ending = " and delete the other" + "s" * (len(places) > 2) if len(places) > 1 else ""
+        return [
+            remedies.keep(f"To keep {name} on {pool}{ending}", volume, pool, name, (pool, name) in deleting)
+            for pool, name in places
+        ]
+
+    def _of_pool(self, survey: PoolSurvey) -> Iterator[Finding]:
+        for claim in survey.absent:
+            if claim.state is ClaimState.ACTIVE and self._is_untold(claim) and (volume := self._volume_on(claim)):
+                remedy = remedies.forget("If it was deleted, or can't be put back", volume)
+                yield _about(claim, "missing", "error", f"{_named(volume)} is not on {claim.pool}", [remedy])
+        for claim, found in survey.resized:
+            if self._is_untold(claim) and (volume := self._volume_on(claim)):
+                yield _wrong_size(claim, found, volume, survey.pool)
+        for claim, found in survey.mistagged:
+            if self._is_untold(claim) and claim.state not in _MOVING:
+                self._told.add((claim.pool, claim.backend_name))
+                yield self._wrong_tags(claim, found)
+        for claim in survey.late:
+            text = f"a create that was given up left {claim.backend_name}"
+            yield _about(claim, "late_copy", "warning", text, [RECONCILE])
+        for stray in survey.strays:
+            # Another ledger's volumes are other people's, unless ours has nothing here: then it was likely lost.
+            ours = stray.ledger_id == self._core.ledger_id or (stray.ledger_id and not survey.has_claims)
+            if ours and not stray.forgotten and stray.place not in self._told:
+                yield self._unknown(stray)
+
+    def _wrong_tags(self, claim: ClaimRow, found: BackendVolume) -> Finding:
+        fault = "the tags of another ledger, volume or adoption" if found.tags else "lost its tags"
+        place, volume = (claim.pool, claim.backend_name), self._volume_on(claim)
+        if volume is None:
+            text = f"{_listed([place])} was to be removed, but has {fault}, and is kept"
+            return _about(claim, "wrong_tags", "warning", text, [remedies.adopt("To put it on record", *place)])
+        text = f"{_listed([place])}, which is on record as {_named(volume)}, has {fault}"
+        choices = [
+            remedies.adopt("If it is that volume", *place),
+            remedies.forget("If it is now someone else's", volume, claim.open_deletes > 0),
+        ]
+        return _about(claim, "wrong_tags", "error" if found.tags else "warning", text, choices)
+
+    def _unknown(self, stray: Stray) -> Finding:
+        maker = "this ledger" if stray.ledger_id == self._core.ledger_id else "another ledger"
+        text = f"{_listed([stray.place])} was made by {maker}, but is not on record"
+        rivals = [each.place for each in self._survey.claimants.get(stray.volume_id or "", []) if each is not stray]
+        if not stray.may_be_the_volume:
+            what = "an unfinished copy" if stray.standing is Standing.UNFINISHED else "a copy, link or new name"
+            text = f"{_listed([stray.place])} is {what} of volume {stray.volume_id}, and is not on record"
+        elif rivals:
+            text += f"; {_listed(rivals)} has the same id, which goes to the one that is adopted first"
+        pool, name = stray.place
+        return finding(
+            "unknown", "warning", text, [remedies.adopt("To put it on record", pool, name)], pool, None, name
+        )
+
+    def _overdue(self, claim: ClaimRow) -> Finding:
+        place = (claim.pool, claim.backend_name)
+        if claim.state is ClaimState.CLEANUP:
+            return _about(claim, "awaiting_cleanup", "warning", f"{_listed([place])} is awaiting cleanup", [RECONCILE])
+        row = self._core.db.read(volumes.get, str(claim.volume_id))
+        if row is None or claim.state not in _MOVING:
+            text = f"volume {claim.volume_id} was left {claim.state}"
+            return _about(claim, "interrupted", "warning", text, [RECONCILE])
+        volume = row.volume
+        both = [(str(volume.pool), str(volume.backend_name)), place]
+        if claim.id not in self._survey.absent and row.claim_id in self._survey.absent:
+            text = f"{_listed([place])} is the only copy of {_named(volume)}, and is kept"
+            text += "; the move that made it may not have finished" if claim.state is ClaimState.COPYING else ""
+            return _about(claim, "only_copy", "error", text, self._choices(volume, [place], [claim]))
+        if claim.id not in self._survey.absent and (claim.digest == DIVERGED or claim.id in self._mistagged):
+            what = "was written to after it was copied" if claim.digest == DIVERGED else "has other tags"
+            likely = (
+                "If the ledger was restored from a backup, this is the copy that has been in use"
+                if claim.state is ClaimState.COPYING
+                else f"The volume has been on {volume.pool} since the move"
             )
+            role = "new" if claim.state is ClaimState.COPYING else "old"
+            text = f"{_listed([place])}, the {role} copy in a move of {_named(volume)}, {what}. {likely}"
+            return _about(claim, "diverged", "error", text, self._choices(volume, both, [claim]))
+        text = f"a move of {_named(volume)} left {_listed([place])}"
+        if self._survey.pools[claim.pool].listed or self._survey.pools[claim.pool].error:
+            return _about(claim, "stalled_move", "warning", text, [RECONCILE])
+        # Without a listing, `reconcile` can't tell a copy that is absent from one that it can't open.
+        return _about(claim, "stalled_move", "warning", text, [RECONCILE, self._choices(volume, both, [claim])[0]])
+
+    def _is_untold(self, claim: ClaimRow) -> bool:
+        return (claim.pool, claim.backend_name) not in self._told
+
+    def _volume_on(self, claim: ClaimRow) -> Volume | None:
+        """The volume of which this is the copy on record."""
+        row = self._core.db.read(volumes.get, str(claim.volume_id))
+        return row.volume if row and row.claim_id == claim.id else None
 
 
-def _strays(
-    core: Core, record: PoolRecord, known: Sequence[ClaimRow], listed: Sequence[BackendVolume]
-) -> Iterator[Finding]:
-    name = record.state.name
-    by_name = {claim.backend_name: claim for claim in known}
-    # Another ledger's volumes are other people's, unless ours has nothing here: then that ledger was likely lost.
-    lost_ledger = not known
-    for found in listed:
-        claim, ledger_id = by_name.get(found.backend_name), found.tags.get(LEDGER_TAG)
-        if claim and claim.state is ClaimState.RELEASED:
-            yield _about(
-                claim, "late_copy", "warning", f"a create that was given up left {found.backend_name}", _RECONCILE
-            )
-        elif claim is None and ledger_id and (ledger_id == core.ledger_id or lost_ledger):
-            maker = "this ledger" if ledger_id == core.ledger_id else "another ledger"
-            text = f"{found.backend_name} on {name} was made by {maker}, but is not on record"
-            advice = f"Run `capacity volume adopt {name} {found.backend_name}`, and delete it if it is not wanted."
-            yield Finding("unknown", "warning", text, advice, name, None, found.backend_name)
+def _unreachable(survey: PoolSurvey) -> Finding:
+    name = survey.pool.state.name
+    choices = [Remedy("Once it answers again", (command("pool refresh", name),))]
+    if survey.down:
+        choices.append(Remedy("If its storage is gone for good", (command("pool forget --force", name),)))
+    return finding("unreachable", "warning", f"its volumes could not be checked: {survey.error}", choices, name)
 
 
-def _overdue(claim: ClaimRow) -> Finding:
-    copy = f"{claim.backend_name} on {claim.pool}"
-    if claim.digest == DIVERGED:
-        text = f"{copy}, the old copy of volume {claim.volume_id}, was written to after the move"
-        advice = "Save what you need of it, remove it with the backend's own tools, and run `capacity reconcile`."
-        return _about(claim, "diverged", "error", text, advice)
-    if claim.state in (ClaimState.COPYING, ClaimState.RETIRING):
-        return _about(claim, "stalled_move", "warning", f"a move of volume {claim.volume_id} left {copy}", _RECONCILE)
-    if claim.state is ClaimState.CLEANUP:
-        return _about(claim, "awaiting_cleanup", "warning", f"{copy} is awaiting cleanup", _RECONCILE)
-    return _about(claim, "interrupted", "warning", f"volume {claim.volume_id} was left {claim.state}", _RECONCILE)
+def _wrong_size(claim: ClaimRow, found: BackendVolume, volume: Volume, pool: PoolRecord) -> Finding:
+    there, here = show_gb(found.size_bytes), show_gb(claim.size_bytes)
+    text = f"{_named(volume)} has {there} GB on {claim.pool}, and {here} in the ledger"
+    choices = [remedies.adopt("To record the size that it has", claim.pool, claim.backend_name)]
+    if found.size_bytes > claim.size_bytes:
+        return _about(claim, "wrong_size", "warning", text, choices)
+    extend: tuple[str, ...] = (command(f"volume extend --size {round_up(claim.size_bytes, MIB) // MIB}M", volume.id),)
+    if pool.disabled:
+        extend = (command("pool enable", claim.pool), *extend, command("pool disable", claim.pool))
+    growing = Remedy("To give it its size back, though not the data that was cut off", extend)
+    # One that is cut down to nothing has no size that could be recorded.
+    return _about(claim, "wrong_size", "error", text, [growing, *choices] if found.size_bytes else [growing])
 
 
-def _only_copy(move: Finding) -> Finding:
-    text = f"{move.backend_name} on {move.pool} is the only copy of volume {move.volume_id}, and is kept"
-    advice = (
-        f"Check its data; then run `capacity volume forget {move.volume_id}` "
-        f"and `capacity volume adopt {move.pool} {move.backend_name}`."
-    )
-    return Finding("only_copy", "error", text, advice, move.pool, move.volume_id, move.backend_name)
+def _named(volume: Volume) -> str:
+    return f"volume {volume.name} ({volume.id})" if volume.name else f"volume {volume.id}"
 
 
-def _about(claim: ClaimRow, code: str, severity: Literal["warning", "error"], text: str, advice: str) -> Finding:
-    return Finding(code, severity, text, advice, claim.pool, claim.volume_id, claim.backend_name)
+def _listed(places: Sequence[tuple[str, str]]) -> str:
+    return " and ".join(f"{name} on {pool}" for pool, name in places)
+
+
+def _about(
+    claim: ClaimRow, code: str, severity: Literal["warning", "error"], text: str, choices: Sequence[Remedy]
+) -> Finding:
+    return finding(code, severity, text, choices, claim.pool, claim.volume_id, claim.backend_name)

@@ -1,108 +1,209 @@
-"""Finishes the work whose owner has gone."""
+"""Finishes the work whose owner has gone. Each backend's is done in a thread of its own, since any call can hang."""
 
+import logging
 import math
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent import futures
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
+from capacity import background
 from capacity.core import Core
-from capacity.errors import BackendError, CapacityError, LedgerUnavailable, OutcomeUnknown, describe
+from capacity.errors import BackendBusy, BackendError, CapacityError, LedgerError, OutcomeUnknown, describe
 from capacity.flows import steps
 from capacity.ledger import claims, holds, lifecycle, volumes
-from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.schema import ClaimState
 from capacity.model import Repair, Status, Volume
+from capacity.recovery.finishers import FINISHERS
 
+LOG = logging.getLogger(__name__)
+
+#: How long after it began a refusal still waits for work that may free the space that it needs.
+REFUSAL_WAIT_S = 5.0
 _LONGEST_WAIT_S = 3600
 _SLOW_S = 0.5
-_ACTIONS = {
-    ClaimState.HELD: "release an expired claim",
-    ClaimState.CREATING: "finish a create",
-    ClaimState.EXTENDING: "finish an extend",
-    ClaimState.COPYING: "undo a move",
-    ClaimState.RETIRING: "remove a move's source",
-    ClaimState.DELETING: "finish a delete",
-    ClaimState.CLEANUP: "clean up after a failure",
-}
+_CLOSE_S = 2.0
+# A call that hangs keeps its own claim. Later runs get on with the backend's others, up to this many threads.
+_MAX_RUNS_PER_BACKEND = 4
+
+
+class _Run(NamedTuple):
+    backend: str
+    began_s: float
+    done: "futures.Future[list[Repair]]"
 
 
 class Reconciler:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._swept_s = -math.inf
-        self._resting_until_s = -math.inf
+        self._lock = threading.Lock()
+        self._runs: list[_Run] = []
+        #: By backend, when a refusal may next sweep its tombstones, and when it may next take up any of its work.
+        self._sweep_from_s: dict[str, float] = defaultdict(lambda: -math.inf)
+        self._resting_until_s: dict[str, float] = defaultdict(lambda: -math.inf)
+        self._closed = False
 
-    def run(self) -> list[Repair]:
-        return self._run(self._core.db.read(claims.expired), sweep=True)
+    def run(self, backends: Collection[str] | None = None) -> list[Repair]:
+        """On these backends, or on all."""
+        repairs = self.release_expired()
+        for each in self._start_all(backends):
+            repairs += each.done.result()
+        return repairs + list(self._end_stalled())
 
-    def before_refusal(self) -> None:
-        """What can be done while a caller waits: no volume is read whole, and tombstones only now and then."""
-        began_s = time.monotonic()
-        if began_s < self._resting_until_s:
-            self.release_expired()
-            return
-        due = [claim for claim in self._core.db.read(claims.expired) if not claim.digest]
-        repairs = self._run(due, sweep=began_s > self._swept_s + self._core.config.conf.claim_lease)
-        spent_s = time.monotonic() - began_s
-        # Work that fails slowly gets a tenth of the time, and doesn't hold up every refusal.
-        if spent_s > _SLOW_S and any(repair.error for repair in repairs):
-            self._resting_until_s = began_s + 10 * spent_s
+    def start(self) -> None:
+        """The same without waiting for any backend, for a job that must run again on time."""
+        self.release_expired()
+        list(self._end_stalled())
+        self._start_all()
 
-    def release_expired(self) -> None:
+    def before_refusal(self, tenants: Collection[str], backends: Collection[str]) -> None:
+        """Take up the work of these tenants and on these backends, but for what must be read whole."""
+        db, now_s = self._core.db, time.monotonic()
+        self.release_expired()
+        due = [c for c in self._overdue() if not c.digest and (c.tenant in tenants or c.backend in backends)]
+        late = [
+            c for c in db.read(claims.tombstones) if c.backend in backends and now_s > self._sweep_from_s[c.backend]
+        ]
+        self._start(*([c for c in some if now_s >= self._resting_until_s[c.backend]] for some in (due, late)))
+        needed = {*backends, *(claim.backend for claim in due)}
+        for each in (each for each in self._running() if each.backend in needed):
+            if (left_s := each.began_s + REFUSAL_WAIT_S - time.monotonic()) > 0:
+                with suppress(BackendBusy), self._core.shares.slot(each.backend):
+                    futures.wait([each.done], left_s)
+        list(self._end_stalled())
+
+    def release_expired(self) -> list[Repair]:
         """All that a dry run may do: no backend hears of it."""
-        for claim in self._core.db.read(claims.expired):
-            if claim.state is ClaimState.HELD:
-                with suppress(Superseded):
-                    self._take_up(claim, set())
+        core, repairs = self._core, []
+        for claim in core.db.read(claims.expired):
+            if claim.state is ClaimState.HELD and core.db.write(holds.drop, claim, only_if_expired=True):
+                core.note("release", claim)
+                repairs.append(Repair("release an expired claim", claim.pool))
+        return repairs
 
     def settle(self, volume_id: str) -> list[Repair]:
         """Finish what stands in the way of one volume, if its lease has run out."""
-        found = self._core.db.read(claims.of_volume, volume_id)
         blocking = (ClaimState.CREATING, ClaimState.EXTENDING, ClaimState.COPYING, ClaimState.DELETING)
-        return self._run([c for c in found if c.expired and c.state in blocking], sweep=False, volume_id=volume_id)
+        repairs = []
+        for claim in self._core.db.read(claims.of_volume, volume_id):
+            if claim.expired and claim.state in blocking:
+                with self._core.shares.slot(claim.backend):
+                    repairs += self._finish([claim], [])
+        return repairs + list(self._end_stalled(volume_id))
 
     def wait(self, volume_id: str, busy: Callable[[Volume], bool]) -> Volume | None:
         """Wait for another owner's result, or take the work back if that owner goes too. None if it is gone."""
         deadline, pause_s = time.monotonic() + _LONGEST_WAIT_S, 0.01
         failure = None
-        while (row := self._core.db.read(volumes.get, volume_id)) and busy(row.volume):
-            if failure or time.monotonic() > deadline:
-                raise OutcomeUnknown(
-                    f"volume {volume_id} is still {row.volume.status}: {failure or 'someone else has it'}"
-                )
-            time.sleep(pause_s := min(0.5, 2 * pause_s))
-            failure = next((repair.error for repair in self.settle(volume_id) if repair.error), None)
+        with self._core.shares.slot() as slot:
+            while (row := self._core.db.read(volumes.get, volume_id)) and busy(row.volume):
+                if failure or time.monotonic() > deadline:
+                    raise OutcomeUnknown(
+                        f"volume {volume_id} is still {row.volume.status}: {failure or 'someone else has it'}"
+                    )
+                # Between two attempts it has no pool, and those who wait for such volumes share one limit.
+                slot.take((row.volume.pool or "").partition("#")[0] or "a failed attempt's backend")
+                time.sleep(pause_s := min(0.5, 2 * pause_s))
+                failure = next((repair.error for repair in self.settle(volume_id) if repair.error), None)
         return row.volume if row else None
 
-    def _run(self, due: list[ClaimRow], sweep: bool, volume_id: str | None = None) -> list[Repair]:
-        core, repairs = self._core, []
-        # A pool that is down or times out is tried once, not once for each of its claims.
-        down: dict[str, str] = {}
-        with core.reporting() as touched:
-            for claim in due:
-                with suppress(Superseded):
-                    error = _outcome(partial(self._take_up, claim, touched), claim, core, down)
-                    repairs.append(Repair(_ACTIONS[claim.state], claim.pool, claim.volume_id, error))
-            repairs += self._end_stalled(volume_id)
-            if sweep:
-                self._swept_s = time.monotonic()
-                repairs += self._sweep(touched, down)
+    def close(self) -> None:
+        """Take up nothing more, and give the calls under way a moment to end."""
+        self._closed = True
+        futures.wait([each.done for each in self._running()], _CLOSE_S)
+
+    def _overdue(self) -> list[ClaimRow]:
+        return [claim for claim in self._core.db.read(claims.expired) if claim.state is not ClaimState.HELD]
+
+    def _running(self) -> list[_Run]:
+        return [each for each in self._runs if not each.done.done()]
+
+    def _start_all(self, backends: Collection[str] | None = None) -> list[_Run]:
+        found = self._overdue(), self._core.db.read(claims.tombstones)
+        return self._start(*([c for c in some if backends is None or c.backend in backends] for some in found))
+
+    def _start(self, due: Sequence[ClaimRow], tombstones: Sequence[ClaimRow]) -> list[_Run]:
+        started, now_s = [], time.monotonic()
+        with self._lock:
+            running = self._running()
+            for backend in sorted({claim.backend for claim in (*due, *tombstones)}):
+                own, late = ([claim for claim in some if claim.backend == backend] for some in (due, tombstones))
+                others = sum(each.backend == backend for each in running)
+                if others >= _MAX_RUNS_PER_BACKEND:
+                    work = partial(_turned_down, own, f"{backend} has not answered {others} earlier calls")
+                else:
+                    # A sweep has no lease that would keep a second one off the same name.
+                    work = partial(self._finish_in_background, backend, own, [] if others else late)
+                started.append(_Run(backend, now_s, background.start(f"reconcile {backend}", work)))
+            self._runs = running + started
+        return started
+
+    def _finish_in_background(self, backend: str, due: Sequence[ClaimRow], late: Sequence[ClaimRow]) -> list[Repair]:
+        began_s = time.monotonic()
+        if late:
+            self._sweep_from_s[backend] = began_s + self._core.config.conf.claim_lease
+        try:
+            repairs = self._finish(due, late)
+        except Exception as error:
+            LOG.warning("%s was not reconciled: %s", backend, error, exc_info=not isinstance(error, CapacityError))
+            raise
+        # Work that fails slowly gets a tenth of the time, and doesn't hold up every refusal.
+        if (spent_s := time.monotonic() - began_s) > _SLOW_S and any(repair.error for repair in repairs):
+            self._resting_until_s[backend] = began_s + 10 * spent_s
         return repairs
 
-    def _take_up(self, claim: ClaimRow, touched: set[str]) -> None:
-        core = self._core
-        if claim.state is ClaimState.HELD:
-            if not core.db.write(holds.drop, claim, only_if_expired=True):
-                raise Superseded
-            core.note("release", claim)
-            return
-        with core.leases.operation() as owner:
-            claim = core.db.write(claims.take_over, claim, owner)
-            touched.add(claim.pool)
-            _FINISHERS[claim.state](core, claim, owner)
+    def _finish(self, due: Sequence[ClaimRow], tombstones: Sequence[ClaimRow]) -> list[Repair]:
+        repairs = []
+        # A pool that is down or times out is tried once, not once for each of its claims.
+        down: dict[str, str] = {}
+        with self._core.reporting() as touched:
+            for claim in due:
+                with suppress(Superseded):
+                    action = FINISHERS[claim.state].action
+                    repairs.append(self._try(action, partial(self._take_up, claim, touched), claim, down))
+            for claim in tombstones:
+                swept = self._try("remove a late copy", partial(self._sweep, claim, touched), claim, down)
+                repairs += [swept] if swept.error else []
+        return repairs
 
-    def _end_stalled(self, volume_id: str | None) -> Iterator[Repair]:
+    def _try(self, action: str, work: Callable[[], str | None], claim: ClaimRow, down: dict[str, str]) -> Repair:
+        """Do work on a claim if its pool can be reached."""
+        if self._closed:
+            down[claim.pool] = "the manager is closed"
+        if claim.pool not in down:
+            try:
+                self._core.reach(claim)
+            except BackendError as error:
+                down[claim.pool] = describe(error)
+        if claim.pool in down:
+            return Repair(action, claim.pool, claim.volume_id, down[claim.pool])
+        try:
+            return Repair(work() or action, claim.pool, claim.volume_id)
+        except LedgerError:
+            raise
+        except CapacityError as error:
+            if isinstance(error, OutcomeUnknown):
+                down[claim.pool] = describe(error)
+            return Repair(action, claim.pool, claim.volume_id, describe(error))
+
+    def _take_up(self, claim: ClaimRow, touched: set[str]) -> str | None:
+        with self._core.leases.operation() as owner:
+            claim = self._core.db.write(claims.take_over, claim, owner)
+            touched.add(claim.pool)
+            return FINISHERS[claim.state].finish(self._core, claim, owner)
+
+    def _sweep(self, claim: ClaimRow, touched: set[str]) -> None:
+        """Delete again a name under which a create may have landed late."""
+        steps.erase(self._core, claim)
+        touched.add(claim.pool)
+        self._core.db.write(claims.drop_old_tombstone, claim.id)
+
+    def _end_stalled(self, volume_id: str | None = None) -> Iterator[Repair]:
         db = self._core.db
         for row in db.read(volumes.stalled):
             volume = row.volume
@@ -114,98 +215,8 @@ class Reconciler:
                     yield Repair("end an interrupted create", None, volume.id)
                 elif not db.read(claims.of_volume, volume.id):
                     db.write(lifecycle.finish_delete, volume.id, None)
-                    yield Repair(_ACTIONS[ClaimState.DELETING], None, volume.id)
-
-    def _sweep(self, touched: set[str], down: dict[str, str]) -> Iterator[Repair]:
-        """Delete again each name under which a create may have landed late."""
-        core = self._core
-        for claim in core.db.read(claims.tombstones):
-            if error := _outcome(partial(steps.erase, core, claim), claim, core, down):
-                yield Repair("remove a late copy", claim.pool, claim.volume_id, error)
-            else:
-                touched.add(claim.pool)
-                core.db.write(claims.drop_old_tombstone, claim.id)
+                    yield Repair(FINISHERS[ClaimState.DELETING].action, None, volume.id)
 
 
-def _outcome(work: Callable[[], None], claim: ClaimRow, core: Core, down: dict[str, str]) -> str | None:
-    """Do work on a claim if its pool can be reached. Returns why it failed."""
-    try:
-        if claim.state is not ClaimState.HELD:
-            if claim.pool not in down:
-                try:
-                    core.reach(claim)
-                except BackendError as error:
-                    down[claim.pool] = describe(error)
-            if claim.pool in down:
-                return down[claim.pool]
-        work()
-    except LedgerUnavailable:
-        raise
-    except CapacityError as error:
-        if isinstance(error, OutcomeUnknown):
-            down[claim.pool] = describe(error)
-        return describe(error)
-    return None
-
-
-def _finish_create(core: Core, claim: ClaimRow, owner: Owner) -> None:
-    try:
-        made = steps.make(core, claim)
-    except LedgerUnavailable:
-        raise
-    except CapacityError as error:
-        # In a ledger from a backup, this may be a volume that was acknowledged since, and holds data.
-        if steps.listed_bytes(core, claim) is not None:
-            raise
-        core.note("delete", claim)
-        try:
-            steps.give_up(core, claim, owner, steps.cause_of(claim, error), isinstance(error, OutcomeUnknown))
-        finally:
-            core.db.write(lifecycle.fail_create, str(claim.volume_id), owner.token, None)
-        raise
-    core.db.write(lifecycle.confirm, made, made.location)
-
-
-def _finish_extend(core: Core, growth: ClaimRow, owner: Owner) -> None:
-    try:
-        before = steps.grow(core, growth)
-    except LedgerUnavailable:
-        raise
-    except CapacityError as error:
-        steps.give_up_growth(core, growth, owner, error)
-        raise
-    steps.confirm_growth(core, growth, before)
-
-
-def _finish_delete(core: Core, claim: ClaimRow, owner: Owner) -> None:
-    steps.delete(core, claim, owner)
-    steps.finish_delete(core, str(claim.volume_id), claim)
-
-
-def _undo_move(core: Core, target: ClaimRow, owner: Owner) -> None:
-    _require_other_copy(core, target)
-    steps.give_up(core, target, owner, "the move was interrupted", may_land=False)
-
-
-def _finish_move(core: Core, source: ClaimRow, owner: Owner) -> None:
-    _require_other_copy(core, source)
-    steps.retire(core, source, owner)
-
-
-def _require_other_copy(core: Core, claim: ClaimRow) -> None:
-    """The ledger may be an old backup, or the backend may have lost a volume: see the copy that is to stay."""
-    other = steps.current_claim(core, str(claim.volume_id))
-    if other is None or other.id == claim.id or not steps.is_there(core, other):
-        raise BackendError(
-            f"{claim.backend_name} on {claim.pool} may be the only copy, and is kept; see `capacity audit`"
-        )
-
-
-_FINISHERS: dict[ClaimState, Callable[[Core, ClaimRow, Owner], None]] = {
-    ClaimState.CREATING: _finish_create,
-    ClaimState.EXTENDING: _finish_extend,
-    ClaimState.COPYING: _undo_move,
-    ClaimState.RETIRING: _finish_move,
-    ClaimState.DELETING: _finish_delete,
-    ClaimState.CLEANUP: lambda core, claim, _: steps.clean_up(core, claim),
-}
+def _turned_down(due: Sequence[ClaimRow], reason: str) -> list[Repair]:
+    return [Repair(FINISHERS[claim.state].action, claim.pool, claim.volume_id, reason) for claim in due]

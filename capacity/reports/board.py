@@ -17,24 +17,27 @@ from capacity.model import Budget, Figures, Pool, PoolState, PoolStatus, Resourc
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES
 from capacity.plugins import nearest
 
+NOT_ASKED = "it has not been asked yet"
+FORGOTTEN = "it was forgotten after this process started"
+
 _NO_BUDGETS = {resource: Budget() for resource in POOL_RESOURCES} | {
     resource: Budget(0) for resource in STORE_RESOURCES
 }
 
 
 class Board:
-    """Read or change it only within `held`."""
+    """Change it, or go through its pools, only within `held`. A single pool can be looked up at any time."""
 
-    def __init__(self, db: Database, config: Config) -> None:
+    def __init__(self, db: Database, config: Config, ledger_id: str) -> None:
         self._db = db
         self._config = config
         self._lock = threading.RLock()
-        self.view = PoolView(db)
+        self.view = PoolView(db, ledger_id)
         self.states: dict[str, PoolState] = {}
         #: The pools that have changed or gone since the scheduler last took this.
         self.unseen: set[str] = set()
         #: The backends that this process has a way to, with why it can't use them now.
-        self.faults: dict[str, str | None] = dict.fromkeys(config.backends, "it has not been asked yet")
+        self.faults: dict[str, str | None] = dict.fromkeys(config.backends, NOT_ASKED)
         self._pools_of: dict[str, set[str]] = {}
         self._restate(self.faults)
 
@@ -93,6 +96,15 @@ class Board:
             budgets = (self.states[name].budgets[Resource.DISK] for name in self._pools_of.get(backend, ()))
             return any(budget.limit is not None for budget in budgets)
 
+    def has_pools(self, backend: str) -> bool:
+        with self.held():
+            return bool(self._pools_of.get(backend))
+
+    def pools_of(self, backend: str) -> list[PoolState]:
+        """Its pools, or what stands for them until it has reported."""
+        with self.held():
+            return [self.states[name] for name in self._pools_of.get(backend) or {backend} & self.states.keys()]
+
     def with_store_mates(self, backends: Iterable[str]) -> set[str]:
         """These backends, and all that share a store with one of them."""
         found: set[str] = set()
@@ -116,7 +128,7 @@ class Board:
         if state.name not in self.view.records or row is None:
             return accounting.describe(state)
         elsewhere = state.host and state.backend not in self.faults and not self._config.conf.transport_url
-        if elsewhere and row.fresh and row.agent_alive is not False:
+        if elsewhere and row.fresh and (row.agent_alive or not row.has_agent):
             # Without a bus, another host's pools are not ours to use, and that host says how they are.
             state = self.view.records[state.name].state
         mates = self.view.members[state.store]
@@ -129,16 +141,19 @@ class Board:
     def _restate(self, names: Iterable[str]) -> None:
         backends = set()
         for name in names:
-            if old := self.states.pop(name, None):
+            if old := self.states.get(name):
                 self._pools_of.get(old.backend, set()).discard(name)
+            # Replaced in one step, so that a reader without the lock never finds it missing.
             if record := self.view.records.get(name):
                 self.states[name] = self._own_view(record.state)
                 self._pools_of.setdefault(record.state.backend, set()).add(name)
+            elif name not in self._config.backends:
+                self.states.pop(name, None)
             backends.add(record.state.backend if record else old.backend if old else name)
             self.unseen.add(name)
         # A configured backend that has never reported stands as one pool that is down.
         for backend in backends & self._config.backends.keys():
-            if not self._pools_of.get(backend):
+            if not self._pools_of.get(backend) and self.faults[backend] != FORGOTTEN:
                 self.states[backend] = self._stand_in(backend)
                 self.unseen.add(backend)
             elif backend in self.states and backend not in self.view.records:

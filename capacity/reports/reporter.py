@@ -4,89 +4,134 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent import futures
+from contextlib import suppress
 
+from capacity import background, hooks
 from capacity.backends import Backend
 from capacity.config.values import Config
-from capacity.errors import BackendError, CapacityError
+from capacity.errors import BackendBusy, BackendError, CapacityError
+from capacity.hooks import Point
 from capacity.ledger import claims, pools, rounds
 from capacity.ledger.database import Database
+from capacity.ledger.order import Moment
 from capacity.ledger.schema import to_us
 from capacity.ledger.view import PoolRecord
 from capacity.reports.board import Board
-from capacity.reports.watch import Outcome, Watch
+from capacity.reports.rounds import Round, Rounds
+from capacity.reports.watch import Watch
+from capacity.shares import Shares
 
 LOG = logging.getLogger(__name__)
 
 # A report that takes longer than this is not waited for after an operation, and gets a tenth of the time.
 _QUICK_S = 0.02
 _REST_FACTOR = 9
-# How long an operation waits for a report that used to be quick.
+# How long an operation waits for a report that used to be quick, or that it can do without.
 _PATIENCE_S = 1.0
 # An answer this new is not asked for again before a refusal, and agents' heartbeats are read this often.
 _RECENT_S = 1.0
-_PRUNE_EVERY_S = 60
 _RETRY_AGENT_S = 2
 _SILENT = "its agent is silent: it has stopped, or its log says why it can't serve this backend"
 
 
 class Reporter:
     def __init__(
-        self, db: Database, config: Config, board: Board, remote: Callable[[str], Backend] | None = None
+        self,
+        db: Database,
+        config: Config,
+        read_at: Moment,
+        board: Board,
+        shares: Shares,
+        remote: Callable[[str], Backend] | None = None,
     ) -> None:
         """`remote` makes a backend for one that an agent serves."""
         self._db = db
         self._config = config
         self._board = board
+        self._shares = shares
         self._remote = remote
         self._watches = {
             name: Watch(
-                Backend.configured(each, config.state_path), each.conf.report_timeout, each.conf.report_interval
+                Backend.configured(each, config.state_path),
+                each.conf.report_timeout,
+                each.conf.report_interval,
+                read_at,
             )
             for name, each in config.backends.items()
         }
+        self._rounds = Rounds(db, board, self._owe)
         self._progress = threading.Condition()
         self._hurried = 0
+        self._restores = 0
         self._due_s = -math.inf
-        self._pruned_s = -math.inf
 
-    def ensure_fresh(self) -> None:
-        """Ask those that this process has never asked, or not within their `report_interval`."""
+    def ask_due(self) -> dict[str, Round]:
+        """Begin asking those that this process has never asked, or not within their `report_interval`."""
         now_s = time.monotonic()
         if now_s < self._due_s:
-            return
+            return {}
         self._read_backends()
-        due = [watch for watch in self._all() if self._next_s(watch) <= now_s]
+        watches = self._all()
+        self._due_s = min([*map(self._next_s, watches), now_s + (_RECENT_S if self._remote else math.inf)])
         # A round that another thread has under way will do.
-        self._round(due, lambda watch: self._next_s(watch) <= now_s)
-        self._due_s = min([*map(self._next_s, self._all()), now_s + (_RECENT_S if self._remote else math.inf)])
+        return self._request({w: now_s - w.interval_s for w in watches if self._next_s(w) <= now_s})
+
+    def ensure_fresh(self, backends: Collection[str] | None = None) -> None:
+        """Wait for the reports that are due, of these backends or of all."""
+        due = self.ask_due()
+        self._wait_if_free({name: each for name, each in due.items() if backends is None or name in backends})
+
+    def before_decision(self, may_use: Callable[[str], bool]) -> dict[str, Round]:
+        """Wait for the reports that a decision can't do without, and briefly for the others that are due.
+
+        Returns those that are still under way: a decision that chooses such a backend must wait, and be made again.
+        """
+        due = {name: each for name, each in self.ask_due().items() if may_use(name)}
+        if not due:
+            return {}
+        # Until its first answer, a backend counts as down.
+        self._wait_if_free({name: each for name, each in due.items() if not self._watches[name].asked_round})
+        until_s = max(each.wanted_s for each in due.values()) + _PATIENCE_S
+        for done in futures.wait({each.done for each in due.values()}, max(0, until_s - time.monotonic())).done:
+            done.result()
+        return {name: each for name, each in due.items() if not each.done.done()}
+
+    def wait(self, asked: Mapping[str, Round]) -> None:
+        """Raises BackendBusy rather than hold more than a backend's share of the threads."""
+        for backend, each in asked.items():
+            with self._shares.slot(None if each.done.done() else backend):
+                each.done.result()
 
     def ensure_contact(self) -> None:
         """Ask only those that this process has never asked."""
         self._read_backends()
-        self._round([w for w in self._all() if w.backend.config and not w.asked_us], lambda watch: not watch.asked_us)
+        self._wait_if_free(self._request({w: 0 for w in self._all() if w.backend.config and not w.asked_round}))
 
     def refresh(self, backends: Collection[str] | None = None) -> None:
         """Ask now, and give even one that has hung its full time."""
         self._read_backends()
         chosen = [watch for watch in self._all() if backends is None or watch.backend.name in backends]
-        self._round(chosen, _older_than(time.monotonic()), patient=True)
+        asked = self._request(dict.fromkeys(chosen, time.monotonic()), patient=True)
+        (self._wait_if_free if backends is None else self.wait)(asked)
 
     def before_refusal(self, backends: Collection[str]) -> None:
         """Ask these again, but for those that have just answered and have had nothing deleted since."""
         now_s = time.monotonic()
         self._read_backends()
         watches = [watch for watch in self._all() if watch.backend.name in backends]
-        recent = {watch.backend.name: watch.asked_us for watch in watches if watch.asked_s > now_s - _RECENT_S}
+        recent = {watch.backend.name: watch.asked_round for watch in watches if watch.asked_s > now_s - _RECENT_S}
+        if self._restores != self._board.view.restores:
+            # Their answers went with the ledger that was replaced.
+            self._restores, recent = self._board.view.restores, {}
         freed = self._db.read(claims.stores_freed_since, min(recent.values())) if recent else {}
         with self._board.held():
-            for store_id, freed_us in freed.items():
+            for store_id, freed_round in freed.items():
                 for name in self._board.view.members.get(store_id, ()):
-                    if recent.get(backend := self._board.states[name].backend, math.inf) <= freed_us:
+                    if recent.get(backend := self._board.states[name].backend, math.inf) <= freed_round:
                         del recent[backend]
-        self._round([watch for watch in watches if watch.backend.name not in recent], _older_than(now_s))
+        self.wait(self._request({watch: now_s for watch in watches if watch.backend.name not in recent}))
 
     def reach(self, pool: str, store: bool = True) -> tuple[Backend, PoolRecord]:
         """A pool's backend, once it has shown itself to be up and the right storage. Disabled is no bar."""
@@ -97,7 +142,7 @@ class Reporter:
             if name in self._config.backends and not store:
                 return self._look(self._watches[name], record), record
             if name in self._watches:
-                self._round([self._watches[name]], _older_than(time.monotonic()))
+                self.wait(self._request({self._watches[name]: time.monotonic()}))
             with self._board.held():
                 record = self._board.record(pool)
                 if reason := self._board.states[pool].reason:
@@ -111,27 +156,31 @@ class Reporter:
         since_s = self._owe(watch)
         if watch.cost_s <= _QUICK_S and not watch.hung:
             with self._progress:
-                self._progress.wait_for(lambda: watch.asked_s >= since_s or not watch.trailing, _PATIENCE_S)
+                self._wait_for_trailing(watch, since_s, _PATIENCE_S)
 
-    def catch_up(self) -> None:
-        """Take now the reports that finished work is still owed."""
+    def catch_up(self, backends: Collection[str] | None = None) -> None:
+        """Take now the reports that finished work is still owed, of these backends' stores or of all."""
+        with self._board.held():
+            wanted = self._watches.keys() if backends is None else self._board.with_store_mates(backends)
         with self._progress:
-            now_s, owed = time.monotonic(), [watch for watch in self._all() if watch.trailing]
+            now_s, owed = time.monotonic(), [w for w in self._all() if w.trailing and w.backend.name in wanted]
             self._hurried += 1
-            try:
-                self._progress.notify_all()
-                self._progress.wait_for(
-                    lambda: all(watch.asked_s >= now_s or not watch.trailing for watch in owed),
-                    max((2 * watch.timeout_s for watch in owed), default=0),
-                )
-            finally:
+            self._progress.notify_all()
+        try:
+            for watch in owed:
+                with suppress(BackendBusy), self._shares.slot(watch.backend.name), self._progress:
+                    self._wait_for_trailing(watch, now_s, now_s + 2 * watch.timeout_s - time.monotonic())
+        finally:
+            with self._progress:
                 self._hurried -= 1
 
-    def start_over(self, backend: str) -> None:
-        """One of its pools was forgotten, so what this process knew of it no longer holds."""
-        if watch := self._watches.get(backend):
-            watch.settled_keys, watch.asked_s, self._due_s = frozenset(), -math.inf, -math.inf
+    def start_over(self, backend: str, read_at: Moment | None) -> None:
+        """One of its pools was forgotten. `read_at` is when its section was since found to be still enabled."""
         self._board.sync()
+        if watch := self._watches.get(backend):
+            watch.asked_s, watch.asked_round, self._due_s = -math.inf, 0, -math.inf
+            if watch.section and read_at:
+                watch.section = watch.section._replace(read_at=read_at)
 
     def is_proven(self, backend: str) -> bool:
         return self._watches[backend].proven
@@ -141,6 +190,7 @@ class Reporter:
 
     def close(self) -> None:
         self.catch_up()
+        self._rounds.close()
         for watch in self._all():
             watch.backend.close()
 
@@ -156,9 +206,9 @@ class Reporter:
     def _read_backends(self) -> None:
         """Learn from the ledger which backends have hung lately, and which have a live agent."""
         rows = self._db.read(pools.backend_rows)
-        now_us, faults = self._db.now_us(), {}
+        faults = {}
         for name, row in rows.items():
-            if self._remote and row.agent_alive is not None and name not in self._watches:
+            if self._remote and row.has_agent and name not in self._watches:
                 self._watches.setdefault(
                     name, Watch(self._remote(name), self._config.conf.rpc_response_timeout, _RETRY_AGENT_S)
                 )
@@ -167,15 +217,18 @@ class Reporter:
             if watch.backend.config is None:
                 if not row.agent_alive or self._board.faults.get(name, _SILENT) == _SILENT:
                     faults[name] = None if row.agent_alive else _SILENT
-            elif not watch.asked_us and row.hung and now_us - row.began_us < to_us(watch.interval_s + watch.timeout_s):
+            elif not watch.asked_round and row.hung and 0 <= row.age_us < to_us(watch.interval_s + watch.timeout_s):
                 watch.hung = True
         self._board.set_faults(faults)
+
+    def _wait_for_trailing(self, watch: Watch, since_s: float, limit_s: float) -> None:
+        self._progress.wait_for(lambda: watch.asked_s >= since_s or not watch.trailing, limit_s)
 
     def _owe(self, watch: Watch) -> float:
         with self._progress:
             watch.owed_s = since_s = time.monotonic()
             if not watch.trailing:
-                threading.Thread(target=self._trail, args=[watch], name="trailing report", daemon=True).start()
+                background.start("trailing report", lambda: self._trail(watch))
                 watch.trailing = True
         return since_s
 
@@ -191,78 +244,49 @@ class Reporter:
                     self._progress.wait_for(lambda: self._hurried, rest_s)
                 since_s, watch.owed_s = watch.owed_s, None
             try:
-                self._round([watch], _older_than(since_s))
-            except Exception as error:
+                hooks.reached(Point.REPORTING_AFTER_WORK)
+                for each in self._request({watch: since_s}).values():
+                    each.done.result()
+            except BaseException as error:
                 # The operation before it stands, and the next round makes up for this one.
                 LOG.warning(
                     "no report of %s: %s", watch.backend.name, error, exc_info=not isinstance(error, CapacityError)
                 )
 
-    def _round(self, watches: Iterable[Watch], wanted: Callable[[Watch], bool], patient: bool = False) -> None:
-        """Ask those that are still `wanted` once their turn has come, and all that share a store with them."""
-        watches = [watch for watch in watches if self._board.faults.get(watch.backend.name) != _SILENT]
-        if not watches:
-            return
+    def _request(self, since_s: Mapping[Watch, float], patient: bool = False) -> dict[str, Round]:
+        """Have each of these asked after its time, together with all that share a store with it."""
+        since_s = {w: since for w, since in since_s.items() if self._board.faults.get(w.backend.name) != _SILENT}
+        if not since_s:
+            return {}
         with self._board.held():
             self._board.sync()
-            # An agent asks its own store-mates.
-            local = [watch.backend.name for watch in watches if watch.backend.config]
-            mates = self._board.with_store_mates(local) & self._config.backends.keys()
-        group = [self._watches[name] for name in sorted(mates.union(watch.backend.name for watch in watches))]
-        with ExitStack() as turns:
-            for watch in group:
-                turns.enter_context(watch.turn)
-            if any(map(wanted, watches)):
-                self._ask(group, patient)
+            groups = self._groups(since_s)
+        return {watch.backend.name: each for watch, each in self._rounds.request(groups, since_s, patient).items()}
 
-    def _ask(self, group: Sequence[Watch], patient: bool) -> None:
-        began_s, began_us = time.monotonic(), self._db.now_us()
-        waits = [w.start(not self._board.knows(w.backend.name), patient, partial(self._owe, w)) for w in group]
-        outcomes = [wait() for wait in waits]
-        answers = [outcome.answer for outcome in outcomes if outcome.answer]
-        folding_s = time.monotonic()
-        strangers = self._db.write(rounds.fold, began_us, answers) if answers else {}
-        faults = {w.backend.name: _fault(w, outcome, strangers) for w, outcome in zip(group, outcomes, strict=True)}
-        with self._board.held():
-            self._board.sync()
-            self._board.set_faults(faults)
-        ended_s = time.monotonic()
-        pool_count = sum(len(answer.pools) for answer in answers) or 1
-        for watch, outcome in zip(group, outcomes, strict=True):
-            share = len(outcome.answer.pools) / pool_count if outcome.answer else 0
-            watch.cost_s = outcome.cost_s + share * (ended_s - folding_s)
-            watch.asked_s, watch.asked_us, watch.ended_s = began_s, began_us, ended_s
-            # One that has been seen to be another storage stays out until it is seen to be the right one again.
-            if watch.backend.name in strangers:
-                watch.settled_keys = frozenset()
-            elif outcome.answer:
-                watch.settled_keys |= {key for key, _ in outcome.answer.good().values()}
-            self._due_s = min(self._due_s, self._next_s(watch))
-        if ended_s > self._pruned_s + _PRUNE_EVERY_S:
-            self._pruned_s = ended_s
-            self._db.write(claims.prune)
+    def _groups(self, watches: Iterable[Watch]) -> list[list[Watch]]:
+        groups, grouped = [], set[str]()
+        for watch in watches:
+            if (name := watch.backend.name) not in grouped:
+                # An agent asks its own store-mates.
+                mates = self._board.with_store_mates([name]) & self._config.backends.keys() if watch.section else {name}
+                groups.append([self._watches[each] for each in sorted(mates)])
+                grouped |= mates
+        return groups
+
+    def _wait_if_free(self, asked: Mapping[str, Round]) -> None:
+        """A backend that holds its share of the threads is not waited for, and its last figures stand."""
+        for backend, each in asked.items():
+            with suppress(BackendBusy):
+                self.wait({backend: each})
 
     def _look(self, watch: Watch, record: PoolRecord) -> Backend:
         """Make sure of a backend without storing its report."""
-        with watch.turn:
-            outcome = watch.start(False, False, lambda: None)()
+        outcome = watch.look()
         answers = [outcome.answer] if outcome.answer else []
-        fault = _fault(watch, outcome, self._db.read(rounds.impostors, answers))
+        fault = watch.fault(outcome, self._db.read(rounds.impostors, answers))
         for answer in answers:
             said = answer.pools.get(record.driver_key, "its backend no longer reports it")
             fault = fault or answer.error or (said if isinstance(said, str) else None)
         if fault:
             raise BackendError(f"{record.state.name} is down: {fault}")
         return watch.backend
-
-
-def _older_than(since_s: float) -> Callable[[Watch], bool]:
-    return lambda watch: watch.asked_s < since_s
-
-
-def _fault(watch: Watch, outcome: Outcome, strangers: dict[str, str]) -> str | None:
-    if fault := strangers.get(watch.backend.name) or outcome.fault:
-        return fault
-    if outcome.answer and not (watch.proven or outcome.answer.good()):
-        return outcome.answer.error or "; ".join(map(str, outcome.answer.pools.values())) or "it reports no pool"
-    return None

@@ -1,7 +1,6 @@
 """Asking one backend for its report: one call at a time, within a time limit."""
 
 import math
-import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
@@ -9,11 +8,13 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from capacity import accounting
+from capacity import accounting, background
 from capacity.backends import Backend
 from capacity.config.values import BackendConfig
 from capacity.errors import AccessDenied, BackendError, OutcomeUnknown
+from capacity.ledger.order import Moment
 from capacity.ledger.rounds import Answer, PoolReport, pool_name
+from capacity.ledger.settings import Section
 from capacity.model import CapacityInfo, Figures
 
 #: How long a backend that is known to hang is waited for.
@@ -31,41 +32,59 @@ class Outcome(NamedTuple):
     cost_s: float = 0
 
 
-class Watch:
-    """What this process knows of one backend's reports. The reporter holds `turn` while it asks."""
+class Asking(NamedTuple):
+    """A report that has been asked for."""
 
-    def __init__(self, backend: Backend, timeout_s: float, interval_s: float) -> None:
+    call: "futures.Future[Outcome]"
+    deadline_s: float
+    #: Waits until the deadline at most. To be called once.
+    outcome: Callable[[], Outcome]
+
+    @classmethod
+    def answered(cls, outcome: Outcome) -> "Asking":
+        call: futures.Future[Outcome] = futures.Future()
+        call.set_result(outcome)
+        return cls(call, math.inf, call.result)
+
+    @property
+    def is_over(self) -> bool:
+        return self.call.done() or time.monotonic() >= self.deadline_s
+
+
+class Watch:
+    """What this process knows of one backend's reports."""
+
+    def __init__(self, backend: Backend, timeout_s: float, interval_s: float, read_at: Moment | None = None) -> None:
+        """`read_at` is when the backend's section was read. One that an agent serves has none here."""
         self.backend = backend
         self.timeout_s = timeout_s
         self.interval_s = interval_s
-        self.turn = threading.Lock()
-        #: When its last round began, on our clock and the database's, and when that round ended.
+        self.section: Section | None = None
+        if backend.config and read_at:
+            self.section = Section(backend.config.settings, bool(backend.config.conf.thin_provisioning), read_at)
+        #: When its last round began, that round's number, and when it ended.
         self.asked_s = -math.inf
-        self.asked_us = 0
+        self.asked_round = 0
         self.ended_s = 0.0
         self.cost_s = 0.0
         self.hung = False
-        #: The pools that have given this process a good answer, and so have its settings.
-        self.settled_keys: frozenset[str] = frozenset()
+        #: It has shown this process that it is the storage which the ledger knows.
+        self.proven = False
         #: When the newest work ended that no report has followed, and whether a thread is seeing to that.
         self.owed_s: float | None = None
         self.trailing = False
         self._call: futures.Future[Outcome] | None = None
 
-    @property
-    def proven(self) -> bool:
-        """It has shown this process that it is the storage which the ledger knows."""
-        return bool(self.settled_keys)
+    def read_before(self, moment: Moment) -> bool:
+        return self.section is not None and not self.section.read_at.is_after(moment)
 
-    def start(self, first_contact: bool, patient: bool, recovered: Callable[[], object]) -> Callable[[], Outcome]:
-        """Begin asking. The result waits for the outcome, as long as is right for this backend."""
+    def start(self, first_contact: bool, patient: bool, recovered: Callable[[], object]) -> Asking:
+        """Begin asking, for as long as is right for this backend. One that has hung is not asked twice at once."""
         if self._call and futures.wait([self._call], 1 if patient else 0).not_done:
-            return lambda: self._late(news=False)
-        call: futures.Future[Outcome] = futures.Future()
-        self._call, began_s, probing = call, time.monotonic(), self.hung and not patient
-        threading.Thread(
-            target=lambda: call.set_result(self._ask(first_contact)), name=f"report {self.backend.name}", daemon=True
-        ).start()
+            return Asking.answered(self._late(news=False))
+        began_s, probing = time.monotonic(), self.hung and not patient
+        deadline_s = began_s + (min(PROBE_S, self.timeout_s) if probing else self.timeout_s)
+        self._call = call = background.start(f"report {self.backend.name}", lambda: self._ask(first_contact))
 
         def watch_on(done: futures.Future[Outcome]) -> None:
             if not done.result().hung and time.monotonic() - began_s <= self.timeout_s:
@@ -73,15 +92,32 @@ class Watch:
                 recovered()
 
         def finish() -> Outcome:
-            limit_s = min(PROBE_S, self.timeout_s) if probing else self.timeout_s
-            if futures.wait([call], max(0, began_s + limit_s - time.monotonic())).done:
+            if futures.wait([call], max(0, deadline_s - time.monotonic())).done:
                 self.hung = call.result().hung
                 return call.result()
             self.hung = True
             call.add_done_callback(watch_on)
             return self._late(news=not probing)
 
-        return finish
+        return Asking(call, deadline_s, finish)
+
+    def look(self) -> Outcome:
+        """Ask apart from the rounds, for an answer that is not stored."""
+        if self.hung and self._call and not self._call.done():
+            return self._late(news=False)
+        call = background.start(f"report {self.backend.name}", lambda: self._ask(first_contact=False))
+        if futures.wait([call], min(PROBE_S, self.timeout_s) if self.hung else self.timeout_s).done:
+            return call.result()
+        self.hung = True
+        return self._late(news=False)
+
+    def fault(self, outcome: Outcome, turned_away: Mapping[str, str]) -> str | None:
+        """Why this process can't use the backend after that outcome."""
+        if fault := turned_away.get(self.backend.name) or outcome.fault:
+            return fault
+        if outcome.answer and not (self.proven or outcome.answer.good()):
+            return outcome.answer.error or "; ".join(map(str, outcome.answer.pools.values())) or "it reports no pool"
+        return None
 
     def _late(self, news: bool) -> Outcome:
         text = f"it did not answer within {self.timeout_s:g} s"
@@ -110,10 +146,10 @@ class Watch:
             return Outcome(answer, None if self.proven and answer else text, hung, time.monotonic() - began_s)
 
     def _answer(self, **said: Any) -> Answer | None:
-        if (config := self.backend.config) is None:
+        if (config := self.backend.config) is None or self.section is None:
             return None
         fresh_s = 2 * self.interval_s + self.timeout_s
-        return Answer(config.name, config.host, config.settings, self.settled_keys, fresh_s, **said)
+        return Answer(config.name, config.host, self.section, fresh_s, **said)
 
 
 def _pool_reports(backend: Backend, config: BackendConfig, ask: Callable[[], object]) -> dict[str, PoolReport | str]:

@@ -67,7 +67,7 @@ class HostFilter(Filter):
 class RetryFilter(Filter):
     def reject(self, pool: PoolState, request: Request) -> str | None:
         return (
-            "is left out: it was tried already, or the volume can't be moved there"
+            "is left out: it was tried already, its backend is busy, or the volume can't be moved there"
             if pool.name in request.excluded
             else None
         )

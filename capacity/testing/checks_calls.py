@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from capacity.errors import CapacityError
 from capacity.model import BackendVolume
 from capacity.testing.trial import Trial, expect, must_succeed, new_tags
 from capacity.units import MIB
@@ -74,6 +75,16 @@ def delete_needs_no_location(trial: Trial) -> None:
     must_succeed(partial(trial.driver.delete_volume, planned), "a delete without the location", contract)
     _expect_absent(trial, planned, f"a delete without the location left the volume; {contract}")
     trial.delete(planned)
+
+
+def delete_never_pretends(trial: Trial) -> None:
+    trial.needs("list_volumes")
+    volume = trial.create()
+    try:
+        trial.driver.delete_volume(replace(volume, tags=new_tags()))
+    except CapacityError:
+        return
+    _expect_absent(trial, volume, "a delete under other tags left the volume in silence; it must remove it or raise")
 
 
 def late_calls_never_shrink(trial: Trial) -> None:
@@ -148,7 +159,8 @@ def listing_has_size_location_and_tags(trial: Trial) -> None:
 
 def adopt_changes_only_the_tags(trial: Trial) -> None:
     trial.needs("adopt_volume", "list_volumes")
-    volume = _with_data(trial, trial.create())
+    planned = trial.plan()
+    volume = _with_data(trial, trial.create(trial.track(replace(planned, tags={**planned.tags, "dropped": "1"}))))
     adopted = replace(volume, tags=new_tags())
     try:
         for what in ("an adopt", "a repeated adopt"):
@@ -157,7 +169,10 @@ def adopt_changes_only_the_tags(trial: Trial) -> None:
         # A careful driver deletes a volume only under the tags that it has now.
         listed = trial.listed(volume)
         trial.track(replace(volume, tags=listed.tags) if listed else volume)
-    expect(listed and listed.tags == adopted.tags, "list_volumes lacks the new tags; adopt_volume must store them")
+    expect(
+        listed and listed.tags == adopted.tags,
+        "list_volumes lacks the new tags, or has old ones; adopt_volume must replace them all",
+    )
     _expect_intact(trial, adopted, "an adopt")
 
 

@@ -29,6 +29,7 @@ CHECKS: Mapping[str, Callable[[Trial], None]] = {
         checks_calls.create_can_be_repeated,
         checks_calls.delete_can_be_repeated,
         checks_calls.delete_needs_no_location,
+        checks_calls.delete_never_pretends,
         checks_calls.late_calls_never_shrink,
         checks_calls.extend_never_creates,
         checks_calls.twins_can_overlap,

@@ -125,6 +125,12 @@ class Storage:
             raise BackendError(f"{self._location(volume.pool, volume.backend_name)} does not exist")
         return row
 
+    def _require_own(self, volume: BackendVolume) -> Any:
+        row = self.require(volume)
+        if not is_own(json.loads(row["tags"]), volume):
+            raise BackendError(f"{self._location(volume.pool, volume.backend_name)} is someone else's")
+        return row
+
     def create_volume(self, volume: BackendVolume) -> str:
         location = self._location(volume.pool, volume.backend_name)
         if self._find(volume):
@@ -135,9 +141,7 @@ class Storage:
         return location
 
     def extend_volume(self, volume: BackendVolume) -> None:
-        row = self.require(volume)
-        if not is_own(json.loads(row["tags"]), volume):
-            raise BackendError(f"{self._location(volume.pool, volume.backend_name)} is someone else's")
+        row = self._require_own(volume)
         growth = volume.size_bytes - row["size"]
         if growth > 0:
             self._need(volume.pool, growth)
@@ -145,8 +149,8 @@ class Storage:
             self._count(volume.pool, growth, 0)
 
     def delete_volume(self, volume: BackendVolume) -> None:
-        row = self._find(volume)
-        if row and is_own(json.loads(row["tags"]), volume):
+        if self._find(volume):
+            row = self._require_own(volume)
             if row["in_use"]:
                 raise VolumeInUse(f"{volume.backend_name} is open")
             self.remove(row)

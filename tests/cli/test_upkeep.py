@@ -157,3 +157,21 @@ def test_the_agent_logs_at_info_and_ends_on_sigterm(shell):
         out, _ = process.communicate(timeout=120)
     assert " INFO " in line
     assert (process.returncode, out) == (0, "")
+
+
+def test_a_restore_shows_what_audit_finds(cli):
+    cli.text("volume create db --size 1")
+    cli.text("token create --tenant blue")
+    cli.text("db backup copy.db")
+    cli.site.lose_ledger()
+    result = cli("db restore copy.db")
+    assert (result.status, result.out) == (0, "Restored 1 volume from copy.db.\nThe ledger and the backends agree.\n")
+    assert "Left out 1 token" in result.err
+    cli.text("volume move db b")
+    assert "--replace" in cli.error("db restore copy.db", status=1)
+    restored = cli.json("db restore copy.db --replace --keep-tokens", status=4)
+    assert (restored["volumes"], restored["tokens"], [each["code"] for each in restored["findings"]]) == (
+        1,
+        1,
+        ["moved"],
+    )

@@ -157,10 +157,9 @@ def test_strangers_file_survives_a_create_and_its_cleanup(driver, tmp_path, stra
         driver.create_volume(volume("a", tags={"ledger_id": "other", "volume_id": "V"}))
     {"link": lambda: path.symlink_to("nowhere"), "folder": path.mkdir}.get(stranger, lambda: path.write_text("x"))()
     before, listed = path.lstat(), driver.list_volumes("")
-    for call in (driver.create_volume, driver.extend_volume):
+    for call in (driver.create_volume, driver.extend_volume, driver.delete_volume):
         with pytest.raises(BackendError, match=r"someone else's|not a regular file"):
             call(volume("a", 2))
-    driver.delete_volume(volume("a", 2))
     assert path.lstat() == before
     assert driver.list_volumes("") == listed
 
@@ -170,7 +169,8 @@ def test_file_that_appears_during_a_create_is_not_overwritten(driver, tmp_path):
     strangers_write = mock.patch("os.posix_fallocate", lambda *_: (tmp_path / "a").write_text("theirs"))
     with strangers_write, pytest.raises(BackendError, match="File exists"):
         driver.create_volume(volume("a"))
-    driver.delete_volume(volume("a"))
+    with pytest.raises(BackendError, match="someone else's"):
+        driver.delete_volume(volume("a"))
     assert names(tmp_path) == ["a"]
     assert (tmp_path / "a").read_text() == "theirs"
 

@@ -133,10 +133,9 @@ def test_other_peoples_volumes_are_never_changed(driver, lvm):
     create(driver, planned(name="tagged"))
     for name in ("untagged", "tagged"):
         namesake = planned(8, name)
-        for call in (driver.create_volume, driver.extend_volume):
+        for call in (driver.create_volume, driver.extend_volume, driver.delete_volume):
             with pytest.raises(BackendError, match="someone else's"):
                 call(namesake)
-        driver.delete_volume(namesake)
     assert lvm.sizes("vg") == {"untagged": 4 * MIB, "tagged": 4 * MIB}
 
 

@@ -237,13 +237,13 @@ def test_other_peoples_images_are_never_changed_until_adopted(cluster, driver):
     name = "--their disk é"
     cluster.run("rbd", "create", "--pool=a", f"--image={name}", "--size=1000001B")
     namesake = planned(8, name)
-    for call in (driver.create_volume, driver.extend_volume):
+    for call in (driver.create_volume, driver.extend_volume, driver.delete_volume):
         with pytest.raises(BackendError, match="someone else's"):
             call(namesake)
-    driver.delete_volume(namesake)
     assert [(each.backend_name, each.size_bytes) for each in driver.list_volumes("")] == [(name, 1000001)]
     driver.adopt_volume(namesake)
-    driver.delete_volume(planned(8, name))
+    with pytest.raises(BackendError, match="someone else's"):
+        driver.delete_volume(planned(8, name))
     assert names(cluster) == [name]
     driver.delete_volume(namesake)
     assert names(cluster) == []

@@ -1,12 +1,11 @@
 import re
 import uuid
 
-import mock
 import pytest
 
 from capacity import errors
-from capacity.ledger import lifecycle
-from capacity.testing import SimulatedDriver
+from capacity.hooks import Point
+from tests.support.faults import at, interrupt, raising
 from tests.support.site import at_once, claimed, in_mid_call, let_leases_run_out
 
 
@@ -138,10 +137,11 @@ def test_a_volume_that_is_being_created_cannot_be_deleted(site):
 
 def test_a_confirm_that_cannot_be_stored_does_not_cost_the_volume(site):
     manager = site.start(a=10)
-    with mock.patch.object(lifecycle, "confirm", side_effect=errors.LedgerUnavailable("away")):
+    manager.release(manager.claim(1)[0])
+    with at(Point.TRANSACTION_BEGINS, raising(errors.LedgerUnavailable("away")), skip=1):
         with pytest.raises(errors.LedgerUnavailable):
             manager.create_volume(10, name="db")
-    assert site.storage("a").calls["delete_volume"] == 0
+    assert (site.storage("a").calls["create_volume"], site.storage("a").calls["delete_volume"]) == (1, 0)
     let_leases_run_out(manager)
     manager.reconcile()
     assert manager.get_volume("db").status == "available"
@@ -150,9 +150,7 @@ def test_a_confirm_that_cannot_be_stored_does_not_cost_the_volume(site):
 @pytest.mark.parametrize("then", ["reconcile", "delete"])
 def test_ctrl_c_leaves_a_create_that_can_be_finished_or_deleted_at_once(site, then):
     manager = site.start(a=10)
-    with mock.patch.object(SimulatedDriver, "create_volume", side_effect=KeyboardInterrupt):
-        with pytest.raises(KeyboardInterrupt):
-            manager.create_volume(10, name="db")
+    interrupt("create_volume", lambda: manager.create_volume(10, name="db"))
     assert claimed(manager) == {"a": 10}
     if then == "reconcile":
         manager.reconcile()
@@ -161,3 +159,51 @@ def test_ctrl_c_leaves_a_create_that_can_be_finished_or_deleted_at_once(site, th
         manager.delete_volume("db")
         assert claimed(manager) == {"a": 0}
     assert manager.audit() == []
+
+
+def test_a_repeat_is_matched_by_what_its_arguments_mean(site):
+    manager, key = site.start({"default_volume_type": "gold"}, a=10, b=10), uuid.uuid4()
+    gold, _ = manager.create_type("gold"), manager.create_type("other")
+    peer = manager.create_volume(1, "peer")
+    first = {"pools": ["a", "b"], "different_pool_from": "peer", "metadata": {"x": "1", "y": "2"}}
+    made = manager.create_volume(1, volume_id=key, **first)
+    for same in (
+        {"pools": ("b", "a")},
+        {"different_pool_from": [peer]},
+        {"volume_type": gold.id},
+        {"metadata": {"y": "2", "x": "1"}, "tenant": "default", "description": "", "same_pool_as": []},
+    ):
+        assert manager.create_volume(1.0, volume_id=key, **first | same) == made
+    for other in ({"pools": ["b"]}, {"volume_type": "other"}, {"different_pool_from": None}, {"host": "h"}):
+        with pytest.raises(errors.Conflict, match="different request"):
+            manager.create_volume(1, volume_id=key, **first | other)
+    manager.delete_volume(peer)
+    manager.update_volume(made, name="renamed")
+    assert manager.create_volume(1, volume_id=key, **first).id == made.id
+
+
+def test_a_create_from_a_claim_can_be_repeated_with_or_without_the_claims_words(site):
+    manager, key = site.start(a=10, b=10), uuid.uuid4()
+    (held,) = manager.claim(1, pools="a", tenant="blue")
+    made = manager.create_volume(1, volume_id=key, claim=held)
+    assert manager.create_volume(1, volume_id=key, claim=held, pools="a", tenant="blue") == made
+    with pytest.raises(errors.Conflict):
+        manager.create_volume(1, volume_id=key, claim=held, pools="b")
+
+
+def test_volumes_in_error_count_among_their_tenants(any_site):
+    manager, keys = any_site.start(a=10, b=5), [uuid.uuid4() for _ in range(3)]
+    manager.set_quota("default", volumes=3)
+    for name in "ab":
+        any_site.storage(name).fail("create_volume", times=3)
+    for key in keys:
+        with pytest.raises(errors.CreateFailed, match="b: simulated"):
+            manager.create_volume(1, volume_id=key)
+    with pytest.raises(errors.QuotaExceeded, match="3 of its 3 volumes"):
+        manager.create_volume(1)
+    quota = manager.get_quota("default")
+    assert (quota.claimed_volumes, quota.claimed_gb, manager.audit()) == (3, 0, [])
+    assert manager.create_volume(1, volume_id=keys[0]).status == "available"
+    manager.delete_volume(keys[1])
+    manager.forget_volume(keys[2])
+    assert (manager.get_quota("default").claimed_volumes, manager.audit()) == (1, [])

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from capacity import errors
@@ -72,3 +74,11 @@ def test_an_extend_that_failed_after_its_work_can_be_repeated(any_site):
     assert (claimed(manager), [finding.code for finding in manager.audit()]) == ({"a": 10}, ["wrong_size"])
     assert manager.extend_volume(volume, 80).size_gb == 80
     assert (manager.list_pools()[0].room_gb, manager.audit()) == (20, [])
+
+
+def test_extending_to_the_size_on_record_mends_a_volume_that_was_cut_down(site):
+    manager = site.start(a=site.files("a", total_capacity_gb=4 / 1024))
+    volume = manager.create_volume(4 / 1024)
+    os.truncate(volume.location, 1 << 20)
+    assert manager.extend_volume(volume, volume.size_gb).size_bytes == os.path.getsize(volume.location) == 4 << 20
+    assert (claimed(manager), manager.audit()) == ({"a": volume.size_gb}, [])

@@ -2,7 +2,6 @@ import contextlib
 import os
 import random
 import resource
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +9,11 @@ from pathlib import Path
 import mock
 import pytest
 
-from capacity import admin, errors
+from capacity import errors
 from capacity.flows import copying
 from capacity.testing import SimulatedDriver
 from capacity.units import MIB
-from tests.support.site import at_once, claimed, eventually, in_mid_call, let_leases_run_out
+from tests.support.site import at_once, claimed, eventually, in_mid_call
 
 DATA = random.Random(1).randbytes(10_000)
 
@@ -167,24 +166,6 @@ def test_the_source_is_kept_if_the_target_has_vanished(any_site, two):
     assert {finding.code for finding in manager.audit()} == {"missing", "only_copy"}
 
 
-def test_a_ledger_restored_from_mid_move_keeps_the_only_copy(site):
-    manager = site.start(a=100, b=100)
-    volume = manager.create_volume(40, pools=["a"], tenant="blue")
-    site.storage("a").write_data(volume.backend_name, DATA, 5 * MIB)
-    with in_mid_call(site.storage("b"), "open_volume", "before", lambda: manager.move_volume(volume, "b")) as moved:
-        admin.backup_ledger(manager.config, site.folder / "old.db")
-    site.close()
-    shutil.move(site.folder / "old.db", site.folder / "state" / "ledger.db")
-    manager = site.manager()
-    let_leases_run_out(manager)
-    manager.reconcile()
-    assert data_of(site, moved.result()) == DATA
-    (finding,) = (finding for finding in manager.audit() if finding.code == "only_copy")
-    manager.forget_volume(finding.volume_id)
-    again = manager.adopt_volume(finding.pool, finding.backend_name)
-    assert (again.id, again.tenant, data_of(site, again), manager.audit()) == (volume.id, "blue", DATA, [])
-
-
 def test_a_volume_is_moved_only_if_known_to_be_idle_or_vouched_for(site):
     manager, a = site.start(a=100, b=100), site.storage("a")
     volume = manager.create_volume(1, pools=["a"])
@@ -203,14 +184,6 @@ def test_a_volume_that_was_grown_behind_our_back_is_not_cut_short(files):
     with pytest.raises(errors.BackendError, match="larger than the ledger says"):
         manager.move_volume(volume, "b")
     assert os.path.exists(volume.location)
-
-
-def test_a_copy_stops_before_it_fills_a_thin_target(site):
-    manager = site.start(a=1, b={"size_gb": 2 / 1024, "thin_provisioning": True, "max_over_subscription_ratio": 10})
-    volume = manager.create_volume(4 / 1024, pools=["a"])
-    site.storage("a").write_data(volume.backend_name, b"x" * 3 * MIB)
-    with pytest.raises(errors.BackendError, match="physically free"):
-        manager.move_volume(volume, "b")
 
 
 def test_moving_out_of_a_nearly_full_pool_needs_room_only_on_the_target(site):

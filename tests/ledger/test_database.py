@@ -1,15 +1,18 @@
 import itertools
 import socket
 import threading
+from contextlib import closing
 
 import mock
 import pytest
 import sqlalchemy as sa
 
-from capacity import errors
-from capacity.ledger import changes
+from capacity import errors, hooks
+from capacity.hooks import Point
+from capacity.ledger import changes, database
 from capacity.ledger.changes import Cursor
-from tests.support.site import at_once, claimed, sql
+from capacity.ledger.database import Database
+from tests.support.site import at_once, claimed, eventually, in_mid_call, sql
 
 
 @pytest.mark.parametrize("scheme", ["postgresql", "mysql"])
@@ -57,6 +60,7 @@ def test_a_connection_that_drops_at_any_commit_changes_no_result(any_site, commi
         manager.release(manager.claim(10)[0])
         manager.forget_volume(volume)
         manager.adopt_all("a")
+        manager.keep_copy(volume, "a", manager.get_volume(volume).backend_name)
     assert (claimed(manager), manager.get_quota("default").claimed_gb) == ({"a": 10, "b": 0}, 10)
     assert (manager.list_work(), manager.audit()) == ([], [])
 
@@ -110,3 +114,50 @@ def test_the_changes_are_bounded_and_a_reader_left_behind_rereads_all(site):
         db.write(changes.note, range(200))
     assert len(sql(manager, "SELECT id FROM changes")) <= 2500
     assert db.read(cursor.advance)[1] is None
+
+
+def test_an_outage_of_hours_with_a_long_timeout_is_waited_out(site):
+    site.url = "sqlite:///ledger.db\ntimeout = 3600"
+    tries = itertools.count()
+
+    def away_for_long(_):
+        if next(tries) < 3000:
+            raise sa.exc.OperationalError("SELECT", None, OSError("connection refused"))
+        return "back"
+
+    with closing(Database(site.start(a=1).config)) as db, mock.patch.object(database.time, "sleep") as sleep:
+        assert db.read(away_for_long) == "back"
+    assert max(call.args[0] for call in sleep.call_args_list) <= 0.5
+
+
+def test_leases_are_renewed_again_after_any_error(site):
+    manager, faults = site.start({"claim_lease": 0.3}, a=10), [OverflowError(), KeyError()]
+
+    def observe(point, _):
+        if point is Point.RENEWING_LEASES and faults:
+            raise faults.pop()
+
+    with (
+        hooks.observing(observe),
+        in_mid_call(site.storage("a"), "create_volume", "before", lambda: manager.create_volume(1)),
+    ):
+        eventually(lambda: not faults)
+        before = sql(manager, "SELECT lease_until_us FROM claims")
+        eventually(lambda: sql(manager, "SELECT lease_until_us FROM claims") > before)
+
+
+@pytest.mark.parametrize(
+    ("statement", "tries"),
+    [
+        ("INSERT INTO volume_types (id, name, extra_specs) VALUES ('x', NULL, 'hunter2')", 1),
+        ("UPDATE volumes SET no_such_column = 1", 1),
+        ("DELETE FROM no_such_table", 1),
+        ("INSERT INTO ledger SELECT * FROM ledger", 10),
+    ],
+)
+def test_a_statement_that_is_wrong_is_no_outage_and_is_not_waited_out(any_site, statement, tries):
+    run = mock.Mock(side_effect=lambda tx: tx.exec_driver_sql(statement))
+    with closing(Database(any_site.start(a=1).config)) as db, mock.patch.object(database.time, "sleep"):
+        with pytest.raises(errors.LedgerError, match="rejected a statement") as failure:
+            db.write(run)
+    assert (failure.value.code, run.call_count, "hunter2" in str(failure.value)) == ("ledger_error", tries, False)

@@ -22,7 +22,7 @@ def test_the_migrations_make_the_schema(any_site):
 
 def test_a_first_migration_that_was_cut_short_is_finished(any_site):
     manager = any_site.start(a=1)
-    for statement in ("DELETE FROM alembic_version", "DROP TABLE tokens"):
+    for statement in ("DELETE FROM alembic_version", "DROP TABLE tokens", "DROP TABLE forgotten_pools"):
         sql(manager, statement)
     assert any_site.manager()._core.ledger_id == manager._core.ledger_id
 
@@ -86,3 +86,22 @@ def test_a_state_path_that_cannot_be_written_is_named(site):
     assert ["state is not a folder" in problem for problem in problems] == [True, True]
     with pytest.raises(errors.LedgerUnavailable, match="state is not a folder"):
         site.manager()
+
+
+@pytest.mark.servers
+@pytest.mark.xdist_group("mariadb")
+def test_tables_are_innodb_whatever_the_servers_default_and_others_are_refused_until_upgraded(site, mariadb):
+    site.url = mariadb.new_database()
+    mariadb.execute("SET GLOBAL default_storage_engine = Aria")
+    try:
+        manager = site.start(a=1)
+    finally:
+        mariadb.execute("SET GLOBAL default_storage_engine = InnoDB")
+    engines = "SELECT DISTINCT engine FROM information_schema.tables WHERE table_schema = DATABASE()"
+    assert sql(manager, engines) == [("InnoDB",)]
+    sql(manager, "ALTER TABLE budgets ENGINE = Aria")
+    with pytest.raises(errors.ConfigError, match=r"not InnoDB \(budgets\).*db upgrade"):
+        site.manager()
+    assert "not InnoDB" in admin.check_config(manager.config)[0]
+    admin.upgrade_ledger(manager.config)
+    assert (sql(manager, engines), site.manager().create_volume(1).status) == ([("InnoDB",)], "available")

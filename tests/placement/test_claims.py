@@ -4,22 +4,10 @@ import mock
 import pytest
 
 from capacity import errors
-from capacity.ledger import claims
+from capacity.hooks import Point
 from capacity.ledger.changes import Cursor
+from tests.support.faults import at
 from tests.support.site import at_once, claimed, eventually, in_mid_call, let_leases_run_out, sql
-
-
-def rival_acts_before_the_swap(manager, act):
-    """Let `act` commit between the manager's next decision and its claim."""
-    db, pending = manager._core.db, [act]
-    write = db.write
-
-    def late_write(step, *args, **kwargs):
-        if step is claims.take and pending:
-            pending.pop()()
-        return write(step, *args, **kwargs)
-
-    return mock.patch.object(db, "write", late_write)
 
 
 @pytest.mark.parametrize("managers", [1, 5])
@@ -40,21 +28,21 @@ def test_three_managers_agree_on_the_one_request_that_fitted(any_site):
 
 def test_the_loser_of_a_race_goes_elsewhere_without_using_an_attempt(any_site):
     manager, rival = any_site.start({"scheduler_max_attempts": 1}, a=100, b=90), any_site.manager()
-    with rival_acts_before_the_swap(manager, lambda: rival.claim(60)):
+    with at(Point.DECIDED, lambda: rival.claim(60)):
         assert manager.create_volume(60).pool == "b"
     assert (claimed(manager), manager.audit()) == ({"a": 60, "b": 60}, [])
 
 
 def test_a_pool_that_was_disabled_after_the_decision_is_not_used(any_site):
     manager, rival = any_site.start(a=100, b=90), any_site.manager()
-    with rival_acts_before_the_swap(manager, lambda: rival.disable_pool("a")):
+    with at(Point.DECIDED, lambda: rival.disable_pool("a")):
         assert manager.create_volume(1).pool == "b"
 
 
 def test_a_claim_worked_out_under_an_old_ratio_loses(any_site):
     thin = {"size_gb": 100, "thin_provisioning": True}
     manager = any_site.start(a=thin | {"max_over_subscription_ratio": 2})
-    with rival_acts_before_the_swap(manager, lambda: any_site.start(a=thin).refresh()):
+    with at(Point.DECIDED, lambda: any_site.start(a=thin).refresh()):
         with pytest.raises(errors.NoValidPool):
             manager.create_volume(150)
 
@@ -193,11 +181,11 @@ def test_affinity_binds_the_other_volumes_reschedule_too(any_site):
 def test_affinity_holds_when_the_other_volume_moves_after_the_decision(any_site):
     manager, rival = any_site.start(a=100, b=200), any_site.manager()
     anchor = manager.create_volume(1, pools=["a"])
-    with rival_acts_before_the_swap(manager, lambda: rival.move_volume(anchor, "b")):
+    with at(Point.DECIDED, lambda: rival.move_volume(anchor, "b")):
         apart = manager.create_volume(1, different_pool_from=[anchor])
     assert apart.pool == "a"
     manager.delete_volume(apart)
-    with rival_acts_before_the_swap(manager, lambda: rival.move_volume(anchor, "a")):
+    with at(Point.DECIDED, lambda: rival.move_volume(anchor, "a")):
         assert manager.create_volume(1, same_pool_as=[anchor.id]).pool == "a"
 
 

@@ -7,18 +7,18 @@ import signal
 import threading
 from pathlib import Path
 
-import mock
 import pytest
 
-from capacity import VolumeManager, errors
-from capacity.backends import Backend
-from capacity.flows import copying
-from capacity.ledger.database import Database
+from capacity import VolumeManager, errors, hooks
+from capacity.hooks import Point
 from tests.support.processes import running
 from tests.support.site import eventually, let_leases_run_out
 
 SIZE_GB = 2 / 1024
 DATA = b"precious" * 1000
+STEPS = (Point.COMMITTED, Point.DRIVER_ANSWERED, Point.CHUNK_READ)
+#: How many steps each operation has, so that a change to the core can't thin them out unseen.
+STEP_COUNTS = {"create": 3, "reschedule": 8, "extend": 3, "delete": 5, "move": 14}
 OPERATIONS = {
     "create": lambda manager: manager.create_volume(SIZE_GB, name="new"),
     "reschedule": lambda manager: manager.create_volume(SIZE_GB, name="new"),
@@ -30,31 +30,26 @@ OPERATIONS = {
 
 def act(path, operation, at_step, how):
     steps, failures = itertools.count(), [errors.BackendError("no")] if operation == "reschedule" else []
+    # Not while another thread is in a transaction, which would hold SQLite's one lock for the pause.
+    outside_transactions = threading.Lock()
 
-    def step():
-        if threading.current_thread() is threading.main_thread() and next(steps) == at_step:
-            # Not while another thread is in a transaction, which would hold SQLite's one lock for the pause.
-            with manager._core.db._writer or contextlib.nullcontext():
-                os.kill(os.getpid(), how)
-
-    def stepping(owner, name):
-        real = getattr(owner, name)
-
-        def wrapper(*args, **kwargs):
-            result = real(*args, **kwargs)
-            step()
-            if "create_volume" in args[1:2] and failures:
+    def observe(point, detail):
+        if point is Point.TRANSACTION_BEGINS:
+            outside_transactions.acquire()
+        elif point is Point.TRANSACTION_ENDED:
+            outside_transactions.release()
+        elif point in STEPS and threading.current_thread() is threading.main_thread():
+            if next(steps) == at_step:
+                with outside_transactions:
+                    os.kill(os.getpid(), how)
+            if (point, detail) == (Point.DRIVER_ANSWERED, "create_volume") and failures:
                 raise failures.pop()
-            return result
-
-        return mock.patch.object(owner, name, wrapper)
 
     with VolumeManager.from_config(path) as manager:
         manager.refresh()
-        with stepping(Database, "write"), stepping(Backend, "call"), stepping(copying, "_add"):
-            # One that was paused may find that its work was undone meanwhile.
-            with contextlib.suppress(errors.Conflict, errors.CreateFailed, errors.BackendError):
-                OPERATIONS[operation](manager)
+        # One that was paused may find that its work was undone meanwhile.
+        with hooks.observing(observe), contextlib.suppress(errors.Conflict, errors.CreateFailed, errors.BackendError):
+            OPERATIONS[operation](manager)
 
 
 def is_stopped(process):
@@ -101,9 +96,9 @@ def check_and_clear(site, manager, operation):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_kill_at_any_step_leaves_clean_books(any_site, operation):
-    assert interrupt_at_each_step(any_site, operation, signal.SIGKILL) >= 3
+    assert interrupt_at_each_step(any_site, operation, signal.SIGKILL) >= STEP_COUNTS[operation]
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_pause_past_the_lease_at_any_step_leaves_clean_books(site, operation):
-    assert interrupt_at_each_step(site, operation, signal.SIGSTOP) >= 3
+    assert interrupt_at_each_step(site, operation, signal.SIGSTOP) >= STEP_COUNTS[operation]

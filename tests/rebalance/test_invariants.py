@@ -114,7 +114,8 @@ def test_every_move_is_allowed_when_its_turn_comes_and_does_what_the_plan_says(s
             {m: c.after for m, c in shares.items()}
         )
     within = all(change.after <= chosen.thresholds[metric] + 1e-9 for metric, change in result.deviations.items())
-    assert result.balanced == within == (not any("above its threshold" in note for note in result.notes))
+    assert within == (not any("above its threshold" in note for note in result.notes))
+    assert result.balanced == (within and bool(result.groups))
     if second.moves and max_gb is None and [g.pools for g in second.groups] == [g.pools for g in result.groups]:
         # The first plan left undone only what would have moved a volume twice.
         assert second.moves[0].volume_id in {move.volume_id for move in result.moves}

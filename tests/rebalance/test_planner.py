@@ -66,9 +66,9 @@ class TestWhenToMove:
         assert planned(layout).moves == ()
 
     @pytest.mark.parametrize("layout", [Layout(), Layout().pool("a", 90), Layout().pool("a").pool("b")])
-    def test_with_nothing_to_compare_the_plan_is_empty(self, layout):
+    def test_with_nothing_to_compare_the_plan_is_empty_and_not_balanced(self, layout):
         result = planned(layout)
-        assert (result.moves, result.balanced, result.deviations) == ((), True, {})
+        assert (result.moves, result.balanced, result.deviations) == ((), False, {})
 
     def test_a_pool_of_many_volumes_has_every_one_tried(self):
         layout = Layout().pool("a", total=1000).pool("b", total=1000, filter_function="volume.size == 2")

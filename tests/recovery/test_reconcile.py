@@ -1,25 +1,19 @@
 import mock
 import pytest
 
-from capacity import admin, errors
-from capacity.flows import steps
-from capacity.leases import Leases
-from capacity.ledger import claims
+from capacity import errors, uptime
+from capacity.hooks import Point
 from capacity.recovery import reconciler
-from capacity.testing import SimulatedDriver
+from tests.support import drivers
+from tests.support.faults import at, back_up, clock_stepped, interrupt, raising, skipping
 from tests.support.site import claimed, in_mid_call, let_leases_run_out, sql
 
 
 @pytest.fixture
 def no_renewals():
     """As for an owner whose process is paused."""
-    with mock.patch.object(Leases, "_keep"):
+    with skipping(Point.RENEWING_LEASES):
         yield
-
-
-def interrupt(call, work):
-    with mock.patch.object(SimulatedDriver, call, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
-        work()
 
 
 def test_a_restart_keeps_what_is_available_attached_and_in_mid_operation(any_site):
@@ -91,14 +85,10 @@ def test_a_create_that_fails_again_ends_in_error(any_site):
 
 
 def test_a_create_that_stopped_between_two_attempts_ends_in_error(any_site):
-    manager, give_up = any_site.start(a=100, b=50), steps.give_up
-
-    def give_up_and_stop(*args):
-        give_up(*args)
-        raise KeyboardInterrupt
-
+    manager = any_site.start(a=100, b=50)
+    manager.set_quota("default", volumes=1)
     any_site.storage("a").fail("create_volume")
-    with mock.patch.object(steps, "give_up", give_up_and_stop), pytest.raises(KeyboardInterrupt):
+    with at(Point.DECIDED, raising(KeyboardInterrupt), skip=1), pytest.raises(KeyboardInterrupt):
         manager.create_volume(10, name="db")
     assert [finding.code for finding in manager.audit()] == ["interrupted"]
     manager.reconcile()
@@ -120,33 +110,47 @@ def test_a_refusal_finishes_an_interrupted_delete_first(site):
     assert manager.create_volume(10).status == "available"
 
 
-def test_ended_claims_go_after_an_hour_and_tombstones_after_a_day(any_site):
-    manager = any_site.start(a=100)
+def test_ended_claims_go_after_an_hour_and_tombstones_after_a_day(site):
+    manager, real_us = site.start(a=100), uptime.now_us
     manager.delete_volume(manager.create_volume(1))
-    any_site.storage("a").fail("create_volume", error="timeout")
+    site.storage("a").fail("create_volume", error="timeout")
     with pytest.raises(errors.CreateFailed):
         manager.create_volume(1)
     let_leases_run_out(manager)
     manager.reconcile()
-    for hours, left in ((0, 2), (2, 1), (23, 0)):
-        sql(manager, f"UPDATE claims SET settled_us = settled_us - {hours * 3600 * 10**6}")
-        manager.reconcile()
-        manager._core.db.write(claims.prune)
+    for hours, left in ((0, 2), (2, 1), (25, 0)):
+        site.close()
+        with (
+            clock_stepped(hours * 3600),
+            mock.patch.object(uptime, "now_us", lambda h=hours: real_us() + h * 3600 * 10**6),
+        ):
+            # A process tidies up after its first report.
+            site.manager().reconcile()
+            site.manager().refresh()
         assert len(sql(manager, "SELECT id FROM claims")) == left
+    assert len(sql(manager, "SELECT id FROM rounds")) <= 4
 
 
 def test_a_create_from_an_old_backup_is_not_undone_while_its_volume_is_there(site):
     manager, a = site.start(a=100), site.storage("a")
     with in_mid_call(a, "create_volume", "before", lambda: manager.create_volume(10)) as made:
-        admin.backup_ledger(manager.config, site.folder / "old.db")
+        backup = back_up(site)
     a.write_data(made.result().backend_name, b"data")
-    site.close()
-    (site.folder / "old.db").rename(site.folder / "state" / "ledger.db")
-    manager = site.manager()
-    let_leases_run_out(manager)
+    manager = site.put_back(backup)
     a.fail("create_volume")
     assert [bool(manager.reconcile()[0].error) for _ in range(2)] == [True, False]
     assert a.read_data(manager.get_volume(made.result()).backend_name, 4) == b"data"
+
+
+def test_a_create_that_fails_again_is_not_undone_where_the_driver_cannot_list(site):
+    manager = site.start(a=drivers.section(drivers.Minimal, total_capacity_gb=10))
+    interrupt("create_volume", lambda: manager.create_volume(10, name="db"))
+    with mock.patch.object(drivers.Minimal, "create_volume", side_effect=errors.BackendError("no")):
+        assert manager.reconcile()[0].error
+    assert (manager.get_volume("db").status, claimed(manager)) == ("creating", {"a": 10})
+    manager.delete_volume("db")
+    manager.reconcile()
+    assert claimed(manager) == {"a": 0}
 
 
 def test_a_pool_that_times_out_is_called_once_a_run(site):

@@ -1,8 +1,12 @@
-"""Every operation, fault, outside change and restart, against a plain model of what the caller was told."""
+"""Every operation, fault, outside change, restart and restore, against a plain model of what the caller was told."""
 
 import contextlib
+import dataclasses
+import math
+import os
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import mock
@@ -10,16 +14,18 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from capacity import errors
-from capacity.ledger.database import Database
-from capacity.reports import reporter
+from capacity import admin, errors, hooks
+from capacity.hooks import Point
+from capacity.testing import SimulatedDriver
 from capacity.trace.replay import replay
+from tests.cli.shell import Shell
+from tests.support.faults import back_up, clock_stepped
 from tests.support.site import Site, let_leases_run_out, sql
 
 # Two thick pools share a store of 100; the thin one has 50 of its own at ratio 2.
 BACKENDS = {
     "a": {"size_gb": 100, "store": "disk"},
-    "b": {"size_gb": 100, "store": "disk", "total_capacity_gb": 60},
+    "b": {"size_gb": 100, "store": "disk"},
     "t": {"size_gb": 50, "thin_provisioning": True, "max_over_subscription_ratio": 2},
 }
 QUOTA_GB = 70
@@ -29,7 +35,7 @@ tenants = st.sampled_from(["free", "limited"])
 picks = st.integers(0, 100)
 faults = st.sampled_from(
     [None] * 6
-    + [("stop", writes) for writes in range(4)]
+    + [("stop", writes) for writes in range(5)]
     + [(error, when) for error in ("error", "crash") for when in ("before", "after")]
     + [("timeout", when) for when in ("before", "after", "late")]
 )
@@ -39,11 +45,22 @@ class Books(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.site = Site(Path(tempfile.mkdtemp()))
-        self.manager = self.site.start(**BACKENDS)
+        self.cap_gb = 60
+        self.manager = self.start()
         self.manager.set_quota("limited", gb=QUOTA_GB)
         self.storage = {name: self.site.storage(name) for name in BACKENDS}
-        self.always_ask = mock.patch.object(reporter, "_RECENT_S", 0)
-        self.always_ask.start()
+        self.patches = contextlib.ExitStack()
+        self.patches.enter_context(mock.patch.object(SimulatedDriver, "get_capacity_info", self.with_trims()))
+        #: The thick volumes, by pool and name, whose guests have trimmed all of their data.
+        self.trimmed = set()
+        #: What each volume's guest has last written.
+        self.data = {}
+        #: A manager with an older configuration, and one whose configuration lacks the pool b.
+        self.stale = self.partial = None
+        #: The newest backup of the ledger.
+        self.backup = None
+        #: Someone else has freed space, which a refusal within a second of the last report may not know.
+        self.freed = False
         #: The least size of each volume that was acknowledged, and that nobody has asked to be rid of.
         self.volumes = {}
         self.claims = []
@@ -59,9 +76,32 @@ class Books(RuleBasedStateMachine):
             self.recover()
             assert replay([self.site.folder / "state" / "trace"]).different == 0
         finally:
-            self.always_ask.stop()
             self.site.close()
+            self.patches.close()
             shutil.rmtree(self.site.folder)
+
+    def start(self):
+        return self.site.start(**BACKENDS | {"b": BACKENDS["b"] | {"total_capacity_gb": self.cap_gb}})
+
+    def with_trims(self):
+        """Reports as the file driver gives them: a pool sees its own holes, and takes its neighbour's for free space."""
+        real = SimulatedDriver.get_capacity_info
+
+        def report(driver):
+            info = real(driver)
+            if driver.name == "t":
+                return info
+            holes = {
+                name: sum(v.size_gb for v in self.storage[name].volumes() if (name, v.backend_name) in self.trimmed)
+                for name in "ab"
+            }
+            own = holes.pop(driver.name)
+            available_gb = info.available_gb + sum(holes.values())
+            return dataclasses.replace(
+                info, allocated_gb=info.allocated_gb - own, unbacked_gb=own, available_gb=available_gb
+            )
+
+        return report
 
     def pick(self, number):
         listed = self.manager.list_volumes()
@@ -74,21 +114,19 @@ class Books(RuleBasedStateMachine):
     def suffering(self, call, fault, where=BACKENDS):
         """Run an operation under a fault: a driver's, or Ctrl-C after so many of the ledger's commits."""
         self.calm = self.calm and fault is None
-        write, left = Database.write, [fault[1] if fault and fault[0] == "stop" else -1]
+        me, left = threading.current_thread(), [fault[1] if fault and fault[0] == "stop" else -1]
 
-        def stopping(db, step, *args, **kwargs):
-            result = write(db, step, *args, **kwargs)
-            if step.__name__ not in ("fold", "prune", "set_leases"):
+        def stopping(point, _):
+            if point is Point.COMMITTED and threading.current_thread() is me:
                 left[0] -= 1
                 if left[0] == -1:
                     raise KeyboardInterrupt
-            return result
 
         if fault and fault[0] != "stop":
             for name in where:
                 self.storage[name].fail(call, error=fault[0], when=fault[1])
         try:
-            with mock.patch.object(Database, "write", stopping):
+            with hooks.observing(stopping):
                 yield
         except KeyboardInterrupt:
             assert fault
@@ -105,7 +143,7 @@ class Books(RuleBasedStateMachine):
         for claim in self.claims:
             held[claim.pool] += claim.size_gb
         store = 100 - held["a"] - held["b"]
-        return {"a": store, "b": min(store, 60 - held["b"]), "t": 100 - held["t"]}
+        return {"a": store, "b": min(store, self.cap_gb - held["b"]), "t": 100 - held["t"]}
 
     def fits(self, size, tenant):
         own = [each.size_gb for each in (*self.manager.list_volumes(), *self.claims) if each.tenant == tenant]
@@ -117,7 +155,8 @@ class Books(RuleBasedStateMachine):
         with self.suffering("create_volume", fault, where):
             volume = self.manager.create_volume(size, tenant=tenant)
             self.volumes[volume.id] = size
-        assert not self.calm or bool(volume) == fits
+        assert not self.calm or bool(volume) == fits or (fits and self.freed)
+        assert not (volume and self.calm) or self.rooms()[volume.pool] >= 0
 
     @rule(size=sizes, tenant=tenants)
     def create_where_cleanup_fails(self, size, tenant):
@@ -196,8 +235,118 @@ class Books(RuleBasedStateMachine):
         if adopt:
             volume = self.manager.adopt_volume(pool, name, tenant="free")
             self.volumes[volume.id], self.adopted = volume.size_gb, True
+            self.data.pop(volume.id, None)
         else:
             self.storage[pool].remove(name)
+            self.freed = True
+
+    @precondition(has_volumes)
+    @rule(number=picks)
+    def guest_writes(self, number):
+        volume = self.pick(number)
+        # A write takes physical space, which the model doesn't follow on the thin pool.
+        if volume.id in self.volumes and volume.status in ("available", "in-use") and volume.pool != "t":
+            self.data[volume.id] = f"write {next(self.names):06}".encode()
+            self.storage[volume.pool].write_data(volume.backend_name, self.data[volume.id])
+
+    @precondition(has_volumes)
+    @rule(number=picks)
+    def guest_trims(self, number):
+        volume = self.pick(number)
+        self.trimmed.add((volume.pool, volume.backend_name))
+
+    @precondition(lambda self: self.calm)
+    @rule(size=sizes)
+    def a_process_without_pool_b_creates(self, size):
+        self.partial = self.partial or self.site.manager(self.site.write(file="only-a.conf", a=BACKENDS["a"]))
+        room = self.rooms()["a"]
+        self.partial.refresh()
+        with contextlib.suppress(errors.NoValidPool):
+            self.volumes[self.partial.create_volume(size, tenant="free").id] = size
+            assert size <= room or self.freed
+        self.manager.refresh()
+
+    @rule(seconds=st.sampled_from([-86400, -3600, -1, 1, 3600]))
+    def clock_steps(self, seconds):
+        self.patches.enter_context(clock_stepped(seconds))
+        # It may hasten or delay the end of a lease.
+        if self.claims or not self.calm:
+            self.recover()
+
+    @rule(cap_gb=st.sampled_from([20, 60, 100]))
+    def the_cap_changes_while_a_process_runs(self, cap_gb):
+        self.stale, self.cap_gb = self.site.manager(), cap_gb
+        self.manager = self.start()
+        self.manager.refresh()
+
+    @precondition(lambda self: self.stale)
+    @rule()
+    def the_process_with_old_settings_reports(self):
+        self.stale.refresh()
+        assert self.manager.get_pool("b").total_gb == self.cap_gb
+
+    @rule()
+    def back_up(self):
+        self.backup = back_up(self.site, f"{next(self.names)}.db")
+
+    @precondition(has_volumes)
+    @rule(
+        number=picks,
+        to=pools,
+        call=st.sampled_from(["create_volume", "adopt_volume", "delete_volume"]),
+        stays=st.booleans(),
+    )
+    def back_up_in_mid_move(self, number, to, call, stays):
+        me, volume = threading.current_thread(), self.pick(number)
+
+        def observe(point, detail):
+            if (point, detail) == (Point.DRIVER_CALLED, call) and threading.current_thread() is me:
+                self.back_up()
+
+        with hooks.observing(observe), self.suffering("delete_volume", ("in_use", "before") if stays else None):
+            self.manager.move_volume(volume, to)
+        self.guest_writes(number)
+
+    @precondition(lambda self: self.backup)
+    @rule(by_hand=st.booleans())
+    def restore_and_follow_the_audit(self, by_hand):
+        self.late_calls_land()
+        listed = self.manager.list_volumes()
+        live = {(v.pool, v.backend_name): v.id for v in listed if v.id in self.volumes}
+        self.site.close()
+        self.stale = self.partial = None
+        if by_hand:
+            self.site.put_back(self.backup)
+        else:
+            admin.restore_ledger(self.site.config(), self.backup, replace=True)
+        self.manager, self.claims, self.calm, self.adopted = self.site.manager(), [], False, True
+        let_leases_run_out(self.manager)
+        self.manager.reconcile()
+        for (pool, name), volume_id in live.items():
+            # A copy may go only if the one that stays has all of its data.
+            copies = [
+                (p, v) for p, s in self.storage.items() for v in s.volumes() if v.tags.get("volume_id") == volume_id
+            ]
+            assert self.data.get(volume_id, bytes(12)) in [
+                self.storage[p].read_data(v.backend_name, 12) for p, v in copies
+            ]
+        self.follow_the_audit(live)
+        on_record = {(volume.pool, volume.backend_name) for volume in self.manager.list_volumes()}
+        there = {(name, each.backend_name) for name, storage in self.storage.items() for each in storage.volumes()}
+        self.outside = sorted(there - on_record)
+        self.recover()
+
+    def follow_the_audit(self, live):
+        """As an operator who knows which copies were in use."""
+        shell = Shell(self.site)
+        for _ in range(100):
+            if not (findings := self.manager.audit()):
+                return
+            first = min(findings, key=lambda each: (each.code == "missing", (each.pool, each.backend_name) not in live))
+            right = [r for r in first.remedies if any(f"{pool} {name}" in " ".join(r.commands) for pool, name in live)]
+            for command in (right or first.remedies)[0].commands:
+                shell(f"--config-file {self.site.path} {command.removeprefix('capacity ')}")
+        raise AssertionError(findings)
 
     @rule()
     def late_calls_land(self):
@@ -207,7 +356,7 @@ class Books(RuleBasedStateMachine):
     @rule()
     def restart(self):
         self.site.close()
-        self.manager = self.site.manager()
+        self.manager, self.stale, self.partial = self.site.manager(), None, None
 
     @precondition(lambda self: not self.calm)
     @rule(land_first=st.booleans())
@@ -226,8 +375,10 @@ class Books(RuleBasedStateMachine):
         there = {(name, each.backend_name) for name, storage in self.storage.items() for each in storage.volumes()}
         assert there == {(volume.pool, volume.backend_name) for volume in listed} | set(self.outside)
         assert (self.manager.list_work(), self.manager.audit()) == ([], [])
-        assert {pool.name: pool.room_gb for pool in self.manager.refresh()} == self.rooms()
-        self.calm = True
+        rooms = {name: max(0, room) for name, room in self.rooms().items()}
+        # The few bytes that guests have written cost the thin pool no whole GB.
+        assert {pool.name: math.ceil(pool.room_gb) for pool in self.manager.refresh()} == rooms
+        self.calm, self.freed = True, False
 
     @invariant()
     def totals_are_the_sums_of_the_claims_and_grow_only_within_their_limits(self):
@@ -247,10 +398,21 @@ class Books(RuleBasedStateMachine):
         resting = {key: volume.size_gb for key, volume in listed.items() if volume.status in ("available", "in-use")}
         for key, size in (*self.volumes.items(), *resting.items()):
             assert there[listed[key].pool, listed[key].backend_name] >= listed[key].size_gb >= size
-        assert min(self.rooms().values()) >= 0
+        assert min(self.rooms()["a"], self.rooms()["t"]) >= 0
+
+    @invariant()
+    def every_acknowledged_volume_has_what_its_guest_last_wrote(self):
+        for volume in self.manager.list_volumes():
+            if volume.id in self.volumes.keys() & self.data.keys():
+                assert self.storage[volume.pool].read_data(volume.backend_name, 12) == self.data[volume.id]
 
 
 TestBooks = Books.TestCase
 TestBooks.settings = settings(
-    max_examples=30, stateful_step_count=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=int(os.environ.get("CAPACITY_EXAMPLES", 30)),
+    stateful_step_count=40,
+    derandomize="CAPACITY_EXAMPLES" not in os.environ,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )

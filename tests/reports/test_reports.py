@@ -5,9 +5,11 @@ import mock
 import pytest
 
 from capacity import admin, errors
+from capacity.hooks import Point
 from capacity.reports import reporter
 from capacity.testing import SimulatedDriver
 from tests.support import drivers
+from tests.support.faults import skipping
 from tests.support.site import claimed, eventually, fill, in_mid_call, sql
 
 
@@ -38,7 +40,7 @@ def test_work_that_ends_during_a_slow_report_is_counted_once(any_site, when):
     slow, busy = any_site.start(a=100), any_site.manager()
     old, grown = busy.create_volume(30), busy.create_volume(10)
     busy.list_pools()
-    with mock.patch.object(busy._core.reporter, "after_work"):
+    with skipping(Point.REPORTING_AFTER_WORK):
         with in_mid_call(any_site.storage("a"), "get_capacity_info", when, slow.refresh) as report:
             busy.create_volume(5)
             busy.delete_volume(old)
@@ -72,7 +74,7 @@ def test_space_is_usable_everywhere_the_moment_a_delete_returns(any_site, only_w
     volume = first.create_volume(100)
     any_site.storage("a").write(volume.backend_name, 100)
     assert second.refresh()[0].room_gb == 0
-    with mock.patch.object(first._core.reporter, "after_work"):
+    with skipping(Point.REPORTING_AFTER_WORK):
         first.delete_volume(volume)
     assert second.create_volume(100).status == "available"
 

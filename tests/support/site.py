@@ -1,11 +1,13 @@
 """A deployment in a scratch folder: its configuration file, its managers and its simulated storage."""
 
 import contextlib
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from capacity import VolumeManager, errors
+from capacity import VolumeManager, config, errors
+from capacity.ledger.database import Database
 from capacity.testing import SimulatedBackend
 
 
@@ -42,6 +44,21 @@ class Site:
         self._managers.append(VolumeManager.from_config(path or self.path, **keywords))
         return self._managers[-1]
 
+    def config(self):
+        return config.load(self.path)
+
+    def put_back(self, backup):
+        """Restore a SQLite ledger by hand, and open a manager on it whose leases have all run out."""
+        self.lose_ledger()
+        shutil.copy(backup, self.folder / "state" / "ledger.db")
+        let_leases_run_out(manager := self.manager())
+        return manager
+
+    def lose_ledger(self):
+        self.close()
+        for file in (self.folder / "state").glob("ledger.db*"):
+            file.unlink()
+
     def storage(self, section):
         return SimulatedBackend(self.folder / "storage.sqlite", section)
 
@@ -75,12 +92,14 @@ def sql(manager, statement):
         result = tx.exec_driver_sql(statement)
         return result.all() if result.returns_rows else None
 
-    return manager._core.db.write(run)
+    with contextlib.closing(Database(manager.config)) as db:
+        return db.write(run) if not statement.startswith("SELECT") else db.read(run)
 
 
 def let_leases_run_out(manager):
-    for table in ("claims", "volumes"):
-        sql(manager, f"UPDATE {table} SET lease_until_us = 0")
+    # That of a released claim says how old its tombstone is.
+    sql(manager, "UPDATE claims SET lease_until_us = 0 WHERE state <> 'released'")
+    sql(manager, "UPDATE volumes SET lease_until_us = 0")
 
 
 def fill(manager, size_gb, **keywords):

@@ -88,6 +88,18 @@ class DropsTags(SimulatedDriver):
     adopt_volume = BaseDriver.adopt_volume
 
 
+class SkipsStrangers(SimulatedDriver):
+    def delete_volume(self, volume):
+        if all(volume.owns(each.tags) for each in self.list_volumes("") if each.backend_name == volume.backend_name):
+            super().delete_volume(volume)
+
+
+class MergesTags(SimulatedDriver):
+    def adopt_volume(self, volume):
+        (old,) = (each for each in self.list_volumes("") if each.backend_name == volume.backend_name)
+        return super().adopt_volume(replace(volume, tags={**old.tags, **volume.tags}))
+
+
 class NotThreadSafe(SimulatedDriver):
     busy = False
 
@@ -147,6 +159,8 @@ WRONG = {
     "create shrinks": (Recreates, False, "provisioned_follows_sizes", "never shrink"),
     "extend creates": (ExtendCreates, False, "extend_never_creates", "extend never creates"),
     "tags lost": (DropsTags, False, "listing_has_size_location_and_tags", "tags"),
+    "silent delete": (SkipsStrangers, False, "delete_never_pretends", "remove it or raise"),
+    "tags merged": (MergesTags, False, "adopt_changes_only_the_tags", "replace them all"),
     "not thread-safe": (NotThreadSafe, False, "twins_can_overlap", "its twin"),
     "infinite": (reporting(available_gb=lambda *_: float("inf")), False, "report_is_valid", "not a size"),
 }
@@ -276,5 +290,5 @@ class TestMine(DriverSuite):
         driver.close()
 """)
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
-    assert "1 failed, 17 passed, 1 skipped" in done.stdout
+    assert "1 failed, 18 passed, 1 skipped" in done.stdout
     assert "is_in_use gave True for a new volume" in done.stdout

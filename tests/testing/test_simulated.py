@@ -225,7 +225,8 @@ def test_strangers_volume_survives_a_create_and_its_cleanup(start, backend):
     backend.put("a", 1)
     with pytest.raises(BackendError, match="someone else's"):
         start().create_volume(volume("a"))
-    start().delete_volume(volume("a"))
+    with pytest.raises(BackendError, match="someone else's"):
+        start().delete_volume(volume("a"))
     assert names(backend) == ["a"]
 
 

@@ -1,0 +1,50 @@
+"""The physical space that a move claims on a thin pool for the data that it will write."""
+
+import sqlalchemy as sa
+
+from capacity import accounting
+from capacity.ledger import budgets, changes, claims
+from capacity.ledger.budgets import Draw
+from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.schema import ClaimState, backends
+from capacity.ledger.schema import claims as table
+from capacity.ledger.view import read_pools
+from capacity.model import Resource
+
+#: In these, a claim's `copy_bytes` is its leg on the store's disk budget. Later, the reports count that data.
+UNFINISHED = (ClaimState.COPYING, ClaimState.CLEANUP)
+
+
+class NoPhysicalRoom(Exception):
+    def __init__(self, room_bytes: int) -> None:
+        self.room_bytes = max(0, room_bytes)
+
+
+def claim_data(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owner) -> None:
+    """Raises NoPhysicalRoom, or Superseded."""
+    claims.swap(tx, target, ClaimState.COPYING, owner.lease_s)
+    now = claims.get(tx, target.id)
+    assert now
+    budgets.lock_stores(tx, [now.store_id])
+    pool = next(record for record in read_pools(tx, [now.store_id]) if record.id == now.pool_id)
+    # With a number, this transaction has committed before.
+    if now.copy_bytes or not pool.state.figures.thin:
+        return
+    # A cap has no budget of physical space, so the copies that its last report may lack are added up here.
+    window = sa.select(backends.c.window_round).where(backends.c.name == pool.state.backend).scalar_subquery()
+    recent = table.c.state.in_([*UNFINISHED, ClaimState.ACTIVE]) & (table.c.settled_round >= window)
+    unreported = tx.execute(sa.select(table.c.copy_bytes).where(recent, table.c.pool_id == pool.id)).scalars()
+    if data_bytes > (room_bytes := accounting.physical_room_bytes(pool.state, sum(unreported))):
+        raise NoPhysicalRoom(room_bytes)
+    claims.swap(tx, target, ClaimState.COPYING, owner.lease_s, copy_bytes=data_bytes)
+    leg = Draw(pool.budget_ids[Resource.DISK], Resource.DISK, data_bytes)
+    budgets.write_legs(tx, {target.id: [leg]})
+    budgets.add(tx, [leg])
+    changes.note(tx, [now.store_id], totals_only=True)
+
+
+def count_as_written(tx: sa.Connection, target: ClaimRow) -> None:
+    """At the switch. The space stays taken, so the limit falls by as much as the total."""
+    if (now := claims.get(tx, target.id)) and now.copy_bytes:
+        budgets.give_back(tx, target.id, [Resource.DISK], move_limits=True)
+        changes.note(tx, [now.store_id], totals_only=True)

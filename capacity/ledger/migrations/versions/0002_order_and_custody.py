@@ -1,0 +1,95 @@
+"""Events are ordered by rounds, settings by when they were read, and volumes in error count against their tenant.
+
+MySQL commits each change to a table on its own, so each step can be run again after a kill.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+from sqlalchemy.dialects.mysql import MEDIUMTEXT
+
+from capacity.ledger.schema import NOW
+
+revision = "0002"
+down_revision = "0001"
+
+JSON = sa.Text().with_variant(MEDIUMTEXT(), "mysql")
+UNSETTLED = 1 << 62
+# The most by which a report may lag.
+LONGEST_LAG_US = 600 * 10**6
+
+
+def _table(name: str, *parts: Any, **options: Any) -> sa.Table:
+    return op.create_table(
+        name, *parts, if_not_exists=True, mysql_charset="utf8mb4", mysql_collate="utf8mb4_bin", **options
+    )
+
+
+def _has_column(table: str, name: str) -> bool:
+    return any(column["name"] == name for column in sa.inspect(op.get_bind()).get_columns(table))
+
+
+def _add(table: str, column: sa.Column[Any]) -> None:
+    if not _has_column(table, column.name):
+        op.add_column(table, column)
+
+
+def _number(name: str, kind: Any, default: int = 0) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, server_default=sa.text(str(default)))
+
+
+def upgrade() -> None:
+    rounds = _table(
+        "rounds",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        sa.Column("boot_id", sa.String(36), nullable=False),
+        sa.Column("began_us", sa.BigInteger, nullable=False),
+        sa.Column("ended_us", sa.BigInteger),
+    )
+    _table(
+        "forgotten_pools",
+        sa.Column("name", sa.String(255), primary_key=True),
+        sa.Column("backend", sa.String(255), nullable=False),
+        sa.Column("moment", JSON, nullable=False),
+    )
+    _table("revoked_tokens", sa.Column("id", sa.String(36), primary_key=True))
+    _add("ledger", _number("restores", sa.Integer))
+    _add("backends", _number("began_round", sa.BigInteger))
+    _add("backends", _number("window_round", sa.BigInteger, 1))
+    _add("backends", sa.Column("section", JSON))
+    _add("backends", _number("agent_beat_us", sa.BigInteger))
+    _add("stores", sa.Column("ceiling", JSON))
+    _add("pools", _number("window_round", sa.BigInteger))
+    _add("claims", _number("copy_bytes", sa.BigInteger))
+    _add("claims", _number("open_deletes", sa.Integer))
+    _add("claims", _number("spared", sa.Integer))
+    if _has_column("claims", "settled_us"):
+        op.alter_column(
+            "claims",
+            "settled_us",
+            new_column_name="settled_round",
+            existing_type=sa.BigInteger,
+            existing_nullable=False,
+        )
+
+    # The rows change last, and commit together with the version.
+    if not op.get_bind().execute(sa.select(rounds)).first():
+        op.bulk_insert(rounds, [{"boot_id": "", "began_us": 0}])
+    recent_us = op.get_bind().execute(sa.select(NOW)).scalar_one() - LONGEST_LAG_US
+    op.execute(
+        f"UPDATE claims SET settled_round = CASE WHEN settled_round > {recent_us} THEN 1 ELSE 0 END"
+        f" WHERE settled_round > 1 AND settled_round < {UNSETTLED}"
+    )
+    # Nothing says whether these calls have answered.
+    op.execute("UPDATE claims SET open_deletes = deletes WHERE state = 'deleting'")
+    op.execute(
+        "INSERT INTO legs (claim_id, budget_id, resource, amount)"
+        " SELECT v.id, b.id, b.resource, 1 FROM volumes v"
+        " JOIN budgets b ON b.tenant = v.tenant AND b.resource = 'tenant_count'"
+        " WHERE v.claim_id IS NULL AND NOT EXISTS (SELECT 1 FROM legs l WHERE l.claim_id = v.id)"
+    )
+    op.execute(
+        "UPDATE budgets SET claimed = (SELECT COALESCE(SUM(amount), 0) FROM legs WHERE legs.budget_id = budgets.id)"
+        " WHERE resource = 'tenant_count' AND tenant IN (SELECT tenant FROM volumes WHERE claim_id IS NULL)"
+    )

@@ -1,0 +1,57 @@
+"""The commands that settle `audit`'s findings."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from capacity.model import Finding, Remedy, Volume
+
+
+def command(words: str, *names: str) -> str:
+    """A name on a backend is anyone's text, and may hold a quote or begin with a dash."""
+    guard = ["--"] if any(name.startswith("-") for name in names) else []
+    return " ".join(["capacity", words, *guard, *map(shlex.quote, names)])
+
+
+RECONCILE = Remedy("Where its pool can be reached", (command("reconcile"),))
+
+
+def adopt(purpose: str, pool: str, backend_name: str) -> Remedy:
+    return Remedy(purpose, (command("volume adopt", pool, backend_name),))
+
+
+def forget(purpose: str, volume: Volume, force: bool = False) -> Remedy:
+    words = "volume forget --force" if force else "volume forget"
+    return Remedy(_forced(purpose, force), (*_for_holders("detach", volume), command(words, volume.id)))
+
+
+def keep(purpose: str, volume: Volume, pool: str, backend_name: str, force: bool = False) -> Remedy:
+    keeping = command("volume keep --force" if force else "volume keep", volume.id, pool, backend_name)
+    if (pool, backend_name) == (volume.pool, volume.backend_name):
+        return Remedy(_forced(purpose, force), (keeping,))
+    return Remedy(_forced(purpose, force), (*_for_holders("detach", volume), keeping, *_for_holders("attach", volume)))
+
+
+def finding(
+    code: str,
+    severity: Literal["warning", "error"],
+    message: str,
+    remedies: Sequence[Remedy],
+    pool: str | None = None,
+    volume_id: str | None = None,
+    backend_name: str | None = None,
+) -> Finding:
+    advice = " ".join(f"{each.purpose}, run {_in_turn(each.commands)}." for each in remedies)
+    return Finding(code, severity, message, advice, pool, volume_id, backend_name, tuple(remedies))
+
+
+def _in_turn(commands: Iterable[str]) -> str:
+    return " and then ".join(f"`{each}`" for each in commands)
+
+
+def _for_holders(verb: str, volume: Volume) -> list[str]:
+    return [command(f"volume {verb}", volume.id, holder) for holder in volume.attachments]
+
+
+def _forced(purpose: str, force: bool) -> str:
+    return f"{purpose}, once you are sure that no paused process is still deleting it" if force else purpose
