@@ -12,6 +12,7 @@ from capacity.api.wire import Json
 LOG = logging.getLogger(__name__)
 
 MAX_VERDICTS = 100
+RETRY_AFTER_S = 5
 
 #: The first that matches.
 _STATUSES = (
@@ -55,7 +56,7 @@ def of_ours(req: falcon.Request, resp: falcon.Response, error: errors.CapacityEr
     if status >= 500:
         LOG.warning("%s failed: %s", req.context.id, error)
     if status == 503:
-        resp.retry_after = 5
+        resp.retry_after = RETRY_AFTER_S
     req.context.error_code = error.code
     resp.status, resp.media = status, fault(status, message, **more)
 

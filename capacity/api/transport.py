@@ -1,148 +1,108 @@
-"""Cheroot, made to answer every malformed request with a 4xx, and to let no silent client hold up the others."""
+"""aiohttp's server, in a thread of its own. Its event loop does all the waiting for clients, and bounds each wait."""
 
-import io
+import asyncio
 import logging
-import ssl
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from http import HTTPStatus
-from typing import Any, NoReturn
+import socket
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+from wsgiref.types import WSGIApplication
 
-import orjson
-from cheroot import server, wsgi
-from cheroot.ssl.builtin import BuiltinSSLAdapter
+import uvloop
+from aiohttp import web
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 
-from capacity.api.faults import fault
-from capacity.config import Config
-from capacity.errors import ConfigError
+from capacity.api.gateway import MAX_HEAD_BYTES, Gateway
+from capacity.api.listener import BACKLOG, Listener
 
 LOG = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 64 * 1024
-MAX_HEAD_BYTES = 16 * 1024
-SILENCE_S = 10
-_MAX_CONNECTIONS = 512
+#: What a client gets for each of its steps: the handshake, the head, the body, and reading on in the answer.
+PATIENCE_S = 10
+MAX_HEADERS = 64
+# Closing on unread data resets the connection, and the client would never see why it was refused.
 _LINGER_S = 1
 
 
-class _Request(server.HTTPRequest):
-    def parse_request(self) -> None:
+@contextmanager
+def serving(app: WSGIApplication, listener: Listener, threads: int) -> Iterator[None]:
+    """Leaving it closes the listener, and waits for the requests in flight however long they take."""
+    started: Future[None] = Future()
+    stop: Future[None] = Future()
+
+    async def run() -> None:
+        async with _server(Gateway(app, callers, PATIENCE_S), listener):
+            started.set_result(None)
+            await asyncio.wrap_future(stop)
+
+    with ThreadPoolExecutor(threads, "request") as callers, ThreadPoolExecutor(1, "http") as looping:
+        # Not asyncio's own loop, which fills 256 KB for each TLS connection before it has said a word.
+        ended = looping.submit(uvloop.run, run())
         try:
-            super().parse_request()
-        except (ValueError, UnboundLocalError):
-            # Cheroot lets these out for a target like //[ and for a first header that begins with a space.
-            self.simple_response("400", "The request is malformed.")
-
-    def read_request_headers(self) -> bool:
-        if not super().read_request_headers():  # type: ignore[no-untyped-call]
-            return False
-        length = self.inheaders.get(b"Content-Length", b"0")
-        if b"Transfer-Encoding" in self.inheaders:
-            # Cheroot would read a chunk's size without a bound, and take an unread chunk for the next request.
-            self.simple_response("411", "Send the body with a Content-Length, and not in chunks.")
-        elif not length.isdigit():
-            self.simple_response("400", "The Content-Length is malformed.")
-        elif int(length) > MAX_BODY_BYTES:
-            self.simple_response("413", f"A request's body can have at most {MAX_BODY_BYTES // 1024} KB.")
-        else:
-            return True
-        return False
-
-    def simple_response(self, status: str, msg: str = "") -> None:
-        """Cheroot's own answers, in the API's form. An unknown coding or version is the client's fault."""
-        code = HTTPStatus(400 if status[:3] in ("501", "505") else int(status[:3]))
-        body = orjson.dumps(fault(code.value, msg or status[4:]))
-        head = f"HTTP/1.1 {code.value} {code.phrase}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-        self.close_connection = True
-        with suppress(OSError):
-            self.conn.wfile.write(f"{head}\r\nConnection: close\r\n\r\n".encode() + body)
-            # Closing on unread data resets the connection, and the client would never see the answer.
-            self.conn.socket.settimeout(_LINGER_S)
-            deadline = time.monotonic() + _LINGER_S
-            while self.conn.socket.recv(MAX_BODY_BYTES) and time.monotonic() < deadline:
-                pass
+            wait([started, ended], return_when=FIRST_COMPLETED)
+            if started.done():
+                yield
+        finally:
+            stop.set_result(None)
+        ended.result()
 
 
-class _Connection(server.HTTPConnection):
-    RequestHandlerClass = _Request
-
-    def communicate(self) -> bool:
-        if isinstance(self.socket, ssl.SSLSocket) and self.socket.version() is None:
-            try:
-                self.socket.do_handshake()
-            except OSError as error:
-                LOG.info("no TLS handshake with %s: %s", self.remote_addr, error)
-                return False
-        return bool(super().communicate())  # type: ignore[no-untyped-call]
-
-
-class _Gateway(wsgi.Gateway_10):
-    def get_environ(self) -> dict[str, Any]:  # type: ignore[override]
-        """Reads the body ahead of the application, so that one that stalls is a 408 whatever the route."""
-        environ = super().get_environ()  # type: ignore[no-untyped-call]
-        return {**environ, "wsgi.input": io.BytesIO(self.req.rfile.read())}
-
-
-class _Tls(BuiltinSSLAdapter):
-    def wrap(self, sock: Any) -> tuple[ssl.SSLSocket, dict[str, str]]:
-        """Leaves the handshake to a worker. Cheroot would wait for it in the one thread that accepts connections."""
-        wrapped = self.context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
-        return wrapped, {"wsgi.url_scheme": "https"}
-
-
-class Server(wsgi.Server):
-    ConnectionClass = _Connection
-    max_request_header_size = MAX_HEAD_BYTES
-    keep_alive_conn_limit = _MAX_CONNECTIONS
-    # Also how soon it notices that it is to stop.
-    expiration_interval = 0.1
-
-    def __init__(self, host: str, port: int, app: Callable[..., Any], threads: int, tls: _Tls | None) -> None:
-        super().__init__(
-            (host, port),
-            app,
-            numthreads=threads,
-            server_name="capacity",
-            timeout=SILENCE_S,
-            request_queue_size=_MAX_CONNECTIONS,
-            accepted_queue_size=_MAX_CONNECTIONS,
-            # However long the requests in flight take.
-            shutdown_timeout=None,  # type: ignore[arg-type]
-        )
-        self.gateway = _Gateway
-        self.ssl_adapter = tls
-
-    def process_conn(self, conn: Any) -> None:
-        # Browsers and proxies open connections ahead of need. Until it speaks, one needs no thread.
-        if conn.last_used is None and self.can_add_keepalive_connection:
-            self.put_conn(conn)
-        else:
-            super().process_conn(conn)
-
-    def error_log(self, msg: str = "", level: int = logging.INFO, traceback: bool = False) -> None:
-        LOG.log(level, "%s", msg, exc_info=traceback)
-
-
-def load_tls(config: Config) -> _Tls | None:
-    api = config.conf.api
-    if not api.tls_cert_file:
-        return None
-
-    def no_passphrase() -> NoReturn:
-        raise ConfigError(f"{config.place('api', 'tls_key_file')}: the key has a passphrase; give one without")
-
-    for option in ("tls_cert_file", "tls_key_file"):
-        try:
-            open(api[option], "rb").close()
-        except OSError as error:
-            raise ConfigError(f"{config.place('api', option)}: can't read {api[option]}: {error.strerror}") from None
+@asynccontextmanager
+async def _server(gateway: Gateway, listener: Listener) -> AsyncIterator[None]:
+    http = web.Server(
+        gateway.handle,
+        request_factory=_request,
+        # A request that still waits for a thread when its client leaves is dropped, which bounds the queue.
+        handler_cancellation=True,
+        keepalive_timeout=PATIENCE_S,
+        lingering_time=_LINGER_S,
+        max_line_size=MAX_HEAD_BYTES,
+        max_field_size=MAX_HEAD_BYTES,
+        max_headers=MAX_HEADERS,
+        auto_decompress=False,
+        access_log=None,
+        logger=LOG,
+    )
+    runner = web.ServerRunner(http, shutdown_timeout=PATIENCE_S)
+    await runner.setup()
+    # Connections inherit it. The kernel then ends one whose client takes no more of its answer.
+    listener.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(PATIENCE_S * 1000))
+    tls_patience_s = PATIENCE_S if listener.tls else None
+    accepting = await asyncio.get_running_loop().create_server(
+        http,
+        sock=listener.socket,
+        backlog=BACKLOG,
+        ssl=listener.tls,
+        ssl_handshake_timeout=tls_patience_s,
+        ssl_shutdown_timeout=tls_patience_s,
+    )
+    # Begun now, because once the server is closed, it would return without waiting for the connections.
+    all_closed = asyncio.create_task(accepting.wait_closed())
     try:
-        # Tried here first, because OpenSSL would otherwise ask for the passphrase on the terminal.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(api.tls_cert_file, api.tls_key_file, no_passphrase)
-        return _Tls(api.tls_cert_file, api.tls_key_file)
-    except ssl.SSLError as error:
-        raise ConfigError(
-            f"{config.place('api', 'tls_cert_file')}: {api.tls_cert_file} and {api.tls_key_file} are not "
-            f"a certificate and its key in PEM form ({error.reason or 'one of them has no such text'})"
-        ) from None
+        yield
+    finally:
+        accepting.close()
+        await gateway.drain()
+        await runner.cleanup()
+        # The last answers may still be in the loop's buffers.
+        await asyncio.wait([all_closed], timeout=PATIENCE_S)
+
+
+def _request(message: RawRequestMessage, *parts: Any) -> web.BaseRequest:
+    """Leaves a target's host unread. If it is like xn--, reading it fails, and the connection would stay for good."""
+    if message.url.absolute:
+        message = message._replace(url=message.url.relative())
+    payload, protocol, writer, task = parts
+    return web.BaseRequest(message, payload, protocol, writer, task, asyncio.get_running_loop())
+
+
+def _without_quotes(record: logging.LogRecord) -> bool:
+    """The parser's errors quote the request, which may hold a token."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        LOG.info("a request was not valid HTTP (%s)", type(error).__name__)
+        return False
+    return True
+
+
+LOG.addFilter(_without_quotes)

@@ -1,5 +1,9 @@
+import socket
+import subprocess
 from contextlib import ExitStack, closing, contextmanager
+from shutil import which
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -7,6 +11,8 @@ from capacity import config
 from capacity.admin import Tokens
 from capacity.api.server import running
 from tests.support.service import Client
+
+TLS = "[api]\nthreads = 2\ntls_cert_file = cert\ntls_key_file = key"
 
 
 @contextmanager
@@ -34,6 +40,22 @@ def serve(site):
 @pytest.fixture
 def api(serve):
     return serve()
+
+
+@pytest.fixture
+def openssl(site):
+    if not which("openssl"):
+        pytest.skip("openssl is not installed")
+
+    def run(words):
+        subprocess.run(["openssl", *words.split()], cwd=site.folder, check=True, capture_output=True)
+
+    run("req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1")
+    return run
+
+
+def connect(service):
+    return socket.create_connection(("127.0.0.1", urlsplit(service.url).port), timeout=30)
 
 
 def made(reply):

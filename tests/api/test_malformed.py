@@ -1,15 +1,16 @@
 """Whatever arrives, the answer is never a 5xx, and the books stay right."""
 
 import json
+import logging
 import re
 import socket
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.api.conftest import made, served
+from tests.api.conftest import connect, made, served
 from tests.api.test_access import operations
 from tests.support.site import Site
 
@@ -84,17 +85,29 @@ def spoilt(good, value):
         yield [value]
 
 
-def raw(api, data):
-    """The statuses of all the answers to these bytes."""
-    with socket.create_connection(("127.0.0.1", urlsplit(api.url).port), timeout=30) as connection:
+def exchange(api, data):
+    """All that is answered to these bytes."""
+    with connect(api) as connection, connection.makefile("rb") as answers:
         connection.sendall(data)
-        connection.shutdown(socket.SHUT_WR)
-        with connection.makefile("rb") as answers:
-            return [int(status) for status in re.findall(rb"HTTP/1.1 (\d{3}) [A-Z]", answers.read())]
+        return answers.read()
+
+
+def statuses_in(answers):
+    return [int(status) for status in re.findall(rb"HTTP/\d.\d (\d{3}) [A-Z]", answers)]
+
+
+def raw(api, data):
+    return statuses_in(exchange(api, data))
+
+
+def get(target, version=b"HTTP/1.1"):
+    return b"GET %s %s\r\nHost: x\r\nConnection: close\r\n\r\n" % (target, version)
 
 
 def post(api, headers, body=b""):
-    return f"POST /v3/volumes HTTP/1.1\r\nX-Auth-Token: {api.alice.token}\r\n{headers}\r\n\r\n".encode() + body
+    """The connection is one to keep, so a body that was taken for another request would get its answer."""
+    head = f"POST /v3/volumes HTTP/1.1\r\nHost: x\r\nX-Auth-Token: {api.alice.token}\r\n{headers}\r\n\r\n"
+    return head.encode() + body
 
 
 @seed(1)
@@ -130,14 +143,17 @@ HEADERS = "X-Auth-Token Authorization Content-Length Content-Type Host Accept Id
 @seed(4)
 @quick
 @given(
-    st.sampled_from([b"GET /v3/volumes", b"POST /v3/volumes", b"GET /", b"GET /ui", b"BREW /v3/types"]),
+    st.sampled_from([b"GET /v3/volumes", b"POST /v3/volumes", b"GET /", b"GET /ui", b"TRACE /v3/types"]),
     st.sampled_from(HEADERS.encode().split()) | st.binary(max_size=4),
     st.sampled_from([b"", b"Basic ", b"Bearer "]),
     TEXTS | st.binary(max_size=12),
 )
 def test_any_header(api, line, name, start, value):
     token = b"" if name == b"Authorization" else f"X-Auth-Token: {api.admin.token}\r\n".encode()
-    head = b"%s HTTP/1.1\r\n%sContent-Length: 22\r\n%s: %s\r\n\r\n" % (line, token, name, start + value)
+    usual = {b"Host": b"x", b"Connection": b"close", b"Content-Length": b"22"}
+    # A second Host would be refused before the application saw it.
+    pairs = (usual | {name: start + value}).items() if name == b"Host" else [*usual.items(), (name, start + value)]
+    head = b"%s HTTP/1.1\r\n%s%s\r\n" % (line, token, b"".join(b"%s: %s\r\n" % pair for pair in pairs))
     assert max(raw(api, head + b'{"volume":{"size":1} }')) < 500
 
 
@@ -159,19 +175,53 @@ def test_body_can_have_64_kb_and_no_more(api):
 
 
 def test_broken_http_gets_one_4xx(api):
-    hidden = b"GET /healthz HTTP/1.1\r\n\r\n"
-    cases = {
+    hidden = b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
+    in_cinders_form = {
         post(api, "Transfer-Encoding: chunked", b"%x\r\n%s\r\n0\r\n\r\n" % (len(hidden), hidden)): 411,
-        post(api, "Transfer-Encoding: gzip"): 400,
-        post(api, "Content-Length: -1", hidden): 400,
-        post(api, "Content-Length: 50", b"{}"): 400,
-        post(api, "Long: " + "x" * 20_000): 413,
-        b"GET /" + b"x" * 20_000 + b" HTTP/1.1\r\n\r\n": 414,
-        b"GET //[ HTTP/1.1\r\n\r\n": 400,
-        b"GET /\xff HTTP/1.1\r\n\r\n": 400,
-        b"GET / HTTP/1.1\r\n folded\r\n\r\n": 400,
-        b"GET / HTTP/2.0\r\n\r\n": 400,
-        b"PATCH / HTTP/1.1\r\n\r\n": 405,
-        b"\x16\x03\x01\n": 400,
+        post(api, f"Content-Length: {'0' * 5000}1", b"1"): 400,
+        post(api, f"One: {'x' * 9000}\r\nTwo: {'x' * 9000}"): 413,
+        get(b"/", b"HTTP/2.0"): 400,
+        get(b"http://x/healthz"): 400,
+        get(b"http://xn--/"): 400,
+        get(b"//["): 401,
+        get(b"/").replace(b"GET", b"PATCH"): 405,
     }
-    assert [raw(api, data) for data in cases] == [[status] for status in cases.values()]
+    in_plain_text = [
+        post(api, "Transfer-Encoding: gzip"),
+        post(api, "Content-Length: -1", hidden),
+        post(api, "Content-Length: 0\r\nContent-Length: 1", hidden),
+        post(api, "Long: " + "x" * 20_000),
+        post(api, "\r\n".join(["Many: x"] * 64)),
+        get(b"/" + b"x" * 20_000),
+        get(b"/\xff"),
+        get(b"/").replace(b"GET", b"BREW"),
+        b"GET / HTTP/1.1\r\n\r\n",
+        b"GET / HTTP/1.1\r\n folded\r\nHost: x\r\n\r\n",
+        b"\x16\x03\x01\n",
+    ]
+    for data, status in in_cinders_form.items():
+        answer = exchange(api, data)
+        assert statuses_in(answer) == [status] and b'{"code":%d,' % status in answer, data[:200]
+    for data in in_plain_text:
+        answer = exchange(api, data)
+        assert statuses_in(answer) == [400] and b"Content-Type: text/plain" in answer, data[:200]
+
+
+def test_body_that_is_cut_short_makes_nothing(api):
+    with connect(api) as connection:
+        connection.sendall(post(api, "Content-Length: 50", b'{"volume": {"size": 1, "name": "cut"}}'))
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.recv(1) == b""
+    assert api.manager.list_volumes(name="cut") == []
+
+
+def test_broken_http_is_logged_without_its_text(api, caplog):
+    caplog.set_level(logging.DEBUG)
+    token = api.alice.token
+    for data in (get(f"/?{token} x".encode()), post(api, f"Authorization: Bearer {token}\0")):
+        assert raw(api, data) == [400]
+    assert caplog.text.count("not valid HTTP") == 2 and token[:12] not in caplog.text
+
+
+def test_header_with_underscores_does_not_pass_for_the_one_with_dashes(api):
+    assert api.stranger.get("/v3/volumes", headers={"X_Auth_Token": api.alice.token}).status == 401

@@ -63,14 +63,14 @@ def test_metrics_show_pools_decisions_and_a_stuck_cleanup(site, serve):
 
 @pytest.mark.servers
 def test_callers_cannot_add_series(api):
-    def series_after(word):
+    def series_after(word, method):
         for client in (api.alice, api.stranger):
             client.get(f"/v3/{word}/volumes/{word}")
-            client.request(word.upper(), f"/{word}")
+            client.request(method, f"/{word}")
         scrape(api)
         return set(scrape(api))
 
-    assert series_after("one") == series_after("two")
+    assert series_after("one", "PATCH") == series_after("two", "TRACE")
 
 
 @needs_promtool

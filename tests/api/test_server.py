@@ -1,37 +1,20 @@
 import signal
 import socket
 import ssl
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from shutil import which
 from urllib.parse import urlsplit
 
-import mock
 import pytest
 
 from capacity import config
-from capacity.api import server, transport
+from capacity.api import server
 from capacity.errors import ConfigError
-from tests.api.conftest import made
+from tests.api.conftest import TLS, connect, made
 from tests.support.service import Client, Service
 from tests.support.site import eventually
 
 pytestmark = pytest.mark.servers
-
-TLS = "[api]\nthreads = 2\ntls_cert_file = cert\ntls_key_file = key"
-
-
-@pytest.fixture
-def openssl(site):
-    if not which("openssl"):
-        pytest.skip("openssl is not installed")
-
-    def run(words):
-        subprocess.run(["openssl", *words.split()], cwd=site.folder, check=True, capture_output=True)
-
-    run("req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1")
-    return run
 
 
 def is_listening(port):
@@ -74,11 +57,19 @@ def test_it_listens_on_loopback_and_a_taken_port_is_a_clear_error(site, api):
         server.serve(config.load(site.path), port=port)
 
 
-def test_request_that_stalls_is_a_408(serve):
-    with mock.patch.object(transport, "SILENCE_S", 0.5):
-        api = serve()
-    for client in (api.alice, api.stranger):
-        assert client.post("/v3/volumes", b"{", headers={"Content-Length": "9"}).status == 408
+def test_request_whose_body_is_on_its_way_is_finished_and_a_new_one_is_turned_away(site):
+    body = b'{"volume": {"size": 1}}'
+    with Service(site.write(only=10)) as service, connect(service) as late, connect(service) as early:
+        head = f"POST /v3/volumes HTTP/1.1\r\nHost: x\r\nX-Auth-Token: {service.client().token}\r\n"
+        early.sendall(f"{head}Content-Length: {len(body)}\r\nExpect: 100-continue\r\n\r\n".encode())
+        assert early.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        service.process.terminate()
+        eventually(lambda: not is_listening(service.port))
+        late.sendall(f"{head}\r\n".encode())
+        assert late.recv(12) == b"HTTP/1.1 503"
+        early.sendall(body)
+        assert early.recv(12) == b"HTTP/1.1 202"
+        assert service.process.wait(60) == 0
 
 
 def test_links_use_the_public_endpoint(serve):

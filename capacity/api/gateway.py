@@ -1,0 +1,135 @@
+"""Takes in a whole request, within the limits, and only then gives it to a thread that runs the application."""
+
+import asyncio
+import io
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import unquote
+from wsgiref.types import WSGIApplication, WSGIEnvironment
+
+import orjson
+from aiohttp import HttpVersion11, web
+
+from capacity.api.faults import RETRY_AFTER_S, fault
+
+MAX_BODY_BYTES = 64 * 1024
+MAX_HEAD_BYTES = 16 * 1024
+
+# Python refuses to read a number that is padded with thousands of zeros.
+_MAX_LENGTH_DIGITS = 32
+_SERVER = {"Server": "capacity"}
+
+
+class Gateway:
+    """All of its methods are for the event loop's thread."""
+
+    def __init__(self, app: WSGIApplication, threads: ThreadPoolExecutor, patience_s: float) -> None:
+        self._app = app
+        self._threads = threads
+        self._patience_s = patience_s
+        self._in_flight: set[asyncio.Task[Any]] = set()
+        self._stopping = False
+
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        if self._stopping:
+            refusal = _refusal(503, "This service is stopping.")
+            refusal.headers["Retry-After"] = str(RETRY_AFTER_S)
+            return refusal
+        task = asyncio.current_task()
+        assert task
+        self._in_flight.add(task)
+        try:
+            answer = await self._answer(request)
+        finally:
+            self._in_flight.remove(task)
+        if self._stopping:
+            answer.force_close()
+        return answer
+
+    async def drain(self) -> None:
+        """Take no more requests, and wait until those in flight have their answers."""
+        self._stopping = True
+        # A task goes on to send its answer, and a client that is slow to read must not hold up the stop.
+        while self._in_flight:
+            await asyncio.wait(self._in_flight, timeout=1)
+
+    async def _answer(self, request: web.BaseRequest) -> web.Response:
+        if objection := _objection(request):
+            return _refusal(*objection)
+        try:
+            async with asyncio.timeout(self._patience_s):
+                body = await _body(request)
+        except TimeoutError:
+            return _refusal(408, f"The body did not arrive within {self._patience_s:g} s.")
+        environ = _environ(request, body)
+        status, headers, data = await asyncio.get_running_loop().run_in_executor(self._threads, self._call, environ)
+        return web.Response(status=status, headers=[*headers, *_SERVER.items()], body=data)
+
+    def _call(self, environ: WSGIEnvironment) -> tuple[int, list[tuple[str, str]], bytes]:
+        heads, data = [], io.BytesIO()
+
+        def start_response(status: str, headers: list[tuple[str, str]], exc_info: object = None) -> Any:
+            heads.append((int(status[:3]), headers))
+            return data.write
+
+        data.writelines(self._app(environ, start_response))
+        return *heads[-1], data.getvalue()
+
+
+def _objection(request: web.BaseRequest) -> tuple[int, str] | None:
+    if request.version.major != 1:
+        return 400, "This service speaks HTTP/1.1."
+    if not request.raw_path.startswith("/"):
+        return 400, "The request's target must be a path."
+    # The parser bounds each line, but not their sum.
+    lines = (name + b": " + value + b"\r\n" for name, value in request.raw_headers)
+    if len(request.raw_path) + sum(map(len, lines)) > MAX_HEAD_BYTES:
+        return 413, f"A request's URL and headers can have at most {MAX_HEAD_BYTES // 1024} KB."
+    if "Transfer-Encoding" in request.headers:
+        return 411, "Send the body with a Content-Length, and not in chunks."
+    if len(request.headers.get("Content-Length", "")) > _MAX_LENGTH_DIGITS:
+        return 400, "The Content-Length is malformed."
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        return 413, f"A request's body can have at most {MAX_BODY_BYTES // 1024} KB."
+    return None
+
+
+def _refusal(status: int, message: str) -> web.Response:
+    body = orjson.dumps(fault(status, message))
+    answer = web.Response(status=status, headers=_SERVER, body=body, content_type="application/json")
+    answer.force_close()
+    return answer
+
+
+async def _body(request: web.BaseRequest) -> bytes:
+    if not request.content_length:
+        return b""
+    expects = request.version == HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue"
+    if expects and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    return await request.read()
+
+
+def _environ(request: web.BaseRequest, body: bytes) -> WSGIEnvironment:
+    path, _, query = request.raw_path.partition("?")
+    host, port, *_ = request.get_extra_info("sockname") or ("", 0)
+    environ: WSGIEnvironment = {
+        "REQUEST_METHOD": request.method,
+        "REQUEST_URI": request.raw_path,
+        "PATH_INFO": unquote(path, "latin-1"),
+        "QUERY_STRING": query,
+        "SERVER_NAME": f"[{host}]" if ":" in host else host,
+        "SERVER_PORT": str(port),
+        "SERVER_PROTOCOL": f"HTTP/1.{request.version.minor}",
+        "wsgi.url_scheme": request.scheme,
+        "wsgi.input": io.BytesIO(body),
+        "wsgi.errors": sys.stderr,
+    }
+    for name, value in request.raw_headers:
+        # Here, a name with an underscore could pass for the one with a dash.
+        if b"_" not in name:
+            key, text = name.decode("latin-1").upper().replace("-", "_"), value.decode("latin-1").strip(" \t")
+            key = key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"
+            environ[key] = f"{environ[key]}, {text}" if key in environ else text
+    return environ
