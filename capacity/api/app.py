@@ -13,6 +13,7 @@ import orjson
 
 from capacity.admin import Tokens
 from capacity.api import auth, faults
+from capacity.api.counters import Counters
 from capacity.api.dashboard import Dashboard
 from capacity.api.discovery import VERSION, Health, Versions
 from capacity.api.metrics import Metrics
@@ -44,10 +45,11 @@ _HEADERS = {
 Routes = Mapping[str, tuple[object, str | None]]
 
 
-def make_app(manager: VolumeManager, tokens: Tokens, rules: Rules, mover: Mover) -> falcon.App[Any, Any]:
-    metrics = Metrics(manager)
-    table = routes(manager, tokens, mover, metrics)
-    gate = _Gate(table, tokens, rules, metrics, manager.config.conf.api.public_endpoint)
+def make_app(
+    manager: VolumeManager, tokens: Tokens, rules: Rules, mover: Mover, counters: Counters
+) -> falcon.App[Any, Any]:
+    table = routes(manager, tokens, mover, Metrics(manager, counters))
+    gate = _Gate(table, tokens, rules, counters, manager.config.conf.api.public_endpoint)
     app = falcon.App(request_type=Request, middleware=[gate])
     app.resp_options.media_handlers[falcon.MEDIA_JSON] = falcon.media.JSONHandler(
         dumps=functools.partial(orjson.dumps, default=dict)
@@ -97,11 +99,11 @@ def routes(manager: VolumeManager, tokens: Tokens, mover: Mover, metrics: Metric
 class _Gate:
     """Every request passes here first, so a route needs a token unless OPEN_PATHS lists it."""
 
-    def __init__(self, table: Routes, tokens: Tokens, rules: Rules, metrics: Metrics, endpoint: str | None) -> None:
+    def __init__(self, table: Routes, tokens: Tokens, rules: Rules, counters: Counters, endpoint: str | None) -> None:
         self._nouns = {path.split("/")[2] for path in table if path.startswith("/v3/")} | set(_LACKING)
         self._tokens = tokens
         self._rules = rules
-        self._metrics = metrics
+        self._counters = counters
         self._root = endpoint and endpoint.rstrip("/").removesuffix("/v3")
 
     def process_request(self, req: Request, resp: falcon.Response) -> None:
@@ -120,7 +122,7 @@ class _Gate:
         # The route and not the URL, into which a user may have put a token.
         method, route = req.method if req.method in _METHODS else "other", req.uri_template or "other"
         took_s = time.monotonic() - req.context.began_s
-        self._metrics.observe(method, route, resp.status_code, took_s, req.context.get("error_code"))
+        self._counters.observe(method, route, resp.status_code, took_s, req.context.get("error_code"))
         tenant = req.caller.tenant if hasattr(req, "caller") else "-"
         LOG.info("%s %s %s %s %d %.3f s", req.context.id, tenant, method, route, resp.status_code, took_s)
 

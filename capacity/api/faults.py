@@ -62,6 +62,8 @@ def of_ours(req: falcon.Request, resp: falcon.Response, error: errors.CapacityEr
 
 
 def of_http(req: falcon.Request, resp: falcon.Response, error: falcon.HTTPError, _: dict[str, Any]) -> None:
+    if error.status_code >= 500:
+        LOG.warning("%s failed: %s", req.context.id, error.description)
     resp.set_headers(error.headers or {})
     resp.status, resp.media = error.status_code, fault(error.status_code, error.description or error.title)
 

@@ -5,19 +5,16 @@ from datetime import UTC, datetime
 
 import prometheus_client as prometheus
 from falcon import Response
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from capacity.api.counters import Counters
 from capacity.api.policy import Rule
 from capacity.api.wire import Request
-from capacity.errors import NoValidPool, QuotaExceeded
 from capacity.manager import VolumeManager
 from capacity.model import Pool, PoolStatus, Work
 from capacity.units import GIB
 
-_LATENCIES_S = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 60)
-_REFUSALS = (NoValidPool.code, QuotaExceeded.code)
-_OUTCOMES = ("placed", "refused", "quota", "retried")
 _REMOVALS = ("retiring", "deleting", "cleanup")
 _WORK_STATES = ("held", "creating", "extending", "copying", *_REMOVALS)
 _SIZES: Mapping[str, tuple[Callable[[Pool], float], str]] = {
@@ -32,31 +29,10 @@ _SIZES: Mapping[str, tuple[Callable[[Pool], float], str]] = {
 
 
 class Metrics:
-    def __init__(self, manager: VolumeManager) -> None:
+    def __init__(self, manager: VolumeManager, counters: Counters) -> None:
         registry = self._registry = prometheus.CollectorRegistry()
         registry.register(_Books(manager))
-        prometheus.ProcessCollector(registry=registry)
-        self._requests = prometheus.Counter(
-            "capacity_http_requests", "Requests that were answered.", ("method", "route", "code"), registry=registry
-        )
-        self._latency = prometheus.Histogram(
-            "capacity_http_request_duration_seconds",
-            "The time to answer, which for a create, extend or delete is the whole operation's.",
-            ("method", "route"),
-            buckets=_LATENCIES_S,
-            registry=registry,
-        )
-        self._refusals = prometheus.Counter(
-            "capacity_refusals", "Creates, extends and moves that were refused.", ("reason",), registry=registry
-        )
-        for reason in _REFUSALS:
-            self._refusals.labels(reason)
-
-    def observe(self, method: str, route: str, status: int, took_s: float, error_code: str | None) -> None:
-        self._requests.labels(method, route, status).inc()
-        self._latency.labels(method, route).observe(took_s)
-        if error_code in _REFUSALS:
-            self._refusals.labels(error_code).inc()
+        registry.register(counters)
 
     def on_get(self, req: Request, resp: Response) -> None:
         req.caller.require(Rule.METRICS)
@@ -73,7 +49,6 @@ class _Books(Collector):
         yield from _sizes(pools)
         yield from _conditions(pools)
         yield from _work(self._manager.list_work())
-        yield from _decisions(self._manager.decision_counts())
 
 
 def _gauge(name: str, about: str, labels: Sequence[str], values: Mapping[tuple[str, ...], float]) -> Metric:
@@ -123,13 +98,3 @@ def _work(work: Sequence[Work]) -> Iterator[Metric]:
     yield _gauge("work_overdue", "Those whose lease has run out.", ["state"], by_state(overdue))
     yield _gauge("stuck_cleanups", "Copies that should be gone, and wait for reconcile.", [], {(): len(stuck)})
     yield _gauge("stuck_cleanup_bytes", "The space that they hold.", [], {(): sum(s.size_gb for s in stuck) * GIB})
-
-
-def _decisions(counts: Mapping[str, int]) -> Iterator[Metric]:
-    decisions = CounterMetricFamily("capacity_decisions", "This service's scheduling passes.", labels=["outcome"])
-    for outcome in _OUTCOMES:
-        decisions.add_metric([outcome], counts.get(outcome, 0))
-    yield decisions
-    yield CounterMetricFamily(
-        "capacity_reschedules", "Passes that followed a backend's failure.", counts.get("rescheduled", 0)
-    )

@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import falcon
 
+from capacity.api.faults import RETRY_AFTER_S
+from capacity.api.slots import Slots
 from capacity.errors import CapacityError, Conflict
 from capacity.manager import VolumeManager
 from capacity.model import Volume
@@ -16,23 +18,33 @@ LOG = logging.getLogger(__name__)
 
 MAX_MOVES = 4
 GRACE_S = 5
+# Of the threads that serve requests. A backend that hangs holds those that wait for a copy to begin.
+_WAITING_SHARE = 0.25
 
 
 class Mover:
-    def __init__(self, manager: VolumeManager) -> None:
+    def __init__(self, manager: VolumeManager, slots: Slots, request_threads: int) -> None:
         self._manager = manager
         self._threads = ThreadPoolExecutor(MAX_MOVES, "move")
-        self._slots = threading.BoundedSemaphore(MAX_MOVES)
+        self._slots = slots
+        self._waiters = threading.BoundedSemaphore(max(1, int(request_threads * _WAITING_SHARE)))
         self._deadline_s = math.inf
 
     def start(self, volume: Volume, pool: str | None, assume_idle: bool) -> None:
         """Returns once the copy has begun, and raises what comes before that."""
-        if not self._slots.acquire(blocking=False):
+        if (slot := self._slots.take()) is None:
             text = f"This service is already making {MAX_MOVES} moves. Try again when one has ended."
             raise falcon.HTTPTooManyRequests(description=text, retry_after=30)
-        begun: Future[None] = Future()
-        self._threads.submit(self._move, volume, pool, assume_idle, begun)
-        begun.result()
+        if not self._waiters.acquire(blocking=False):
+            self._slots.give_back(slot)
+            text = "Other moves are still waiting for their backends to begin. Try again shortly."
+            raise falcon.HTTPServiceUnavailable(description=text, retry_after=RETRY_AFTER_S)
+        try:
+            begun: Future[None] = Future()
+            self._threads.submit(self._move, volume, pool, assume_idle, slot, begun)
+            begun.result()
+        finally:
+            self._waiters.release()
 
     def wind_down(self) -> None:
         """A copy that isn't done within GRACE_S from now is undone, and its volume stays where it was."""
@@ -42,7 +54,7 @@ class Mover:
         self.wind_down()
         self._threads.shutdown()
 
-    def _move(self, volume: Volume, pool: str | None, assume_idle: bool, begun: Future[None]) -> None:
+    def _move(self, volume: Volume, pool: str | None, assume_idle: bool, slot: int, begun: Future[None]) -> None:
         def progress(*_: object) -> None:
             if time.monotonic() > self._deadline_s:
                 raise Conflict("the move was given up, because the service is stopping")
@@ -55,7 +67,7 @@ class Mover:
                     volume, pool, tenant=volume.tenant, assume_idle=assume_idle, progress=progress
                 )
             finally:
-                self._slots.release()
+                self._slots.give_back(slot)
         except Exception as error:
             if begun.done():
                 LOG.warning("volume %s was not moved: %s", volume.id, error, exc_info=_unexpected(error))

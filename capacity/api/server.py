@@ -1,22 +1,37 @@
 """Starts the service, and stops it without losing work."""
 
-import queue
 import resource
-import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 
 from capacity.admin import Tokens
 from capacity.api import transport
 from capacity.api.app import make_app
+from capacity.api.counters import Counters
 from capacity.api.listener import Listener, load_tls
-from capacity.api.mover import Mover
+from capacity.api.mover import MAX_MOVES, Mover
 from capacity.api.policy import Rules
+from capacity.api.signals import Stop
+from capacity.api.slots import Slots
+from capacity.api.tally import Tally
+from capacity.api.workers import Workers
 from capacity.config import Config
 from capacity.manager import VolumeManager
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SHARE_EVERY_S = 1
+
+
+@dataclass(frozen=True, slots=True)
+class _Common:
+    """What all workers have from the start. Nothing here has a thread or a connection, so it can be forked."""
+
+    config: Config
+    rules: Rules
+    listener: Listener
+    tally: Tally
+    moves: Slots
 
 
 def check(config: Config) -> None:
@@ -26,35 +41,66 @@ def check(config: Config) -> None:
 
 
 def serve(config: Config, host: str | None = None, port: int | None = None) -> None:
-    """Serve until SIGTERM or SIGINT, and then finish the work in flight. A second signal ends the process at once."""
-    # Each connection is an open file, and the usual soft limit is 1,024.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # Unlike an Event, it is safe to use in a signal handler.
-    signals: queue.SimpleQueue[int] = queue.SimpleQueue()
-    before = {number: signal.signal(number, lambda got, _: signals.put(got)) for number in _SIGNALS}
-    try:
-        with running(config, host, port) as url:
-            print(f"capacity is listening on {url}", file=sys.stderr, flush=True)
-            signals.get()
-            for number in _SIGNALS:
-                signal.signal(number, signal.SIG_DFL)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    """Serve until SIGTERM or SIGINT, and then finish the work in flight. A second signal ends everything at once."""
+    _allow_many_files()
+    count = config.conf.api.workers
+    with closing(Stop()) as stop, _common(config, host, port, count) as common:
+
+        def announce() -> None:
+            print(f"capacity is listening on {common.listener.url}", file=sys.stderr, flush=True)
+
+        def work(number: int, ready: Callable[[], object]) -> None:
+            with _worker(common, number) as counters:
+                ready()
+                # A request shares its decisions as it ends. This is for one that hangs, and for moves.
+                while not stop.wait(_SHARE_EVERY_S):
+                    counters.share_decisions()
+
+        if count == 1:
+            work(0, announce)
+            return
+        # It sets the ledger up, and shows what is wrong with it, once for all workers.
+        VolumeManager(config).close()
+        # The listener is closed first, since the port takes connections for as long as any process has it open.
+        with closing(Workers(work, stop)) as workers, closing(common.listener):
+            workers.start(count)
+            announce()
+            workers.keep_until_stopped()
 
 
 @contextmanager
 def running(config: Config, host: str | None = None, port: int | None = None) -> Iterator[str]:
-    """The service, in threads of this process. Yields its URL; port 0 takes a free one."""
+    """The service as one worker, in threads of this process. Yields its URL; port 0 takes a free one."""
+    with _common(config, host, port, workers=1) as common, _worker(common, 0):
+        yield common.listener.url
+
+
+@contextmanager
+def _common(config: Config, host: str | None, port: int | None, workers: int) -> Iterator[_Common]:
     api, rules, tls = config.conf.api, Rules(config), load_tls(config)
+    with (
+        closing(Listener(host or api.host, api.port if port is None else port, tls)) as listener,
+        closing(Slots(MAX_MOVES)) as moves,
+    ):
+        yield _Common(config, rules, listener, Tally(workers), moves)
+
+
+@contextmanager
+def _worker(common: _Common, number: int) -> Iterator[Counters]:
+    config, threads = common.config, common.config.conf.api.threads
     with ExitStack() as stack:
         manager = stack.enter_context(VolumeManager(config, background=True))
         tokens = stack.enter_context(closing(Tokens(config)))
-        mover = stack.enter_context(closing(Mover(manager)))
-        app = make_app(manager, tokens, rules, mover)
-        address = host or api.host, api.port if port is None else port
-        listener = stack.enter_context(closing(Listener(*address, tls)))
-        stack.enter_context(transport.serving(app, listener, api.threads))
+        counters = Counters(common.tally, number, manager.decision_counts)
+        stack.callback(counters.share_decisions)
+        mover = stack.enter_context(closing(Mover(manager, common.moves, threads)))
+        app = make_app(manager, tokens, common.rules, mover, counters)
+        stack.enter_context(transport.serving(app, common.listener, threads))
         stack.callback(mover.wind_down)
-        yield listener.url
+        yield counters
+
+
+def _allow_many_files() -> None:
+    """Each connection is an open file, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -265,7 +265,8 @@ API_OPTIONS: tuple[cfg.Opt, ...] = (
     cfg.PortOpt("port", default=8776, help="The port that it listens on."),
     PathOpt("tls_cert_file", help="The certificate chain, in PEM form. With tls_key_file, it turns TLS on."),
     PathOpt("tls_key_file", help="The certificate's private key, in PEM form."),
-    cfg.IntOpt("threads", default=16, min=1, max=1024, help="How many requests are served at once."),
+    cfg.IntOpt("workers", default=1, min=1, max=64, help="How many processes serve requests. Each can use one core."),
+    cfg.IntOpt("threads", default=16, min=1, max=1024, help="How many requests each worker serves at once."),
     cfg.URIOpt(
         "public_endpoint",
         schemes=["http", "https"],

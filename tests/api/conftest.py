@@ -1,6 +1,7 @@
 import socket
 import subprocess
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from shutil import which
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -56,6 +57,19 @@ def openssl(site):
 
 def connect(service):
     return socket.create_connection(("127.0.0.1", urlsplit(service.url).port), timeout=30)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def is_alive(pid):
+    """An orphan that has died stays listed until something reaps it."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
 
 
 def made(reply):

@@ -26,7 +26,9 @@ TENANTS_FIELDS = {
 
 def operations(**values):
     """Every method of every route."""
-    for path, (resource, suffix) in app.routes(mock.MagicMock(), None, None, app.Metrics(None)).items():
+    for path, (resource, suffix) in app.routes(
+        mock.MagicMock(), None, None, app.Metrics(None, mock.MagicMock())
+    ).items():
         for method in ("GET", "POST", "PUT", "DELETE"):
             if hasattr(resource, f"on_{method.lower()}" + (f"_{suffix}" if suffix else "")):
                 yield method, re.sub(r"\{(\w+).*?\}", lambda name: values.get(name[1], name[0]), path)

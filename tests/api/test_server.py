@@ -10,20 +10,16 @@ import pytest
 from capacity import config
 from capacity.api import server
 from capacity.errors import ConfigError
-from tests.api.conftest import TLS, connect, made
+from tests.api.conftest import TLS, connect, is_alive, is_listening, made
 from tests.support.service import Client, Service
 from tests.support.site import eventually
 
 pytestmark = pytest.mark.servers
 
 
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def test_sigterm_finishes_the_create_in_flight_and_a_second_signal_does_not_wait(site):
-    with Service(site.write(only=10)) as service, ThreadPoolExecutor() as threads:
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_finishes_the_create_in_flight_and_a_second_signal_does_not_wait(site, workers):
+    with Service(site.write(None, f"[api]\nworkers = {workers}", only=10)) as service, ThreadPoolExecutor() as threads:
         alice = service.client("alice")
         with site.storage("only").pause("create_volume") as gate:
             reply = threads.submit(alice.create, 1)
@@ -41,6 +37,7 @@ def test_sigterm_finishes_the_create_in_flight_and_a_second_signal_does_not_wait
             service.process.send_signal(signal.SIGINT)
             eventually(lambda: not is_listening(service.port))
             assert service.stop() == -signal.SIGTERM
+            eventually(lambda: not any(map(is_alive, service.workers.values())))
         assert alice.token not in service.log and "Traceback" not in service.log
 
 

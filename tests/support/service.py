@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -44,18 +45,19 @@ class Client:
         self._timeout_s = timeout_s
         self._tls = tls
 
+    def connect(self):
+        address = urlsplit(self.url).netloc
+        if self._tls:
+            return http.client.HTTPSConnection(address, timeout=self._timeout_s, context=self._tls)
+        return http.client.HTTPConnection(address, timeout=self._timeout_s)
+
     def request(self, method, path, body=None, headers=None):
         """`body` is bytes, or a value to send as JSON."""
         sent = {"X-Auth-Token": self.token} if self.token else {}
         if body is not None:
             sent["Content-Type"] = "application/json"
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        address = urlsplit(self.url).netloc
-        if self._tls:
-            connection = http.client.HTTPSConnection(address, timeout=self._timeout_s, context=self._tls)
-        else:
-            connection = http.client.HTTPConnection(address, timeout=self._timeout_s)
-        with closing(connection):
+        with closing(self.connect()) as connection:
             connection.request(method, path.removeprefix(self.url), data, sent | (headers or {}))
             reply = connection.getresponse()
             return Reply(reply.status, reply.headers, reply.read().decode())
@@ -113,6 +115,11 @@ class Service:
     def log(self):
         """What all its runs have printed."""
         return self._log.read_text()
+
+    @property
+    def workers(self):
+        """With several, the process id of each one's latest start, by its number."""
+        return {int(number): int(pid) for number, pid in re.findall(r"worker (\d+) is process (\d+)", self.log)}
 
     def start(self):
         """Returns once it listens."""
