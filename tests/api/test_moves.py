@@ -3,7 +3,7 @@ import pytest
 
 from capacity.api import mover
 from tests.api.conftest import served
-from tests.support.site import claimed, eventually
+from tests.support.site import claimed, eventually, in_mid_call
 
 pytestmark = pytest.mark.servers
 
@@ -53,3 +53,21 @@ def test_moves_are_bounded_and_stopping_undoes_those_that_are_too_slow(site, cap
     assert {(each.pool, each.status) for each in api.manager.list_volumes()} == {("fast", "available")}
     assert (api.manager.list_work(), api.manager.audit(), site.storage("bulk").volumes()) == ([], [], [])
     assert caplog.text.count("because the service is stopping") == mover.MAX_MOVES
+
+
+def test_moves_that_wait_for_a_hung_backend_hold_one_of_four_threads(site, serve, caplog):
+    api = serve(None, "[api]\nthreads = 4")
+    first, second = (with_data(site, api.manager, 1) for _ in range(2))
+
+    def migrate(volume):
+        return api.admin.act(volume.id, "os-migrate_volume", host="bulk")
+
+    with in_mid_call(site.storage("bulk"), "create_volume", "before", lambda: migrate(first)) as waiting:
+        # More often than there can be moves, so a refusal that kept its place would turn into a 429.
+        for _ in range(mover.MAX_MOVES + 1):
+            reply = migrate(second)
+            assert (reply.fault["code"], reply.headers["Retry-After"]) == (503, "5")
+        assert f"{reply.headers['X-OpenStack-Request-Id']} failed: Other moves" in caplog.text
+        assert api.alice.get(f"/v3/volumes/{second.id}").json["volume"]["status"] == "available"
+    assert [waiting.result().status, migrate(second).status] == [202, 202]
+    eventually(lambda: claimed(api.manager) == {"bulk": 2, "fast": 0})
