@@ -1,6 +1,7 @@
 """A client that is slow or silent holds no thread, and loses its connection in the end."""
 
 import resource
+import socket
 import ssl
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 from capacity.api import transport
 from tests.api.conftest import TLS, connect, made, served
 from tests.support.service import Client, Service
-from tests.support.site import eventually
+from tests.support.site import eventually, in_mid_call
 
 pytestmark = pytest.mark.servers
 
@@ -46,6 +47,11 @@ def is_cut_off(connection):
     except ConnectionError:
         return True
     return False
+
+
+def create_request(api):
+    head = HEAD + f"X-Auth-Token: {api.alice.token}\r\nContent-Length: 23\r\n\r\n".encode()
+    return head + b'{"volume": {"size": 1}}'
 
 
 def large_answers(api):
@@ -120,10 +126,20 @@ def test_client_that_never_reads_is_cut_off(site):
 
 def test_operation_may_take_longer_than_a_client_may(site):
     with impatient(), served(site, only=1) as api, connect(api) as waiting:
-        body = b'{"volume": {"size": 1}}'
         with site.storage("only").pause("create_volume") as gate:
-            waiting.sendall(HEAD + f"X-Auth-Token: {api.alice.token}\r\nContent-Length: 23\r\n\r\n".encode() + body)
+            waiting.sendall(create_request(api))
             gate.wait_reached()
             with connect(api) as later:
                 assert later.recv(1) == b""
         assert waiting.recv(12) == b"HTTP/1.1 202"
+
+
+def test_request_whose_client_leaves_before_it_has_a_thread_is_dropped(site, serve):
+    api = serve(None, ONE_THREAD, only=10)
+    with in_mid_call(site.storage("only"), "create_volume", "before", lambda: api.alice.create(1)) as first:
+        with connect(api) as leaving:
+            leaving.sendall(create_request(api))
+            leaving.shutdown(socket.SHUT_WR)
+            assert leaving.recv(1) == b""
+    made(first.result())
+    assert len(api.alice.get("/v3/volumes").json["volumes"]) == 1

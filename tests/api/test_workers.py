@@ -116,6 +116,16 @@ def test_counters_are_the_sum_whoever_answers_and_outlive_a_worker(site):
         assert "worker 0 was killed by signal 9" in service.log
 
 
+def test_workers_fill_a_pool_exactly_and_count_every_request(any_site):
+    with Service(any_site.write(None, TWO, only=40)) as service, ThreadPoolExecutor(64) as threads:
+        admin = service.client(admin=True)
+        assert sorted(threads.map(lambda _: admin.create(1).status, range(64))) == [202] * 40 + [413] * 24
+        found = counts(admin)
+        assert [found["http_requests_total", code, "POST", "/v3/volumes"] for code in ("202", "413")] == [40, 24]
+        assert service.stop() == 0
+    assert any_site.manager().audit() == []
+
+
 def test_decision_of_a_request_that_hangs_is_counted_by_the_other_worker(site):
     with Service(site.write(None, TWO, only=10)) as service, ThreadPoolExecutor() as threads:
         busy, other = (Pinned(service, number) for number in (0, 1))
