@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -44,18 +45,19 @@ class Client:
         self._timeout_s = timeout_s
         self._tls = tls
 
+    def connect(self):
+        address = urlsplit(self.url).netloc
+        if self._tls:
+            return http.client.HTTPSConnection(address, timeout=self._timeout_s, context=self._tls)
+        return http.client.HTTPConnection(address, timeout=self._timeout_s)
+
     def request(self, method, path, body=None, headers=None):
         """`body` is bytes, or a value to send as JSON."""
         sent = {"X-Auth-Token": self.token} if self.token else {}
         if body is not None:
             sent["Content-Type"] = "application/json"
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        address = urlsplit(self.url).netloc
-        if self._tls:
-            connection = http.client.HTTPSConnection(address, timeout=self._timeout_s, context=self._tls)
-        else:
-            connection = http.client.HTTPConnection(address, timeout=self._timeout_s)
-        with closing(connection):
+        with closing(self.connect()) as connection:
             connection.request(method, path.removeprefix(self.url), data, sent | (headers or {}))
             reply = connection.getresponse()
             return Reply(reply.status, reply.headers, reply.read().decode())
@@ -89,7 +91,9 @@ def new_token(config_path, tenant, admin=False):
 class Service:
     """`with Service(path) as service`. After `kill` or `stop`, `start` brings it back on the same port."""
 
-    def __init__(self, config_path, port=None):
+    def __init__(self, config_path, port=None, through=()):
+        """`through` is a command that runs it, such as prlimit."""
+        self._through = through
         self.config_path = Path(config_path)
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -112,11 +116,16 @@ class Service:
         """What all its runs have printed."""
         return self._log.read_text()
 
+    @property
+    def workers(self):
+        """With several, the process id of each one's latest start, by its number."""
+        return {int(number): int(pid) for number, pid in re.findall(r"worker (\d+) is process (\d+)", self.log)}
+
     def start(self):
         """Returns once it listens."""
         with self._log.open("a") as log:
             starts = self.log.count(_READY)
-            command = [sys.executable, "-m", "capacity", "--config-file", self.config_path]
+            command = [*self._through, sys.executable, "-m", "capacity", "--config-file", self.config_path]
             command += ["serve", "--host", "127.0.0.1", "--port", str(self.port)]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         eventually(lambda: self.log.count(_READY) > starts or self.process.poll() is not None)
