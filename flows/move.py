@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from taskflow.patterns import linear_flow
 
 from capacity.core import Core
-from capacity.errors import BackendError, CapacityError, NoValidPool, OutcomeUnknown, VolumeInUse, describe
+from capacity.errors import BackendBusy, BackendError, CapacityError, NoValidPool, OutcomeUnknown, VolumeInUse, describe
 from capacity.flows import copying, engine, leftovers, steps
 from capacity.ledger import claims, copies, lifecycle
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
@@ -135,7 +135,8 @@ class _ClaimData(engine.Step[_Job]):
         pool = job.placed.bid.pool.state
         job.data_bytes = copying.data_bytes(*job.core.reach(job.source), job.next_pass(), pool.figures.step_bytes)
         # The count may have taken hours, and guests have gone on writing.
-        job.core.reporter.refresh([pool.backend])
+        with suppress(BackendBusy):
+            job.core.reporter.refresh([pool.backend])
         try:
             job.core.db.write(copies.claim_data, job.target, job.data_bytes, job.owner)
         except copies.NoPhysicalRoom as full:

@@ -21,7 +21,7 @@ _STATUSES = (
     (errors.Conflict | errors.VolumeInUse, 409),
     (errors.NoValidPool | errors.QuotaExceeded, 413),
     (errors.CreateFailed | errors.BackendError, 502),
-    (errors.LedgerUnavailable, 503),
+    (errors.LedgerUnavailable | errors.BackendBusy, 503),
     (errors.OutcomeUnknown, 504),
     (errors.CapacityError, 500),
 )

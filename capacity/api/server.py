@@ -89,7 +89,7 @@ def _common(config: Config, host: str | None, port: int | None, workers: int) ->
 def _worker(common: _Common, number: int) -> Iterator[Counters]:
     config, threads = common.config, common.config.conf.api.threads
     with ExitStack() as stack:
-        manager = stack.enter_context(VolumeManager(config, background=True))
+        manager = stack.enter_context(VolumeManager(config, background=True, threads=threads))
         tokens = stack.enter_context(closing(Tokens(config)))
         counters = Counters(common.tally, number, manager.decision_counts)
         stack.callback(counters.share_decisions)

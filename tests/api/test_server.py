@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
+import mock
 import pytest
 
-from capacity import config
+from capacity import config, shares
 from capacity.api import server
 from capacity.errors import ConfigError
 from tests.api.conftest import TLS, connect, is_alive, is_listening, made
@@ -112,3 +113,19 @@ def test_64_clients_at_once_fill_a_pool_exactly(serve):
     with ThreadPoolExecutor(64) as threads:
         statuses = sorted(threads.map(lambda _: api.alice.create(1).status, range(64)))
     assert statuses == [202] * 40 + [413] * 24
+
+
+def test_a_backend_whose_creates_hang_leaves_the_service_to_everyone_else(site, serve):
+    api, sick = serve(None, "[api]\nthreads = 4", sick=1000, well=100), site.storage("sick")
+    with mock.patch.object(shares, "STALLED_S", 0), ThreadPoolExecutor(2) as threads, ExitStack() as gates:
+        held = []
+        for _ in range(2):
+            gate = gates.enter_context(sick.pause("create_volume"))
+            held.append(threads.submit(api.alice.create, 1))
+            gate.wait_reached()
+        assert [made(api.admin.create(1))["os-vol-host-attr:host"] for _ in range(4)] == ["well"] * 4
+        busy = api.bob.create(500)
+        assert (busy.status, busy.fault["reason"], busy.headers["Retry-After"]) == (503, "backend_busy", "5")
+        assert "sick" not in busy.text
+        assert [api.admin.get(path).status for path in ("/healthz", "/v3/volumes", "/metrics")] == [200] * 3
+    assert [reply.result().status for reply in held] == [202, 202]
