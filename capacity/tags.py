@@ -1,7 +1,6 @@
 """The tags that a volume carries on its backend, and what they prove when the ledger is lost or old."""
 
 import base64
-import hashlib
 import re
 import uuid
 from collections.abc import Collection, Mapping
@@ -9,12 +8,11 @@ from enum import Enum, auto
 
 from capacity.ledger.claims import ClaimRow
 from capacity.model import CLAIM_TAG, LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume
+from capacity.model.backend import WRITTEN_FOR, digest, is_for_another_name
 
-#: Digests of the name and the pool that the tags were written for. A copy or a link carries them elsewhere.
-WRITTEN_FOR = "written_for"
 #: On a move's target, until its data has been verified.
 UNFINISHED = "unfinished"
-#: How often a delete of it was called off. A ledger that knows of fewer is an old backup.
+#: The ids of the deletes of it that were called off. A ledger in which one is still under way is an old backup.
 SPARED = "spared"
 
 _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -32,22 +30,13 @@ class Standing(Enum):
 
 
 def of_claim(ledger_id: str, claim: ClaimRow, pool_id: str | None) -> dict[str, str]:
-    # A driver never gets a user's text: any other name is encoded, behind a dot.
-    tenant = claim.tenant
-    if not _PLAIN.fullmatch(tenant):
-        tenant = "." + base64.urlsafe_b64encode(tenant.encode()).decode().rstrip("=")
-    tags = {
+    return {
         LEDGER_TAG: ledger_id,
         VOLUME_TAG: str(claim.volume_id),
-        TENANT_TAG: tenant,
+        TENANT_TAG: _encoded(claim.tenant),
         CLAIM_TAG: claim.id,
         WRITTEN_FOR: f"{digest(claim.backend_name)}.{digest(pool_id)}",
     }
-    return tags | {SPARED: str(claim.spared)} if claim.spared else tags
-
-
-def digest(name: str | None) -> str:
-    return hashlib.sha256((name or "").encode(errors="surrogateescape")).hexdigest()[:12]
 
 
 def standing(found: BackendVolume, pool_id: str | None, known_pools: Collection[str]) -> Standing:
@@ -56,9 +45,9 @@ def standing(found: BackendVolume, pool_id: str | None, known_pools: Collection[
         return Standing.UNFINISHED
     if WRITTEN_FOR not in found.tags:
         return Standing.UNPROVEN
-    name, _, pool = str(found.tags[WRITTEN_FOR]).partition(".")
-    if name != digest(found.backend_name):
+    if is_for_another_name(found.tags, found.backend_name):
         return Standing.COPY
+    pool = str(found.tags[WRITTEN_FOR]).partition(".")[2]
     if pool == digest(pool_id):
         return Standing.ORIGINAL
     return Standing.COPY if pool in known_pools else Standing.UNPROVEN
@@ -78,6 +67,16 @@ def tenant(tags: Mapping[str, str]) -> str | None:
     return base64.urlsafe_b64decode(tag[1:] + "==").decode() if tag and tag.startswith(".") else tag
 
 
-def spared(tags: Mapping[str, str]) -> int:
-    count = str(tags.get(SPARED, ""))
-    return int(count) if re.fullmatch("[0-9]{1,9}", count) else 0
+def is_tenants(tags: Mapping[str, str], name: str) -> bool:
+    """A caller may choose a volume's id, so another tenant's volume can have one that an old ledger has on record."""
+    return tags.get(TENANT_TAG, _encoded(name)) == _encoded(name)
+
+
+def is_spared(tags: Mapping[str, str], claim: ClaimRow) -> bool:
+    """Whether the last delete that the ledger knows of was called off."""
+    return bool(claim.delete_ids) and str(claim.delete_ids).split(".")[-1] in str(tags.get(SPARED, "")).split(".")
+
+
+def _encoded(tenant: str) -> str:
+    """A driver never gets a user's text: any other name is encoded, behind a dot."""
+    return tenant if _PLAIN.fullmatch(tenant) else "." + base64.urlsafe_b64encode(tenant.encode()).decode().rstrip("=")

@@ -15,6 +15,7 @@ from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.drivers.file_folder import Folder, is_volume_name, partial_name
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, VolumeInUse
 from capacity.model import VOLUME_TAG, BackendVolume, CapacityInfo
+from capacity.model.backend import is_for_another_name
 from capacity.units import MIB, show_gb, to_gb
 
 #: Never handed out on the filesystem that holds `state_path`, so that the ledger can commit.
@@ -269,6 +270,9 @@ def _listed(folder: Folder, pool: str, name: str, found: os.stat_result) -> Back
     except (FileNotFoundError, UnicodeEncodeError):
         return None
     except PermissionError:
+        tags = None
+    # A hard link shows the tags of the volume's own name, but is no copy that could become a volume.
+    if tags and found.st_nlink > 1 and is_for_another_name(tags, name):
         tags = None
     size_bytes = file_qcow2.nominal_bytes(folder, name, found)
     allocated = min(found.st_blocks * 512, size_bytes)

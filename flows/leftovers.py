@@ -6,16 +6,13 @@ The ledger may be an old backup, in which a move that has long since ended is st
 from contextlib import ExitStack
 from typing import NoReturn
 
-from capacity import tags
+from capacity import survey, tags
 from capacity.core import Core
 from capacity.errors import BackendError, OutcomeUnknown, VolumeInUse
 from capacity.flows import copying, steps
 from capacity.ledger import claims
-from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.claims import DISPUTED, ClaimRow, Owner
 from capacity.model import CLAIM_TAG, BackendVolume
-
-#: In place of the digest of a copy that holds what the copy on record lacks. Only an operator removes it.
-DIVERGED = "diverged"
 
 
 def remove_target(core: Core, target: ClaimRow, owner: Owner) -> None:
@@ -95,7 +92,7 @@ def _fence(core: Core, claim: ClaimRow, fence: ExitStack) -> None:
 
 
 def _is_resized(core: Core, claim: ClaimRow, found: BackendVolume) -> bool:
-    return steps.is_resized(claim, found, core.board.record(claim.pool))
+    return survey.is_resized(claim, found, core.board.record(claim.pool))
 
 
 def _is_copy(core: Core, copy: ClaimRow, other: ClaimRow, finished: bool) -> bool:
@@ -106,12 +103,12 @@ def _is_copy(core: Core, copy: ClaimRow, other: ClaimRow, finished: bool) -> boo
 
 
 def _require_undisputed(claim: ClaimRow) -> None:
-    if claim.digest == DIVERGED:
+    if claim.digest == DISPUTED:
         raise _disputed(claim)
 
 
 def _keep(core: Core, claim: ClaimRow) -> NoReturn:
-    core.db.write(claims.park, claim, digest=DIVERGED)
+    core.db.write(claims.park, claim, digest=DISPUTED)
     raise _disputed(claim)
 
 

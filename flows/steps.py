@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 
 from capacity import tags
@@ -19,7 +20,6 @@ from capacity.errors import (
 from capacity.ledger import claims, lifecycle, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.schema import ClaimState
-from capacity.ledger.view import PoolRecord
 from capacity.model import BackendVolume, Volume
 
 LOG = logging.getLogger(__name__)
@@ -34,9 +34,10 @@ def make(core: Core, claim: ClaimRow, just_placed: bool = False) -> ClaimRow:
     return claim._replace(location=backend.call("create_volume", volume))
 
 
-def write_tags(core: Core, claim: ClaimRow) -> ClaimRow:
+def write_tags(core: Core, claim: ClaimRow, more: Mapping[str, str] | None = None) -> ClaimRow:
     """Put the claim's tags on what stands under its name. Returns the claim with its location."""
     backend, volume = core.reach(claim)
+    volume = dataclasses.replace(volume, tags={**volume.tags, **(more or {})})
     location = backend.call("adopt_volume", volume) if backend.supports("adopt_volume") else None
     return claim._replace(location=location or claim.location)
 
@@ -62,6 +63,10 @@ def clean_up(core: Core, claim: ClaimRow) -> None:
 
 
 def erase(core: Core, claim: ClaimRow) -> None:
+    """Delete a copy that the ledger has discarded."""
+    # Only with a location can a driver take something without tags for ours.
+    if claim.location is not None:
+        require_tagged(core, claim, listed(core, claim))
     backend, volume = core.reach(claim)
     backend.call("delete_volume", volume)
 
@@ -115,15 +120,18 @@ def mark_spared(core: Core, claim: ClaimRow) -> None:
     """Leave word on the backend that its delete was called off, for a ledger that is restored from before."""
     try:
         if (found := listed(core, claim)) and core.reach(claim)[1].owns(found.tags):
-            write_tags(core, claim)
+            earlier = found.tags.get(tags.SPARED)
+            write_tags(core, claim, {tags.SPARED: claims.join_delete_ids(earlier, claim.delete_ids) or "0"})
     except CapacityError as error:
         LOG.warning("%s on %s was not marked as spared: %s", claim.backend_name, claim.pool, error)
 
 
-def finish_delete(core: Core, volume_id: str, claim: ClaimRow | None) -> None:
-    core.db.write(lifecycle.finish_delete, volume_id, claim)
+def finish_delete(core: Core, volume_id: str, claim: ClaimRow | None) -> bool:
+    """Whether that has left a move's source to be cleaned up."""
+    left = core.db.write(lifecycle.finish_delete, volume_id, claim)
     if claim:
         core.note("delete", claim)
+    return left
 
 
 def grow(core: Core, growth: ClaimRow) -> ClaimRow:
@@ -169,9 +177,10 @@ def listed_bytes(core: Core, claim: ClaimRow) -> int | None:
     return None if found is None else found.size_bytes
 
 
-def is_resized(claim: ClaimRow, found: BackendVolume, pool: PoolRecord) -> bool:
-    """A backend may round a size up by less than its step."""
-    return not 0 <= found.size_bytes - claim.size_bytes < pool.state.figures.step_bytes
+def require_tagged(core: Core, claim: ClaimRow, found: BackendVolume | None) -> None:
+    """Before automatic work deletes a name. Someone may have put a file of their own there since it was freed."""
+    if found and core.is_mistagged(claim, found):
+        raise BackendError(f"{claim.backend_name} on {claim.pool} lacks its tags, and is kept; see `capacity audit`")
 
 
 def cause_of(claim: ClaimRow, error: BaseException) -> str:

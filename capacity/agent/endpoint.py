@@ -8,9 +8,10 @@ from capacity.core import Core
 from capacity.errors import BackendError, CapacityError
 from capacity.ledger import claims
 from capacity.ledger.claims import ClaimRow
+from capacity.ledger.custody import DISCARDED
 from capacity.ledger.rounds import pool_name
 from capacity.ledger.schema import LIVE, ClaimState
-from capacity.model import BackendVolume
+from capacity.model import LEDGER_TAG, VOLUME_TAG, BackendVolume
 from capacity.remote import OPTIONAL_CALLS, to_wire
 
 Reply = dict[str, Any]
@@ -47,8 +48,8 @@ class Endpoint:
     def _on_volume(self, call: str, asked: BackendVolume) -> Any:
         backend, pool = self._core.reporter.reach(pool_name(self._name, asked.pool))
         known = self._core.db.read(claims.on_pool, pool.id, asked.backend_name)
-        if call == "adopt_volume" and all(claim.state is ClaimState.FORGOTTEN for claim in known):
-            # It is tagged before it goes onto the books.
+        if call == "adopt_volume" and all(self._may_retag(claim, asked) for claim in known):
+            # It is tagged before its new claim goes onto the books.
             return backend.call(call, dataclasses.replace(asked, pool_id=pool.identity))
         claim = next((c for c in known if c.state not in (ClaimState.EXTENDING, ClaimState.FORGOTTEN)), None)
         if not _is_backed(call, claim, known, asked.size_bytes):
@@ -59,6 +60,11 @@ class Endpoint:
             volume = dataclasses.replace(volume, size_bytes=asked.size_bytes)
         result = backend.call(call, volume)
         return dict(result) if call == "connection_info" else result
+
+    def _may_retag(self, claim: ClaimRow, asked: BackendVolume) -> bool:
+        """A volume on record never becomes another."""
+        same = (asked.tags.get(LEDGER_TAG), asked.tags.get(VOLUME_TAG)) == (self._core.ledger_id, claim.volume_id)
+        return same or claim.state in (ClaimState.FORGOTTEN, *DISCARDED)
 
     def _reply(self, work: Callable[[], object]) -> Reply:
         try:

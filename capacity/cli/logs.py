@@ -11,8 +11,8 @@ from capacity.cli.screen import printable
 if TYPE_CHECKING:
     from capacity.config import Config
 
-# Their warnings are news that no result carries: work left for reconcile, or a gap in the trace.
-_ALWAYS_HEARD = ("capacity.flows", "capacity.trace")
+# Their warnings are news that no result carries: work left for reconcile or an operator, or a gap in the trace.
+_ALWAYS_HEARD = ("capacity.flows", "capacity.manager", "capacity.trace")
 _URL_PASSWORD = re.compile(r"(?:://|,)[^:/@,]*:([^@]+)@|[?&]\w*password=([^&]+)")
 
 

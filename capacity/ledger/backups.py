@@ -15,6 +15,7 @@ from capacity import private
 from capacity.config.values import Config
 from capacity.errors import ConfigError, Conflict, InvalidRequest, LedgerError, LedgerUnavailable, NotFound
 from capacity.ledger import schema, upkeep
+from capacity.ledger.claims import DISPUTED
 from capacity.ledger.database import Database, in_doubt
 from capacity.ledger.schema import ClaimState, backends, changes, claims, ledger, pools, rounds, tokens, volumes
 
@@ -75,11 +76,14 @@ def restore(config: Config, file: Path, replace: bool, keep_tokens: bool) -> Res
         if db.file and os.path.exists(file) and os.path.exists(db.file) and file.samefile(db.file):
             raise InvalidRequest(f"{file} is the ledger itself, not a backup of it")
         with _current_copy(config, file) as (source, version):
-            damaged_file = _set_aside_if_damaged(db, replace)
+            if db.file and _is_damaged(db, db.file):
+                if not replace:
+                    raise Conflict(f"the ledger at {db.where} is damaged; --replace puts it aside, and restores anew")
+                return _replace_damaged(config, db.file, source, version, keep_tokens)
             if not replace and (db.file is None or os.path.exists(db.file)) and db.read(_holds_anything):
                 raise _occupied(db)
             upkeep.upgrade(db)
-            return Restored(version, *db.write(_load, db, source, replace, keep_tokens), damaged_file)
+            return Restored(version, *db.write(_load, db, source, replace, keep_tokens))
 
 
 def _copy_from_server(config: Config, db: Database, version: str, file: Path) -> None:
@@ -130,25 +134,36 @@ def _current_copy(config: Config, file: Path) -> Iterator[tuple[Database, str]]:
             yield source, version
 
 
-def _set_aside_if_damaged(db: Database, replace: bool) -> Path | None:
-    if db.file is None or not os.path.exists(db.file):
-        return None
-    upkeep.require_rights(db.file)
+def _is_damaged(db: Database, file: Path) -> bool:
+    if not os.path.exists(file):
+        return False
+    upkeep.require_rights(file)
     try:
-        with contextlib.closing(sqlite3.connect(db.file, timeout=db.timeout_s)) as current:
-            if current.execute("PRAGMA quick_check(1)").fetchone()[0] == "ok":
-                return None
+        with contextlib.closing(sqlite3.connect(file, timeout=db.timeout_s)) as current:
+            return bool(current.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok")
     except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-            raise LedgerUnavailable(f"the ledger at {db.where} can't be used: {error}") from None
-    if not replace:
-        raise Conflict(f"the ledger at {db.where} is damaged; --replace puts it aside, and restores in its place")
-    aside = db.file.with_name(f"{db.file.name}.damaged-{time.time_ns()}")
-    # The log first: left beside a new file, it would be taken for that one's.
-    for suffix in reversed(_SQLITE_SUFFIXES):
-        with contextlib.suppress(FileNotFoundError):
-            os.rename(f"{db.file}{suffix}", f"{aside}{suffix}")
-    return aside
+        if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            return True
+        raise LedgerUnavailable(f"the ledger at {db.where} can't be used: {error}") from None
+
+
+def _replace_damaged(config: Config, file: Path, source: Database, version: str, keep_tokens: bool) -> Restored:
+    """The new ledger is made beside it, so that a failure never leaves an empty one in its place."""
+    new, aside = (file.with_name(f"{file.name}.{word}-{time.time_ns()}") for word in ("restored", "damaged"))
+    try:
+        with contextlib.closing(Database(config, new)) as db:
+            upkeep.upgrade(db)
+            counts = db.write(_load, db, source, True, keep_tokens)
+        os.link(file, aside)
+        # Left beside the new file, the log would be taken for that one's.
+        for suffix in _SQLITE_SUFFIXES[1:]:
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(f"{file}{suffix}", f"{aside}{suffix}")
+        os.replace(new, file)
+        _sync(file.parent)
+    finally:
+        _remove(new)
+    return Restored(version, *counts, aside)
 
 
 def _holds_anything(tx: sa.Connection) -> bool:
@@ -194,6 +209,9 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     # The owners of its work in flight have long gone.
     in_flight = claims.c.state.in_(schema.LEASED) & (claims.c.state != ClaimState.HELD)
     tx.execute(sa.update(claims).where(in_flight).values(lease_until_us=0))
+    # Ledger version 0001 left no word on the backend when it called a delete off.
+    unmarked = (claims.c.state == ClaimState.DELETING) & claims.c.delete_ids.is_(None)
+    tx.execute(sa.update(claims).where(unmarked).values(digest=DISPUTED))
     tx.execute(sa.update(volumes).where(volumes.c.status == "creating").values(lease_until_us=0))
     if tx.dialect.name == "postgresql":
         _advance_sequences(tx, tables)

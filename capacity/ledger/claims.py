@@ -30,6 +30,8 @@ from capacity.ledger.view import PoolRecord
 from capacity.model import Resource, Status
 from capacity.model.pool import TENANT_RESOURCES
 
+#: In place of a digest: the backend doesn't bear out that this copy may go, so only an operator removes it.
+DISPUTED = "diverged"
 TOMBSTONE_S = 24 * 3600
 # Longer than any report's window: its timeout and its age.
 _ENDED_KEPT_S = 3600
@@ -69,7 +71,7 @@ class ClaimRow(NamedTuple):
     expired: bool = False
     copy_bytes: int = 0
     open_deletes: int = 0
-    spared: int = 0
+    delete_ids: str | None = None
 
     @property
     def backend(self) -> str:
@@ -92,13 +94,14 @@ class Bid(NamedTuple):
 _STORED = ClaimRow._fields[:12]
 _LEASE = NOW + sa.bindparam("lease_us")
 _EXPIRED = claims.c.lease_until_us < NOW
-_COUNTERS = ClaimRow._fields[15:]
+#: What a new claim has in the columns that only later steps set.
+_LATER = {"copy_bytes": 0, "open_deletes": 0, "delete_ids": None}
 _SELECT = sa.select(
     *(claims.c[name] for name in _STORED),
     pools.c.name,
     pools.c.store_id,
     _EXPIRED,
-    *(claims.c[name] for name in _COUNTERS),
+    *(claims.c[name] for name in _LATER),
 ).join_from(claims, pools, claims.c.pool_id == pools.c.id)
 _BY_ID = _SELECT.where(claims.c.id == sa.bindparam("claim"))
 _INSERT = Prepared(
@@ -111,6 +114,12 @@ _INSERT = Prepared(
 def new_id() -> str:
     """In order of time, so that new rows go at the end of their indexes and a commit writes fewer pages."""
     return f"{time.time_ns():016x}{secrets.token_hex(8)}"
+
+
+def join_delete_ids(*lists: str | None) -> str:
+    """As many of the newest as fit in a tag."""
+    ids = dict.fromkeys(each for joined in lists for each in (joined or "").split(".") if each)
+    return ".".join(list(ids)[-14:])
 
 
 def new_backend_name() -> str:
@@ -134,7 +143,7 @@ def take(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, also: Callable[
 
 
 def insert(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, settled_round: int) -> None:
-    same = {"lease_us": to_us(lease_s), "settled_round": settled_round, "deletes": 0, **dict.fromkeys(_COUNTERS, 0)}
+    same = {"lease_us": to_us(lease_s), "settled_round": settled_round, "deletes": 0, **_LATER}
     rows = [
         dict(zip(_STORED, claim, strict=False), **same, spec=to_text(claim.spec), location=to_text(claim.location))
         for claim, _, _ in bids

@@ -1,12 +1,13 @@
 """Taking volumes onto the books and off them, while they stay on their backend."""
 
+import secrets
 from collections.abc import Sequence
 
 import sqlalchemy as sa
 
 from capacity.errors import Conflict, NotFound, VolumeInUse
-from capacity.ledger import affinity, budgets, catalog, changes, claims, order, volumes
-from capacity.ledger.claims import Bid, ClaimRow, LostRace
+from capacity.ledger import affinity, budgets, catalog, changes, claims, lifecycle, order, volumes
+from capacity.ledger.claims import Bid, ClaimRow, LostRace, Owner
 from capacity.ledger.database import in_doubt
 from capacity.ledger.schema import LIVE, ClaimState, pools
 from capacity.ledger.schema import claims as table
@@ -33,14 +34,21 @@ def require_stranger(
         raise NotFound(f"{backend_name} has just been deleted")
 
 
-def adopt(tx: sa.Connection, bid: Bid, volume: NewVolume, listed_round: int, ending: Sequence[ClaimRow]) -> Volume:
-    """`ending` has the claims for a discarded copy whose name something else has taken."""
+def adopt(
+    tx: sa.Connection, bid: Bid, volume: NewVolume, listed_round: int, ending: Sequence[ClaimRow], deleting: bool
+) -> Volume:
+    """`ending` has the claims for a discarded copy whose name something else has taken.
+
+    With `deleting` it goes onto the books only to be deleted, which `reconcile` does if the caller doesn't.
+    """
     budgets.lock_stores(tx, [bid.claim.store_id])
     if not (in_doubt(tx) and claims.get(tx, bid.claim.id)):
         if kind := bid.claim.spec.get("volume_type"):
             catalog.require_type(tx, kind)
         _enter(tx, bid, listed_round, ending)
         volumes.insert(tx, volume, bid.claim, bid.pool.state.settings.availability_zone, None)
+        if deleting:
+            lifecycle.begin_delete(tx, volume.id, Owner(secrets.token_hex(16), lease_s=0))
     return volumes.hold(tx, volume.id).volume
 
 

@@ -1,6 +1,7 @@
 """The steps of create, extend, move and delete: each changes a claim and its volume in one transaction."""
 
 from collections import Counter
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -133,8 +134,13 @@ def begin_delete(tx: sa.Connection, volume_id: str, owner: Owner) -> ClaimRow | 
     if claim is None:
         return None
     # A delete may run beside its twin, so a second one needn't wait for the first one's lease.
-    claims.swap(tx, claim, ClaimState.DELETING, owner.lease_s, owner=owner.token)
-    return claim._replace(state=ClaimState.DELETING, owner=owner.token)
+    values: dict[str, Any] = {
+        "owner": owner.token,
+        "digest": None,
+        "delete_ids": claims.join_delete_ids(claim.delete_ids, owner.token[:8]),
+    }
+    claims.swap(tx, claim, ClaimState.DELETING, owner.lease_s, **values)
+    return claim._replace(state=ClaimState.DELETING, **values)
 
 
 def count_delete(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> None:
@@ -157,31 +163,34 @@ def undo_delete(tx: sa.Connection, claim: ClaimRow) -> ClaimRow | None:
     """
     intact = (claim_table.c.state == ClaimState.DELETING) & (claim_table.c.deletes == 0)
     revival = sa.update(claim_table).where(claim_table.c.id == claim.id, intact)
-    values = {"state": ClaimState.ACTIVE, "settled_round": NEWEST_ROUND, "spared": claim_table.c.spared + 1}
+    values = {"state": ClaimState.ACTIVE, "settled_round": NEWEST_ROUND}
     if tx.execute(revival.values(values)).rowcount:
         volumes.change(tx, claim.volume_id, {}, status=Status.AVAILABLE)
     now = claims.get(tx, claim.id)
     return now if now and now.state is ClaimState.ACTIVE else None
 
 
-def call_off_delete(tx: sa.Connection, claim: ClaimRow, spared: int) -> None:
+def call_off_delete(tx: sa.Connection, claim: ClaimRow) -> None:
     """The backend shows that this delete was called off after the ledger was backed up."""
-    if claims.swap(tx, claim, ClaimState.ACTIVE, spared=spared, deletes=0, open_deletes=0):
+    if claims.swap(tx, claim, ClaimState.ACTIVE, digest=None, deletes=0, open_deletes=0):
         volumes.change(tx, claim.volume_id, {}, status=Status.AVAILABLE)
 
 
-def finish_delete(tx: sa.Connection, volume_id: str, claim: ClaimRow | None) -> None:
+def finish_delete(tx: sa.Connection, volume_id: str, claim: ClaimRow | None) -> bool:
+    """Whether that has left a move's source to be cleaned up."""
     if claim and not claims.release(tx, claim):
-        return
-    if volumes.change(tx, volume_id, {"status": Status.DELETING, "claim_id": claim and claim.id}):
-        volumes.remove(tx, volume_id)
-        affinity.drop(tx, volume_id)
-        if claim is None:
-            budgets.give_back(tx, volume_id)
-        # The source of an earlier move no longer has anything to be kept for.
-        for old in claims.of_volume(tx, volume_id):
-            if old.state is ClaimState.RETIRING:
-                claims.swap(tx, old, ClaimState.CLEANUP, owner=None, digest=None, copy_bytes=0)
+        return False
+    if not volumes.change(tx, volume_id, {"status": Status.DELETING, "claim_id": claim and claim.id}):
+        return False
+    volumes.remove(tx, volume_id)
+    affinity.drop(tx, volume_id)
+    if claim is None:
+        budgets.give_back(tx, volume_id)
+    # The source of an earlier move no longer has anything to be kept for.
+    sources = [old for old in claims.of_volume(tx, volume_id) if old.state is ClaimState.RETIRING]
+    for old in sources:
+        claims.swap(tx, old, ClaimState.CLEANUP, owner=None, digest=None, copy_bytes=0)
+    return bool(sources)
 
 
 def _join_legs(tx: sa.Connection, claim_id: str, more: list[Draw]) -> None:

@@ -215,7 +215,7 @@ claims = _table(
     sa.Column("digest", sa.String(64)),  # of a move's source at the switch
     _number("copy_bytes", sa.BigInteger),  # the physical space that a move claimed for it on a thin pool
     _number("open_deletes", sa.Integer),  # delete calls that have not answered, and so may still land
-    _number("spared", sa.Integer),  # how often a delete of it was called off
+    sa.Column("delete_ids", sa.String(128)),  # of the last deletes that were asked for, joined by dots
     sa.Index("claims_state", "state", "settled_round"),
     sa.Index("claims_volume", "volume_id"),
     sa.Index("claims_name", "pool_id", "backend_name"),

@@ -14,9 +14,10 @@ from capacity.ledger.claims import ClaimRow
 from capacity.ledger.schema import ClaimState
 from capacity.ledger.volumes import NewVolume, VolumeRow
 from capacity.manager import copies, inputs, placing
-from capacity.model import LEDGER_TAG, Adoption, BackendVolume, Volume
+from capacity.model import Adoption, BackendVolume, Volume
+from capacity.model.backend import digest
 from capacity.plugins import nearest
-from capacity.recovery.survey import Survey
+from capacity.survey import Survey, is_resized
 from capacity.tags import Standing
 
 
@@ -69,7 +70,7 @@ class _Adopter:
         backend = core.reporter.backend(self.listing.pool.state.backend)
         backend.require("list_volumes", "list volumes, so none can be adopted")
         with core.board.held():
-            self._pool_digests = {tags.digest(record.identity) for record in core.board.view.records.values()}
+            self._pool_digests = {digest(record.identity) for record in core.board.view.records.values()}
         touched.add(pool)
 
     @cached_property
@@ -98,7 +99,7 @@ class _Adopter:
         return copies.as_new_volume(core, self.listing, name, new, tenant, self._spec, ending)
 
     def _is_wrong(self, claim: ClaimRow, found: BackendVolume) -> bool:
-        resized = claim.state is ClaimState.ACTIVE and steps.is_resized(claim, found, self.listing.pool)
+        resized = claim.state is ClaimState.ACTIVE and is_resized(claim, found, self.listing.pool)
         return resized or self._core.is_mistagged(claim, found)
 
     def _is_still_wrong(self, claim: ClaimRow, found: BackendVolume) -> bool:
@@ -125,28 +126,30 @@ class _Adopter:
             return None
         if self._by_name:
             return volume_id
-        rivals = [each for each in self._survey.claimants.get(volume_id, []) if each.place != place]
-        if standing is Standing.UNPROVEN and any(each.standing is Standing.ORIGINAL for each in rivals):
-            return None
-        if rivals := [each for each in rivals if standing is Standing.UNPROVEN or each.standing is Standing.ORIGINAL]:
-            places = " and ".join(f"{name} on {pool}" for pool, name in (place, *(each.place for each in rivals)))
+        if rivals := [each.place for each in self._survey.claimants_of(volume_id) if each.place != place]:
+            places = " and ".join(f"{name} on {pool}" for pool, name in (place, *rivals))
             raise Conflict(
                 f"{places} have the id {volume_id}, and nothing shows which is current; adopt that one by name"
+            )
+        if self._survey.unchecked:
+            raise Conflict(
+                f"{', '.join(self._survey.unchecked[:5])} can't be checked for a newer copy of volume {volume_id}; "
+                "bring that back or retire it, or adopt this one by name"
             )
         return volume_id
 
     def _lost_copies(self, row: VolumeRow, found: BackendVolume) -> list[ClaimRow] | None:
         """The volume's claims, if none of them has a copy on its backend: then it was moved here."""
+        if not tags.is_tenants(found.tags, row.volume.tenant):
+            return None
         held = self._core.db.read(claims.copies_of, row.volume.id)
         there = [claim for claim in held if claim.id not in self._survey.absent]
-        if not there:
-            return held
-        if not self._by_name and found.tags.get(LEDGER_TAG) == self._core.ledger_id:
+        if there and not self._by_name:
             raise Conflict(
                 f"it has the id of volume {row.volume.id}, which is on record as {there[0].backend_name} on "
-                f"{there[0].pool}; `capacity audit` says how to choose between them"
+                f"{there[0].pool}; choose one with `capacity volume keep`, or adopt this one by name to have both"
             )
-        return None
+        return None if there else held
 
     def _as_volume(self, row: VolumeRow, name: str, ending: Sequence[ClaimRow], new: NewVolume) -> Volume:
         volume = row.volume

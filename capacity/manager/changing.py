@@ -58,6 +58,9 @@ def delete(core: Core, reconciler: Reconciler, row: VolumeRow) -> None:
     except Superseded:
         if volume := reconciler.wait(row.volume.id, lambda volume: volume.status is Status.DELETING):
             raise volumes.busy(volume, "deleted") from None
+        ended = core.db.read(claims.get, row.claim_id) if row.claim_id else None
+        if row.claim_id and (ended is None or ended.state is not ClaimState.RELEASED):
+            raise Conflict(f"volume {row.volume.id} was forgotten meanwhile, and its data is still there") from None
 
 
 def forget(core: Core, row: VolumeRow, force: bool) -> None:
@@ -71,4 +74,4 @@ def forget(core: Core, row: VolumeRow, force: bool) -> None:
             if claim.id == row.claim_id:
                 core.note("forget", claim)
             if claim.state is ClaimState.DELETING:
-                steps.mark_spared(core, claim._replace(spared=claim.spared + 1))
+                steps.mark_spared(core, claim)

@@ -46,9 +46,10 @@ def as_new_volume(
     tenant: str,
     spec: Mapping[str, Any],
     ending: Sequence[ClaimRow] = (),
+    deleting: bool = False,
 ) -> Volume:
     def record(bid: Bid) -> Volume:
-        return core.db.write(custody.adopt, bid, new, listed.began_round, ending)
+        return core.db.write(custody.adopt, bid, new, listed.began_round, ending, deleting)
 
     return _enter(core, listed, name, new.id, tenant, spec, ending, record)
 

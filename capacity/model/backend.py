@@ -1,5 +1,6 @@
 """What passes between the core and a driver."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,16 @@ VOLUME_TAG = "volume_id"
 TENANT_TAG = "tenant_id"
 #: Changes when a volume is adopted, so that a call from before then can be told from a later one.
 CLAIM_TAG = "claim_id"
+#: Digests of the name and the pool that the tags were written for. A copy or a link carries them elsewhere.
+WRITTEN_FOR = "written_for"
+
+
+def digest(name: str | None) -> str:
+    return hashlib.sha256((name or "").encode(errors="surrogateescape")).hexdigest()[:12]
+
+
+def is_for_another_name(tags: Mapping[str, str], name: str) -> bool:
+    return WRITTEN_FOR in tags and not str(tags[WRITTEN_FOR]).startswith(digest(name))
 
 
 @dataclass(frozen=True, slots=True)

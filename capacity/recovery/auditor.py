@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from capacity import tags
 from capacity.core import Core
-from capacity.flows.leftovers import DIVERGED
-from capacity.ledger import checks, claims, pools, volumes
-from capacity.ledger.claims import ClaimRow
+from capacity.ledger import checks, claims, volumes
+from capacity.ledger.claims import DISPUTED, ClaimRow
 from capacity.ledger.schema import ClaimState
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import BackendVolume, Finding, Remedy, Volume
 from capacity.recovery import remedies
 from capacity.recovery.remedies import RECONCILE, command, finding
-from capacity.recovery.survey import PoolSurvey, Stray, Survey
+from capacity.survey import PoolSurvey, Stray, Survey
 from capacity.tags import Standing
 from capacity.units import MIB, round_up, show_gb
 
@@ -43,20 +43,20 @@ class _Audit:
 
     def findings(self) -> Iterator[Finding]:
         db = self._core.db
-        for volume_id, strays in self._survey.claimants.items():
+        for volume_id in self._survey.strays:
             if row := db.read(volumes.get, volume_id):
+                strays = self._survey.claimants_of(volume_id, row.volume.tenant)
                 yield from self._elsewhere(row, [stray for stray in strays if not stray.forgotten])
-        backends = db.read(pools.backend_rows)
+        overdue = [claim for claim in db.read(claims.expired) if claim.state is not ClaimState.HELD]
+        # First, since one of these may explain why a volume is missing.
+        moves = [self._stalled_move(claim) for claim in overdue if claim.state in _MOVING and self._is_untold(claim)]
         for each in self._survey.pools.values():
-            state, report = each.pool.state, backends.get(each.pool.state.backend)
             # Another host's pool is for that host to audit.
-            theirs = state.host and state.backend not in self._core.board.faults and report and report.fresh
-            if each.error and each.has_volumes and not theirs:
-                yield _unreachable(each)
+            if each.error and each.has_volumes and not each.elsewhere:
+                yield self._unreachable(each)
             yield from self._of_pool(each)
-        for claim in db.read(claims.expired):
-            if claim.state is not ClaimState.HELD and self._is_untold(claim):
-                yield self._overdue(claim)
+        yield from moves
+        yield from (self._overdue(claim) for claim in overdue if claim.state not in _MOVING and self._is_untold(claim))
         for volume in (row.volume for row in db.read(volumes.stalled) if row.volume.id not in self._told):
             text = f"volume {volume.id} was left {volume.status}"
             yield finding("interrupted", "warning", text, [RECONCILE], volume_id=volume.id)
@@ -79,14 +79,15 @@ class _Audit:
         self._told |= {volume.id, *(stray.place for stray in strays), *((c.pool, c.backend_name) for c in held)}
         pool, name = strays[0].place
         if not there and len(strays) == 1:
-            text = f"{_named(volume)} is now on {pool}, as {name}"
+            verb = "is" if strays[0].standing is Standing.ORIGINAL else "may be"
+            text = f"{_named(volume)} {verb} now on {pool}, as {name}{self._unchecked()}"
             remedy = remedies.adopt("To record that, with its id, name and all else", pool, name)
             yield finding("moved", "error", text, [remedy], pool, volume.id, name)
             return
-        places = [*((claim.pool, claim.backend_name) for claim in there), *(stray.place for stray in strays)]
+        whole = [(claim.pool, claim.backend_name) for claim in there if claim.id not in self._survey.unfinished]
+        places = [*whole, *(stray.place for stray in strays)]
         text = f"{_named(volume)} has several copies, and nothing shows which is current: {_listed(places)}"
-        if unseen := sorted({claim.pool for claim in there if self._survey.pools[claim.pool].error}):
-            text += f"; {', '.join(unseen)} could not be checked"
+        text += self._unchecked()
         choices = self._choices(volume, places, held)
         if there and len(strays) == 1:
             choices.append(remedies.adopt(f"To have {name} as a volume of its own", pool, name))
@@ -94,7 +95,8 @@ class _Audit:
 
     def _choices(self, volume: Volume, places: Sequence[tuple[str, str]], held: Sequence[ClaimRow]) -> list[Remedy]:
         deleting = {(claim.pool, claim.backend_name) for claim in held if claim.open_deletes}
-        ending = " and delete the other" + "s" * (len(places) > 2) if len(places) > 1 else ""
+        seen = sum(not self._survey.pools[pool].error for pool, _ in places)
+        ending = " and delete the other" + "s" * (seen > 2) if seen > 1 else ""
         return [
             remedies.keep(f"To keep {name} on {pool}{ending}", volume, pool, name, (pool, name) in deleting)
             for pool, name in places
@@ -103,8 +105,7 @@ class _Audit:
     def _of_pool(self, survey: PoolSurvey) -> Iterator[Finding]:
         for claim in survey.absent:
             if claim.state is ClaimState.ACTIVE and self._is_untold(claim) and (volume := self._volume_on(claim)):
-                remedy = remedies.forget("If it was deleted, or can't be put back", volume)
-                yield _about(claim, "missing", "error", f"{_named(volume)} is not on {claim.pool}", [remedy])
+                yield self._missing(claim, volume)
         for claim, found in survey.resized:
             if self._is_untold(claim) and (volume := self._volume_on(claim)):
                 yield _wrong_size(claim, found, volume, survey.pool)
@@ -120,6 +121,28 @@ class _Audit:
             ours = stray.ledger_id == self._core.ledger_id or (stray.ledger_id and not survey.has_claims)
             if ours and not stray.forgotten and stray.place not in self._told:
                 yield self._unknown(stray)
+
+    def _missing(self, claim: ClaimRow, volume: Volume) -> Finding:
+        choices = [remedies.forget("If it was deleted, or can't be put back", volume)]
+        for stray in self._survey.strays.get(volume.id, []):
+            if stray.standing is Standing.COPY and tags.is_tenants(stray.found.tags, volume.tenant):
+                choices.append(remedies.keep(f"If it is now {_listed([stray.place])}", volume, *stray.place))
+        return _about(claim, "missing", "error", f"{_named(volume)} is not on {claim.pool}{self._unchecked()}", choices)
+
+    def _unchecked(self) -> str:
+        names = self._survey.unchecked
+        return f"; {', '.join(names[:5])} could not be checked for it" if names else ""
+
+    def _unreachable(self, survey: PoolSurvey) -> Finding:
+        name, backend = survey.pool.state.name, survey.pool.state.backend
+        choices = [Remedy("Once it answers again", (command("pool refresh", name),))]
+        renames = {new: f"capacity pool rename {backend} {new}`" for new in self._core.config.backends}
+        # A section that answers with this pool's storage is turned away with that advice.
+        if renamed := [new for new, words in renames.items() if words in (self._core.board.faults[new] or "")]:
+            choices = [Remedy(f"If its section is now {renamed[0]}", (command("pool rename", backend, renamed[0]),))]
+        elif survey.down:
+            choices.append(Remedy("If its storage is gone for good", (command("pool forget --force", name),)))
+        return finding("unreachable", "warning", f"its volumes could not be checked: {survey.error}", choices, name)
 
     def _wrong_tags(self, claim: ClaimRow, found: BackendVolume) -> Finding:
         fault = "the tags of another ledger, volume or adoption" if found.tags else "lost its tags"
@@ -137,7 +160,7 @@ class _Audit:
     def _unknown(self, stray: Stray) -> Finding:
         maker = "this ledger" if stray.ledger_id == self._core.ledger_id else "another ledger"
         text = f"{_listed([stray.place])} was made by {maker}, but is not on record"
-        rivals = [each.place for each in self._survey.claimants.get(stray.volume_id or "", []) if each is not stray]
+        rivals = [each.place for each in self._survey.claimants_of(stray.volume_id) if each is not stray]
         if not stray.may_be_the_volume:
             what = "an unfinished copy" if stray.standing is Standing.UNFINISHED else "a copy, link or new name"
             text = f"{_listed([stray.place])} is {what} of volume {stray.volume_id}, and is not on record"
@@ -152,18 +175,28 @@ class _Audit:
         place = (claim.pool, claim.backend_name)
         if claim.state is ClaimState.CLEANUP:
             return _about(claim, "awaiting_cleanup", "warning", f"{_listed([place])} is awaiting cleanup", [RECONCILE])
-        row = self._core.db.read(volumes.get, str(claim.volume_id))
-        if row is None or claim.state not in _MOVING:
-            text = f"volume {claim.volume_id} was left {claim.state}"
-            return _about(claim, "interrupted", "warning", text, [RECONCILE])
+        if claim.digest == DISPUTED and claim.id not in self._survey.absent and (volume := self._volume_on(claim)):
+            text = f"{_named(volume)} was being deleted when the backup was taken, and is still there"
+            choices = [
+                Remedy("To delete it", (command("volume delete", volume.id),)),
+                remedies.keep("If the delete was called off", volume, *place, claim.open_deletes > 0),
+            ]
+            return _about(claim, "unconfirmed_delete", "warning", text, choices)
+        return _about(claim, "interrupted", "warning", f"volume {claim.volume_id} was left {claim.state}", [RECONCILE])
+
+    def _stalled_move(self, claim: ClaimRow) -> Finding:
+        place, row = (claim.pool, claim.backend_name), self._core.db.read(volumes.get, str(claim.volume_id))
+        if row is None:
+            return self._overdue(claim)
         volume = row.volume
         both = [(str(volume.pool), str(volume.backend_name)), place]
         if claim.id not in self._survey.absent and row.claim_id in self._survey.absent:
             text = f"{_listed([place])} is the only copy of {_named(volume)}, and is kept"
-            text += "; the move that made it may not have finished" if claim.state is ClaimState.COPYING else ""
+            text += "; it was never finished" if claim.id in self._survey.unfinished else ""
+            self._told.add(both[0])
             return _about(claim, "only_copy", "error", text, self._choices(volume, [place], [claim]))
-        if claim.id not in self._survey.absent and (claim.digest == DIVERGED or claim.id in self._mistagged):
-            what = "was written to after it was copied" if claim.digest == DIVERGED else "has other tags"
+        if claim.id not in self._survey.absent and (claim.digest == DISPUTED or claim.id in self._mistagged):
+            what = "was written to after it was copied" if claim.digest == DISPUTED else "has other tags"
             likely = (
                 "If the ledger was restored from a backup, this is the copy that has been in use"
                 if claim.state is ClaimState.COPYING
@@ -185,14 +218,6 @@ class _Audit:
         """The volume of which this is the copy on record."""
         row = self._core.db.read(volumes.get, str(claim.volume_id))
         return row.volume if row and row.claim_id == claim.id else None
-
-
-def _unreachable(survey: PoolSurvey) -> Finding:
-    name = survey.pool.state.name
-    choices = [Remedy("Once it answers again", (command("pool refresh", name),))]
-    if survey.down:
-        choices.append(Remedy("If its storage is gone for good", (command("pool forget --force", name),)))
-    return finding("unreachable", "warning", f"its volumes could not be checked: {survey.error}", choices, name)
 
 
 def _wrong_size(claim: ClaimRow, found: BackendVolume, volume: Volume, pool: PoolRecord) -> Finding:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from capacity import tags
+from capacity import survey, tags
 from capacity.core import Core
-from capacity.errors import CapacityError, LedgerError, OutcomeUnknown
+from capacity.errors import BackendError, CapacityError, LedgerError, OutcomeUnknown
 from capacity.flows import leftovers, steps
 from capacity.ledger import lifecycle
-from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.claims import DISPUTED, ClaimRow, Owner
 from capacity.ledger.schema import ClaimState
 
 
@@ -19,13 +19,17 @@ class Finisher(NamedTuple):
 
 
 def _finish_create(core: Core, claim: ClaimRow, owner: Owner) -> None:
+    can_list = core.reach(claim)[0].supports("list_volumes")
+    if can_list and not steps.listed(core, claim):
+        # Or an empty volume would stand in for the real one.
+        survey.require_nowhere_else(core, claim)
     try:
         made = steps.make(core, claim)
     except LedgerError:
         raise
     except CapacityError as error:
         # In a ledger from a backup, this may be a volume that was acknowledged since, and holds data.
-        if not core.reach(claim)[0].supports("list_volumes") or steps.listed(core, claim):
+        if not can_list or steps.listed(core, claim):
             raise
         core.note("delete", claim)
         try:
@@ -49,10 +53,13 @@ def _finish_extend(core: Core, growth: ClaimRow, owner: Owner) -> None:
 
 def _finish_delete(core: Core, claim: ClaimRow, owner: Owner) -> str | None:
     found = steps.listed(core, claim)
+    steps.require_tagged(core, claim, found)
     # In a ledger from a backup, the volume may have gone back into use since.
-    if found and not core.is_foreign(claim, found) and (spared := tags.spared(found.tags)) > claim.spared:
-        core.db.write(lifecycle.call_off_delete, claim, spared)
+    if found and tags.is_spared(found.tags, claim):
+        core.db.write(lifecycle.call_off_delete, claim)
         return "keep a volume whose delete was called off"
+    if claim.digest == DISPUTED and (found or not core.reach(claim)[0].supports("list_volumes")):
+        raise BackendError(f"the delete of volume {claim.volume_id} may have been called off; see `capacity audit`")
     steps.delete(core, claim, owner)
     steps.finish_delete(core, str(claim.volume_id), claim)
     return None

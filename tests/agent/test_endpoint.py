@@ -72,3 +72,10 @@ def test_the_buses_options_are_checked_without_connecting(site, url, extra, text
     (problem,) = admin.check_config(config.load(site.write({"transport_url": url}, extra, a=1)))
     assert text in problem
     assert "hunter2" not in problem
+
+
+def test_a_volume_on_record_can_be_tagged_for_a_new_claim(scene):
+    _, storage, _, send = scene
+    new_tags = {**storage.volumes()[0].tags, "claim_id": "new"}
+    send("adopt_volume", tags=new_tags)
+    assert storage.volumes()[0].tags == new_tags

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from capacity import errors
+from capacity import admin, errors
 from capacity.hooks import Point
 from tests.support.faults import at, back_up, interrupt, raising
 from tests.support.site import let_leases_run_out, sql
@@ -197,12 +197,28 @@ def down(s):
     s.site.storage("c").fail("get_capacity_info", times=None)
 
 
+def renamed_by_hand(s):
+    os.rename(s.web.location, s.site.folder / "b" / "web.img")
+
+
+def section_renamed_after_the_backup(s):
+    s.site.close()
+    s.manager = s.site.start(new=s.site.files("a"), b=s.site.files("b"), c=10)
+
+
+def restored_in_mid_delete_from_ledger_0001(s):
+    interrupt("delete_volume", lambda: s.manager.delete_volume(s.web))
+    sql(s.manager, "UPDATE claims SET delete_ids = NULL")
+    admin.restore_ledger(s.site.config(), back_up(s.site), replace=True)
+    assert s.manager.reconcile()[0].error
+
+
 def edited(statement):
     return lambda s: sql(s.manager, statement)
 
 
 OLD, NEW, NOTHING = ("old", ["old"]), ("new", ["new"]), (None, [])
-#: The fault, its finding, and what is left after each of that finding's remedies.
+#: The fault, its finding, and what is left after each of that finding's remedies. None where another case runs it.
 CASES = {
     fault.__name__: (fault, *rest)
     for fault, *rest in [
@@ -228,6 +244,9 @@ CASES = {
         (failed_cleanup, "awaiting_cleanup", [OLD]),
         (late_create, "late_copy", [OLD]),
         (down, "unreachable", [OLD, OLD]),
+        (section_renamed_after_the_backup, "unreachable", [OLD]),
+        (renamed_by_hand, "missing", [None, OLD]),
+        (restored_in_mid_delete_from_ledger_0001, "unconfirmed_delete", [NOTHING, OLD]),
     ]
 } | {
     "total": (edited("UPDATE budgets SET claimed = 7 WHERE resource = 'tenant_space'"), "wrong_total", [OLD]),
@@ -242,7 +261,8 @@ def run(shell, remedy):
 
 
 @pytest.mark.parametrize(
-    ("case", "choice"), [(case, choice) for case, (_, _, ends) in CASES.items() for choice in range(len(ends))]
+    ("case", "choice"),
+    [(case, choice) for case, (_, _, ends) in CASES.items() for choice, end in enumerate(ends) if end],
 )
 def test_a_remedy_settles_its_finding(shell, case, choice):
     fault, code, ends = CASES[case]

@@ -163,7 +163,7 @@ def test_the_source_is_kept_if_the_target_has_vanished(any_site, two):
     any_site.storage("b").remove(manager.move_volume(volume, "b").backend_name)
     manager.reconcile()
     assert data_of(any_site, volume) == DATA
-    assert {finding.code for finding in manager.audit()} == {"missing", "only_copy"}
+    assert [finding.code for finding in manager.audit()] == ["only_copy"]
 
 
 def test_a_volume_is_moved_only_if_known_to_be_idle_or_vouched_for(site):

@@ -1,3 +1,4 @@
+import shutil
 import sqlite3
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -178,6 +179,11 @@ def test_a_damaged_ledger_is_put_aside(site):
     (site.folder / "state" / "ledger.db").write_bytes(b"rubbish" * 1000)
     with pytest.raises(errors.Conflict, match="damaged"):
         restore(site, backup)
+    shutil.copy(backup, spoilt := site.folder / "spoilt.db")
+    edit("DROP TABLE affinities")(spoilt)
+    with pytest.raises(errors.LedgerError):
+        restore(site, spoilt, replace=True)
+    assert [path.read_bytes()[:7] for path in site.folder.glob("state/ledger.db*")] == [b"rubbish"]
     assert restore(site, backup, replace=True).damaged_file.read_bytes() == b"rubbish" * 1000
     assert site.manager().get_volume("db").size_gb == 1
 

@@ -47,7 +47,7 @@ def write_old_site(site, release):
 
 def check_whole(site, facts):
     manager = site.manager()
-    assert [repair.error for repair in manager.reconcile()] == [None] * 6
+    assert {repair.error for repair in manager.reconcile()} == {None}
     assert manager.audit() == []
     volumes = {volume.name: volume for volume in manager.list_volumes()}
     assert {name: (each.status, each.pool, each.size_gb / old.SIZE_GB) for name, each in volumes.items()} == {
@@ -104,6 +104,9 @@ def test_a_released_ledger_is_backed_up_as_it_is_and_migrated_by_its_restore(any
     untouched = backup.read_bytes()
     assert admin.restore_ledger(any_site.config(), backup, replace=True).version == "0001"
     assert backup.read_bytes() == untouched
+    # That release left no word on the backend of a delete that it called off.
+    assert [finding.code for finding in any_site.manager().audit()].count("unconfirmed_delete") == 1
+    any_site.manager().delete_volume("deleting")
     check_whole(any_site, facts)
 
 

@@ -1,8 +1,8 @@
 import mock
 import pytest
 
+from capacity import survey
 from capacity.ledger.schema import metadata
-from capacity.recovery import survey
 from tests.support.site import in_mid_call, sql
 
 

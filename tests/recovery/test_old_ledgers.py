@@ -140,7 +140,7 @@ def test_a_stale_copy_never_gets_the_id(site, web, copy):
 def test_a_hard_link_is_not_adopted_from_under_its_volume(site, web):
     manager, volume = web
     os.link(volume.location, site.folder / "a" / "link")
-    assert "hard link" in manager.adopt_all("a")[0].error
+    assert ("hard link" in manager.adopt_all("a")[0].error, codes(manager)) == (True, [])
     site.lose_ledger()
     manager = site.manager()
     manager.adopt_all("a")
@@ -280,7 +280,7 @@ def test_a_copy_is_not_given_a_new_id_while_the_pool_on_record_cannot_be_checked
     moved = manager.move_volume(volume, "b")
     shutil.rmtree(site.folder / "a")
     manager = site.put_back(backup)
-    assert "says how to choose" in manager.adopt_all("b")[0].error
+    assert "a can't be checked" in manager.adopt_all("b")[0].error
     assert sorted(codes(manager)) == ["two_copies", "unreachable"]
     assert start_of(manager.keep_copy(volume, "b", moved.backend_name)) == b"old"
     assert codes(manager) == []
@@ -315,3 +315,106 @@ def test_a_driver_that_cannot_retag_is_not_blamed_for_an_adopted_volumes_tags(si
         manager = site.start(a=10)
         manager.adopt_volume("a", "old")
         assert codes(manager) == []
+
+
+def test_a_delete_that_was_called_off_does_not_call_off_a_later_one(site):
+    manager, a = site.start(a=10), site.storage("a")
+    volume, backup = manager.create_volume(1), back_up(site)
+    a.fail("delete_volume", error="in_use")
+    with pytest.raises(errors.VolumeInUse):
+        manager.delete_volume(volume)
+    manager = site.put_back(backup)
+    interrupt("delete_volume", lambda: manager.delete_volume(volume))
+    assert ([repair.action for repair in manager.reconcile()], a.volumes()) == (["finish a delete"], [])
+
+
+def test_a_resumed_delete_leaves_a_file_that_someone_has_put_under_the_name_since(site, web):
+    manager, _ = web
+    (path := site.folder / "b" / "disk.img").write_bytes(b"ours")
+    volume = manager.adopt_volume("b", "disk.img")
+    interrupt("delete_volume", lambda: manager.delete_volume(volume), Point.DRIVER_ANSWERED)
+    path.write_bytes(b"theirs")
+    assert "is kept" in manager.reconcile()[0].error
+    assert (path.read_bytes(), codes(manager)) == (b"theirs", ["wrong_tags"])
+
+
+def test_a_resumed_create_puts_no_empty_volume_in_place_of_one_that_was_moved_since(site):
+    manager = site.start(a=site.files("a"), b=site.files("b"))
+    with at(Point.DRIVER_CALLED, lambda: back_up(site), "create_volume"):
+        volume = manager.create_volume(SIZE_GB, pools="a")
+    moved = manager.move_volume(volume, "b")
+    manager = site.put_back(site.folder / "backup.db")
+    assert "but on b" in manager.reconcile()[0].error
+    assert (files(site), codes(manager)) == ([moved.location], ["moved"])
+    assert manager.adopt_volume("b", moved.backend_name).status == "available"
+
+
+def test_a_delete_does_not_succeed_on_a_volume_that_was_moved_after_the_backup(site, web):
+    manager, volume = web
+    backup = back_up(site)
+    manager.move_volume(volume, "b")
+    manager = site.put_back(backup)
+    with pytest.raises(errors.Conflict, match="but on b"):
+        manager.delete_volume(volume)
+    assert (manager.get_volume(volume).status, codes(manager)) == ("available", ["moved"])
+
+
+def test_a_delete_does_not_succeed_on_a_volume_that_was_forgotten_meanwhile(site, web):
+    manager, volume = web
+
+    def forget():
+        let_leases_run_out(manager)
+        site.manager().forget_volume(volume)
+
+    with (
+        skipping(Point.RENEWING_LEASES),
+        at(Point.COMMITTED, forget),
+        pytest.raises(errors.Conflict, match="forgotten"),
+    ):
+        manager.delete_volume(volume)
+    assert files(site) == [volume.location]
+
+
+def test_a_delete_takes_a_moves_source_along(site, web):
+    manager, volume = web
+    manager.delete_volume(moved_with_a_backup_in_mid_copy(site, manager, volume))
+    assert (files(site), manager.list_work()) == ([], [])
+
+
+def test_an_unfinished_copy_cannot_be_kept_in_place_of_a_whole_one(site, web):
+    manager, volume = web
+    interrupt("create_volume", lambda: manager.move_volume(volume, "b"), Point.DRIVER_ANSWERED)
+    with pytest.raises(errors.InvalidRequest, match="never finished"):
+        manager.keep_copy(volume, "b", Path(files(site)[1]).name)
+    assert start_of(volume) == b"old"
+
+
+def test_an_interrupted_choice_is_finished_by_reconcile(site, web):
+    manager, volume = web
+    backup = back_up(site, "early.db")
+    moved = moved_with_a_backup_in_mid_copy(site, manager, volume)
+    manager = site.put_back(backup)
+    with at(Point.DRIVER_CALLED, raising(KeyboardInterrupt), "is_in_use", skip=1), pytest.raises(KeyboardInterrupt):
+        manager.keep_copy(volume, "b", moved.backend_name)
+    manager.reconcile()
+    assert ([each.location for each in manager.list_volumes()], codes(manager)) == (files(site), [])
+    assert files(site) == [moved.location]
+
+
+def test_no_id_is_given_back_unasked_while_a_pool_that_may_have_a_newer_copy_is_down(site, web):
+    manager, volume = web
+    moved_with_a_backup_in_mid_copy(site, manager, volume)
+    site.lose_ledger()
+    (site.folder / "b").rename(site.folder / "away")
+    assert "b can't be checked" in site.manager().adopt_all("a")[0].error
+
+
+def test_another_tenants_volume_with_a_reused_id_is_not_taken_for_the_one_on_record(site, web):
+    manager, volume = web
+    backup = back_up(site)
+    manager.delete_volume(volume)
+    manager.create_volume(SIZE_GB, tenant="red", volume_id=volume.id, pools="b")
+    manager = site.put_back(backup)
+    assert codes(manager) == ["missing", "unknown"]
+    (result,) = manager.adopt_all("b")
+    assert (result.volume.tenant, result.volume.id != volume.id) == ("red", True)

@@ -84,7 +84,7 @@ class Books(RuleBasedStateMachine):
         return self.site.start(**BACKENDS | {"b": BACKENDS["b"] | {"total_capacity_gb": self.cap_gb}})
 
     def with_trims(self):
-        """Reports as the file driver gives them: a pool sees its own holes, and takes its neighbour's for free space."""
+        """Reports as the file driver gives them: a pool sees its own holes, and takes others for free space."""
         real = SimulatedDriver.get_capacity_info
 
         def report(driver):
@@ -322,7 +322,7 @@ class Books(RuleBasedStateMachine):
         self.manager, self.claims, self.calm, self.adopted = self.site.manager(), [], False, True
         let_leases_run_out(self.manager)
         self.manager.reconcile()
-        for (pool, name), volume_id in live.items():
+        for volume_id in live.values():
             # A copy may go only if the one that stays has all of its data.
             copies = [
                 (p, v) for p, s in self.storage.items() for v in s.volumes() if v.tags.get("volume_id") == volume_id

@@ -63,7 +63,7 @@ def upgrade() -> None:
     _add("pools", _number("window_round", sa.BigInteger))
     _add("claims", _number("copy_bytes", sa.BigInteger))
     _add("claims", _number("open_deletes", sa.Integer))
-    _add("claims", _number("spared", sa.Integer))
+    _add("claims", sa.Column("delete_ids", sa.String(128)))
     if _has_column("claims", "settled_us"):
         op.alter_column(
             "claims",
