@@ -2,35 +2,50 @@
 
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from capacity.errors import BackendBusy
 
-#: A thread waits for its turn only while the backend's work usually takes less than this, and keeps moving.
-QUICK_S = 1.5
+#: A caller waits for its turn only while some work on the backend begins or ends this often.
 STALLED_S = 3.0
+#: For each thread, so many more callers may be set aside to wait.
+ASIDE_PER_THREAD = 16
 
 
 @dataclass
 class _Use:
     #: How many slots each thread has here. It counts once.
     threads: Counter[int] = field(default_factory=Counter)
+    queue: deque[threading.Condition] = field(default_factory=deque)
     moved_s: float = 0
-    usual_s: float = 0
 
 
 class Shares:
-    """A backend may hold no more threads than are still free: half of them, then half of the rest, and always one."""
+    """A backend may hold no more threads than are still free: half of them, then half of the rest, and always one.
+
+    The places in which callers wait for their turn are shared out in the same way.
+    """
 
     def __init__(self, threads: int | None) -> None:
         """With None, there is no limit."""
-        self._threads = threads
+        self._threads = threads or 0
         self._uses: defaultdict[str, _Use] = defaultdict(_Use)
         self._held = 0
-        self._changed = threading.Condition()
+        self._waiting = 0
+        self._lock = threading.Lock()
+        self._request = threading.local()
+
+    @contextmanager
+    def request(self, step_aside: Callable[[], object]) -> Iterator[None]:
+        """For a server. `step_aside` gives this request's place among the threads to another, and doesn't block."""
+        self._request.step_aside = step_aside
+        try:
+            yield
+        finally:
+            del self._request.step_aside
 
     @contextmanager
     def slot(self, backend: str | None = None) -> Iterator["Slot"]:
@@ -44,36 +59,66 @@ class Shares:
             slot.give_back()
 
     def enter(self, backend: str, wait: bool) -> bool:
-        if self._threads is None:
+        if not self._threads:
             return True
         me = threading.get_ident()
-        with self._changed:
+        with self._lock:
             use = self._uses[backend]
-            while me not in use.threads and len(use.threads) >= max(1, self._threads - self._held):
-                left_s = use.moved_s + STALLED_S - time.monotonic()
-                if not wait or left_s <= 0 or use.usual_s > QUICK_S:
-                    return False
-                self._changed.wait(left_s)
             if me not in use.threads:
+                if (use.queue or not self._has_room(use)) and not (wait and self._wait_for_turn(use)):
+                    return False
                 self._held += 1
                 use.moved_s = time.monotonic()
+                if self._held >= self._threads:
+                    self._step_aside()
             use.threads[me] += 1
             return True
 
-    def leave(self, backend: str, took_s: float) -> None:
-        if self._threads is None:
+    def leave(self, backend: str) -> None:
+        if not self._threads:
             return
         me = threading.get_ident()
-        with self._changed:
+        with self._lock:
             use = self._uses[backend]
             use.threads[me] -= 1
             if not use.threads[me]:
                 del use.threads[me]
                 self._held -= 1
                 use.moved_s = time.monotonic()
-                # Capped, so that one long call doesn't make a quick backend count as slow.
-                use.usual_s += (min(took_s, STALLED_S) - use.usual_s) / 4
-                self._changed.notify_all()
+                for each in self._uses.values() if self._waiting else ():
+                    _wake_first(each)
+
+    def _has_room(self, use: _Use) -> bool:
+        return len(use.threads) < max(1, self._threads - self._held) and self._free_places() > 0
+
+    def _free_places(self) -> int:
+        return ASIDE_PER_THREAD * self._threads - self._held - self._waiting
+
+    def _wait_for_turn(self, use: _Use) -> bool:
+        if len(use.queue) + 1 >= self._free_places():
+            return False
+        use.queue.append(turn := threading.Condition(self._lock))
+        self._waiting += 1
+        try:
+            while not (use.queue[0] is turn and self._has_room(use)):
+                if (left_s := use.moved_s + STALLED_S - time.monotonic()) <= 0:
+                    return False
+                self._step_aside()
+                turn.wait(left_s)
+            return True
+        finally:
+            self._waiting -= 1
+            use.queue.remove(turn)
+            _wake_first(use)
+
+    def _step_aside(self) -> None:
+        if step_aside := getattr(self._request, "step_aside", None):
+            step_aside()
+
+
+def _wake_first(use: _Use) -> None:
+    if use.queue:
+        use.queue[0].notify()
 
 
 class Slot:
@@ -82,13 +127,12 @@ class Slot:
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
         self._backend: str | None = None
-        self._since_s = 0.0
 
     def try_take(self, backend: str, wait: bool = False) -> bool:
         if backend != self._backend:
             self.give_back()
             if self._shares.enter(backend, wait):
-                self._backend, self._since_s = backend, time.monotonic()
+                self._backend = backend
         return backend == self._backend
 
     def take(self, backend: str) -> None:
@@ -97,5 +141,5 @@ class Slot:
 
     def give_back(self) -> None:
         if self._backend is not None:
-            self._shares.leave(self._backend, time.monotonic() - self._since_s)
+            self._shares.leave(self._backend)
             self._backend = None

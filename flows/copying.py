@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from capacity import hooks
 from capacity.backends import Backend
-from capacity.errors import BackendError, VolumeInUse
+from capacity.errors import BackendError
 from capacity.hooks import Point
 from capacity.model import BackendVolume
 from capacity.units import MIB, round_up
@@ -46,16 +46,18 @@ def opened(backend: Backend, volume: BackendVolume, mode: str) -> Any:
 
 
 def copy(
-    source: tuple[Backend, BackendVolume], target: tuple[Backend, BackendVolume], tick: Tick, data_bytes: int
+    source: tuple[Backend, BackendVolume],
+    target: tuple[Backend, BackendVolume],
+    tick: Tick,
+    before_write: Callable[[int], object],
 ) -> str:
-    """Returns the digest of what was read. It stops rather than write more than `data_bytes`."""
-    checksum, written = hashlib.sha256(), 0
+    """Returns the digest of what was read. `before_write` is told how many bytes of chunks it is about to reach."""
+    checksum, sent = hashlib.sha256(), 0
     with opened(*source, "rb") as reader, opened(*target, "wb") as writer:
         for offset, chunk in _chunks(source[0], reader, source[1].size_bytes, tick, exact=True):
             _add(checksum, offset, chunk)
+            before_write(sent := sent + len(chunk))
             for start, end in _runs(chunk):
-                if (written := written + end - start) > data_bytes:
-                    raise VolumeInUse(f"{source[1].backend_name} was written to while it was being copied, so it stays")
                 with target[0].translated():
                     writer.seek(offset + start)
                     _write_all(writer, chunk[start:end])

@@ -16,9 +16,12 @@ from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Status, Verdict, VerdictKind
 from capacity.placement import Placed, Want
-from capacity.units import MAX_VOLUME_BYTES, show_gb
+from capacity.units import MIB, show_gb
 
 LOG = logging.getLogger(__name__)
+
+# A copy to a thin pool tells the ledger how far it has got in at most so many steps, of at least 4 MiB.
+_SENDING_STEPS = 32
 
 
 class TooLittlePhysicalSpace(NoValidPool):
@@ -48,8 +51,9 @@ class _Job:
     #: None where the driver has no fence.
     intact: Callable[[], bool] | None = None
     digest: str = ""
-    #: What the copy may write.
-    data_bytes: int = MAX_VOLUME_BYTES
+    #: On a thin target: what the copy may write, and how much of that the ledger knows to be on its way.
+    data_bytes: int = 0
+    sent_bytes: int = 0
     passes_done: int = 0
 
     @property
@@ -137,13 +141,19 @@ class _ClaimData(engine.Step[_Job]):
         # The count may have taken hours, and guests have gone on writing.
         with suppress(BackendBusy):
             job.core.reporter.refresh([pool.backend])
+        if refusal := self._claim(job.target):
+            job.core.placer.look_again([refusal], [job.source.tenant])
+            if refusal := self._claim(job.target):
+                raise TooLittlePhysicalSpace(str(refusal.reason), verdicts=[refusal])
+
+    def _claim(self, target: ClaimRow) -> Verdict | None:
+        job = self.job
         try:
-            job.core.db.write(copies.claim_data, job.target, job.data_bytes, job.owner)
+            job.core.db.write(copies.claim_data, target, job.data_bytes, job.owner)
         except copies.NoPhysicalRoom as full:
             reason = f"its data needs {show_gb(job.data_bytes)} GB, and {show_gb(full.room_bytes)} is physically free"
-            raise TooLittlePhysicalSpace(
-                reason, verdicts=[Verdict(pool.name, VerdictKind.FULL, reason=reason)]
-            ) from None
+            return Verdict(target.pool, VerdictKind.FULL, reason=reason)
+        return None
 
 
 class _Make(engine.Step[_Job]):
@@ -157,7 +167,19 @@ class _Copy(engine.Step[_Job]):
         job = self.job
         assert job.target
         source, target = job.core.reach(job.source), job.core.reach(job.target)
-        job.digest = copying.copy(source, target, job.next_pass(), job.data_bytes)
+        job.digest = copying.copy(source, target, job.next_pass(), self._before_write)
+        if job.claims_data:
+            job.core.db.write(copies.note_copied, job.target, job.data_bytes, job.owner)
+
+    def _before_write(self, sent_bytes: int) -> None:
+        job = self.job
+        assert job.target
+        if not job.claims_data or sent_bytes <= job.sent_bytes:
+            return
+        if sent_bytes > job.data_bytes:
+            raise VolumeInUse(f"volume {job.row.volume.id} was written to while it was being copied, so it stays")
+        job.sent_bytes = min(job.data_bytes, job.sent_bytes + max(4 * MIB, job.data_bytes // _SENDING_STEPS))
+        job.core.db.write(copies.note_sending, job.target, job.sent_bytes, job.owner)
 
 
 class _Verify(engine.Step[_Job]):

@@ -6,9 +6,9 @@ from tests.support.databases import MariaDB, PostgreSQL
 from tests.support.site import Site
 
 
-def _on_server(name):
+def _on_server(name, *marks):
     # One worker runs all the tests of a server, so that it is started once.
-    return pytest.param(name, marks=[pytest.mark.servers, pytest.mark.xdist_group(name)])
+    return pytest.param(name, marks=[pytest.mark.servers, pytest.mark.xdist_group(name), *marks])
 
 
 @pytest.fixture(scope="session")
@@ -31,7 +31,7 @@ def site(tmp_path):
     made.close()
 
 
-@pytest.fixture(params=["sqlite", _on_server("postgresql"), _on_server("mariadb")])
+@pytest.fixture(params=["sqlite", _on_server("postgresql"), _on_server("mariadb", pytest.mark.slow)])
 def any_site(request, site):
     """On each of the three databases."""
     if request.param != "sqlite":

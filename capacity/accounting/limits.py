@@ -27,9 +27,10 @@ class Member(NamedTuple):
     hi: int
     #: It gave these figures in this round.
     answered: bool = True
-    #: The physical space that unfinished copies have claimed, and that copies in doubt had claimed when they ended.
-    copying: int = 0
-    copied: int = 0
+    #: Thin pools only: the least and the most that copies add to the disk limit. The report may hold what a copy has
+    #: written, which its claim counts too; and it may lack the data of one whose claim has been given back.
+    copies_lo: int = 0
+    copies_hi: int = 0
     #: The physical space that it has given back to the store since its report before.
     trimmed: int = 0
 
@@ -87,8 +88,8 @@ def settle(members: Sequence[Member], previous: Limits) -> Limits:
         high += written + (m.hi - provisioned) * r.denominator // r.numerator
     promise = max(-_LARGEST, min(_fit(previous.promise, low, high), total))
 
-    least = free + sum(-m.copied if m.figures.thin else m.lo for m in members)
-    most = free + sum(m.copying if m.figures.thin else m.hi for m in members)
+    least = free + sum(m.copies_lo if m.figures.thin else m.lo for m in members)
+    most = free + sum(m.copies_hi if m.figures.thin else m.hi for m in members)
     disk = min(_fit(previous.disk, least, most), total)
     caps = {m.name: _cap_limit(m, previous.caps.get(m.name)) for m in members if m.answered}
     return Limits(total, promise, disk, {**previous.caps, **caps}, ceiling)

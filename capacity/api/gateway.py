@@ -3,7 +3,10 @@
 import asyncio
 import io
 import sys
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 from wsgiref.types import WSGIApplication, WSGIEnvironment
@@ -12,6 +15,7 @@ import orjson
 from aiohttp import HttpVersion11, web
 
 from capacity.api.faults import RETRY_AFTER_S, fault
+from capacity.shares import Shares
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_HEAD_BYTES = 16 * 1024
@@ -24,9 +28,14 @@ _SERVER = {"Server": "capacity"}
 class Gateway:
     """All of its methods are for the event loop's thread."""
 
-    def __init__(self, app: WSGIApplication, threads: ThreadPoolExecutor, patience_s: float) -> None:
+    def __init__(
+        self, app: WSGIApplication, callers: ThreadPoolExecutor, threads: int, shares: Shares, patience_s: float
+    ) -> None:
+        """`threads` requests run at once. The rest of `callers` is for those that have stepped aside to wait."""
         self._app = app
-        self._threads = threads
+        self._callers = callers
+        self._places = asyncio.Semaphore(threads)
+        self._shares = shares
         self._patience_s = patience_s
         self._in_flight: set[asyncio.Task[Any]] = set()
         self._stopping = False
@@ -63,17 +72,32 @@ class Gateway:
         except TimeoutError:
             return _refusal(408, f"The body did not arrive within {self._patience_s:g} s.")
         environ = _environ(request, body)
-        status, headers, data = await asyncio.get_running_loop().run_in_executor(self._threads, self._call, environ)
+        await self._places.acquire()
+        loop, once = asyncio.get_running_loop(), threading.Lock()
+
+        def step_aside(*_: object) -> None:
+            if once.acquire(blocking=False):
+                # The loop is closed if the service has stopped, and this request's client had left.
+                with suppress(RuntimeError):
+                    loop.call_soon_threadsafe(self._places.release)
+
+        # The place is the thread's until it is done, even if the client leaves before.
+        called = self._callers.submit(self._call, environ, step_aside)
+        called.add_done_callback(step_aside)
+        status, headers, data = await asyncio.wrap_future(called)
         return web.Response(status=status, headers=[*headers, *_SERVER.items()], body=data)
 
-    def _call(self, environ: WSGIEnvironment) -> tuple[int, list[tuple[str, str]], bytes]:
+    def _call(
+        self, environ: WSGIEnvironment, step_aside: Callable[[], None]
+    ) -> tuple[int, list[tuple[str, str]], bytes]:
         heads, data = [], io.BytesIO()
 
         def start_response(status: str, headers: list[tuple[str, str]], exc_info: object = None) -> Any:
             heads.append((int(status[:3]), headers))
             return data.write
 
-        data.writelines(self._app(environ, start_response))
+        with self._shares.request(step_aside):
+            data.writelines(self._app(environ, start_response))
         return *heads[-1], data.getvalue()
 
 

@@ -4,13 +4,15 @@ import logging
 import math
 import threading
 import time
+from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import falcon
 
-from capacity.api.faults import RETRY_AFTER_S
 from capacity.api.slots import Slots
-from capacity.errors import CapacityError, Conflict
+from capacity.errors import BackendBusy, CapacityError, Conflict
 from capacity.manager import VolumeManager
 from capacity.model import Volume
 
@@ -18,33 +20,41 @@ LOG = logging.getLogger(__name__)
 
 MAX_MOVES = 4
 GRACE_S = 5
-# Of the threads that serve requests. A backend that hangs holds those that wait for a copy to begin.
-_WAITING_SHARE = 0.25
 
 
 class Mover:
-    def __init__(self, manager: VolumeManager, slots: Slots, request_threads: int) -> None:
+    def __init__(self, manager: VolumeManager, slots: Slots) -> None:
         self._manager = manager
         self._threads = ThreadPoolExecutor(MAX_MOVES, "move")
         self._slots = slots
-        self._waiters = threading.BoundedSemaphore(max(1, int(request_threads * _WAITING_SHARE)))
+        #: By backend, the moves whose copy has yet to begin.
+        self._starting = Counter[str]()
+        self._lock = threading.Lock()
         self._deadline_s = math.inf
 
     def start(self, volume: Volume, pool: str | None, assume_idle: bool) -> None:
         """Returns once the copy has begun, and raises what comes before that."""
-        if (slot := self._slots.take()) is None:
-            text = f"This service is already making {MAX_MOVES} moves. Try again when one has ended."
-            raise falcon.HTTPTooManyRequests(description=text, retry_after=30)
-        if not self._waiters.acquire(blocking=False):
-            self._slots.give_back(slot)
-            text = "Other moves are still waiting for their backends to begin. Try again shortly."
-            raise falcon.HTTPServiceUnavailable(description=text, retry_after=RETRY_AFTER_S)
-        try:
+        source, target = ((name if isinstance(name, str) else "").partition("#")[0] for name in (volume.pool, pool))
+        with self._beginning({source, target} - {""}), self._manager.shares.slot(source):
+            if (slot := self._slots.take()) is None:
+                text = f"This service is already making {MAX_MOVES} moves. Try again when one has ended."
+                raise falcon.HTTPTooManyRequests(description=text, retry_after=30)
             begun: Future[None] = Future()
             self._threads.submit(self._move, volume, pool, assume_idle, slot, begun)
             begun.result()
+
+    @contextmanager
+    def _beginning(self, backends: set[str]) -> Iterator[None]:
+        """A backend that hangs before its copies begin must leave a place for the moves of the others."""
+        with self._lock:
+            if stuck := [name for name in backends if self._starting[name] >= MAX_MOVES - 1]:
+                raise BackendBusy(f"{stuck[0]} has yet to begin {MAX_MOVES - 1} other moves")
+            self._starting += Counter(backends)
+        try:
+            yield
         finally:
-            self._waiters.release()
+            with self._lock:
+                self._starting -= Counter(backends)
 
     def wind_down(self) -> None:
         """A copy that isn't done within GRACE_S from now is undone, and its volume stays where it was."""

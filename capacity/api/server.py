@@ -93,9 +93,9 @@ def _worker(common: _Common, number: int) -> Iterator[Counters]:
         tokens = stack.enter_context(closing(Tokens(config)))
         counters = Counters(common.tally, number, manager.decision_counts)
         stack.callback(counters.share_decisions)
-        mover = stack.enter_context(closing(Mover(manager, common.moves, threads)))
+        mover = stack.enter_context(closing(Mover(manager, common.moves)))
         app = make_app(manager, tokens, common.rules, mover, counters)
-        stack.enter_context(transport.serving(app, common.listener, threads))
+        stack.enter_context(transport.serving(app, common.listener, threads, manager.shares))
         stack.callback(mover.wind_down)
         yield counters
 

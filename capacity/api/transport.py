@@ -15,6 +15,7 @@ from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 from capacity.api.gateway import MAX_HEAD_BYTES, Gateway
 from capacity.api.listener import BACKLOG, Listener
+from capacity.shares import ASIDE_PER_THREAD, Shares
 
 LOG = logging.getLogger(__name__)
 
@@ -26,17 +27,19 @@ _LINGER_S = 1
 
 
 @contextmanager
-def serving(app: WSGIApplication, listener: Listener, threads: int) -> Iterator[None]:
+def serving(app: WSGIApplication, listener: Listener, threads: int, shares: Shares) -> Iterator[None]:
     """Leaving it closes the listener, and waits for the requests in flight however long they take."""
     started: Future[None] = Future()
     stop: Future[None] = Future()
 
     async def run() -> None:
-        async with _server(Gateway(app, callers, PATIENCE_S), listener):
+        async with _server(Gateway(app, callers, threads, shares, PATIENCE_S), listener):
             started.set_result(None)
             await asyncio.wrap_future(stop)
 
-    with ThreadPoolExecutor(threads, "request") as callers, ThreadPoolExecutor(1, "http") as looping:
+    # Each is started only when it is needed.
+    most = threads * (ASIDE_PER_THREAD + 2)
+    with ThreadPoolExecutor(most, "request") as callers, ThreadPoolExecutor(1, "http") as looping:
         # Not asyncio's own loop, which fills 256 KB for each TLS connection before it has said a word.
         ended = looping.submit(uvloop.run, run())
         try:

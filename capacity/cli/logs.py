@@ -23,16 +23,14 @@ class Logs(logging.Formatter):
         self._detailed = False
         self._handler = logging.StreamHandler()
         self._handler.setFormatter(self)
-        self._levels = {logger: logger.level for logger in map(logging.getLogger, ("", "capacity", "apscheduler"))}
+        self._levels = {logger: logger.level for logger in map(logging.getLogger, ("", "capacity"))}
 
     def start(self, *, debug: bool, service: bool) -> None:
         self._detailed = debug or service
-        root, ours, timers = self._levels
+        root, ours = self._levels
         # Never DEBUG for libraries: there they print whole messages, headers and options.
         root.setLevel(logging.INFO if self._detailed else logging.WARNING)
         ours.setLevel(logging.DEBUG if debug else logging.NOTSET)
-        # At INFO it announces every run of every background job.
-        timers.setLevel(logging.NOTSET if debug else logging.WARNING)
         self._handler.addFilter(lambda record: self._detailed or record.name.startswith(_ALWAYS_HEARD))
         root.addHandler(self._handler)
 

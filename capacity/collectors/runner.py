@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from datetime import UTC
 from typing import Any, NamedTuple
 
 from capacity import plugins
@@ -78,8 +77,8 @@ class Collectors:
         self._jobs: list[_Job] = []
         self._sources: dict[str, _Job] = {}
         self._lock = threading.Lock()
-        self._scheduler: Any = None
-        self._closed = False
+        self._timer: threading.Thread | None = None
+        self._closed = threading.Event()
         for name, (kind, section) in config.collectors.items():
             try:
                 self._add(kind(name, section, Upkeep(refresh, reconcile)), section.interval)
@@ -94,31 +93,22 @@ class Collectors:
 
     def start(self) -> None:
         """Run every job now, without waiting for it, and again at each of its intervals."""
-        # Imported here, since most processes never start them.
-        from apscheduler.executors.debug import DebugExecutor
-        from apscheduler.schedulers.background import BackgroundScheduler
-
         with self._lock:
-            if self._scheduler is not None or self._closed:
+            if self._timer is not None or self._closed.is_set():
                 return
-            # This executor calls `launch` in the scheduler's own thread, and that returns at once.
-            scheduler = BackgroundScheduler(executors={"default": DebugExecutor()}, timezone=UTC)
             for job in self._jobs:
                 job.launch()
-                scheduler.add_job(
-                    job.launch, "interval", seconds=job.interval_s, name=job.name, misfire_grace_time=None
-                )
-            scheduler.start()
-            self._scheduler = scheduler
+            self._timer = threading.Thread(target=self._keep_launching, name="collectors", daemon=True)
+            self._timer.start()
 
     def close(self) -> None:
         """Start no more jobs, and give those under way a moment to end."""
         with self._lock:
-            if self._closed:
+            if self._closed.is_set():
                 return
-            self._closed = True
-            if self._scheduler is not None:
-                self._scheduler.shutdown()
+            self._closed.set()
+            if self._timer is not None:
+                self._timer.join()
         now_s = time.monotonic()
         for job in self._jobs:
             job.wait(CLOSE_S, now_s)
@@ -131,7 +121,7 @@ class Collectors:
         measured = [metric for metric in metrics if metric not in SPACE_METRICS]
         jobs = {self._sources[metric] for metric in measured if metric in self._sources}
         with self._lock:
-            on_demand = self._scheduler is None and not self._closed
+            on_demand = self._timer is None and not self._closed.is_set()
             if on_demand:
                 for job in jobs:
                     job.launch()
@@ -139,6 +129,19 @@ class Collectors:
             if on_demand or (job.result is None and job.error is None):
                 job.wait(timeout_s)
         return {metric: self._cached(metric) for metric in measured}
+
+    def _keep_launching(self) -> None:
+        """By the monotonic clock: a scheduler that goes by the time of day stops when that is set back."""
+        due_s = {job: time.monotonic() + job.interval_s for job in self._jobs}
+        while due_s:
+            job = min(due_s, key=due_s.__getitem__)
+            if self._closed.wait(max(0, due_s[job] - time.monotonic())):
+                return
+            due_s[job] = time.monotonic() + job.interval_s
+            try:
+                job.launch()
+            except Exception as error:
+                LOG.warning("collector %s was not started: %s", job.name, describe(error))
 
     def _add(self, collector: BaseCollector, interval_s: float) -> None:
         job = _Job(collector.name, collector.collect, interval_s)

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from capacity import private
 from capacity.config.values import Config
 from capacity.errors import ConfigError, Conflict, InvalidRequest, LedgerError, LedgerUnavailable, NotFound
-from capacity.ledger import schema, upkeep
+from capacity.ledger import schema, settings, upkeep
 from capacity.ledger.claims import DISPUTED
 from capacity.ledger.database import Database, in_doubt
 from capacity.ledger.schema import ClaimState, backends, changes, claims, ledger, pools, rounds, tokens, volumes
@@ -187,12 +187,15 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
         raise _occupied(db)
     numbers = (ledger.c.restores, changes.c.id, rounds.c.id, pools.c.terms)
     before = [_highest(tx, column) for column in numbers]
+    decided = settings.decisions(tx)
     with backup.snapshot() as source:
         for table in tables:
             if table not in _TOKEN_TABLES:
                 tx.execute(sa.delete(table))
                 _copy_rows(source, tx, table)
         left_out = _merge_tokens(source, tx, keep_tokens)
+
+    settings.keep_newer(tx, decided)
 
     # Past all that a process which is still running has seen, so that it reads everything again.
     restores, change, round_number, terms = (

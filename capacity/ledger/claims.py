@@ -143,7 +143,14 @@ def take(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, also: Callable[
 
 
 def insert(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, settled_round: int) -> None:
-    same = {"lease_us": to_us(lease_s), "settled_round": settled_round, "deletes": 0, **_LATER}
+    same = {
+        "lease_us": to_us(lease_s),
+        "settled_round": settled_round,
+        "deletes": 0,
+        "sent_bytes": 0,
+        "copied_round": None,
+        **_LATER,
+    }
     rows = [
         dict(zip(_STORED, claim, strict=False), **same, spec=to_text(claim.spec), location=to_text(claim.location))
         for claim, _, _ in bids

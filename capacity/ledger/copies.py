@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from capacity import accounting
-from capacity.ledger import budgets, changes, claims
+from capacity.ledger import budgets, changes, claims, order
 from capacity.ledger.budgets import Draw
 from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.schema import ClaimState, backends
@@ -41,6 +41,18 @@ def claim_data(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owne
     budgets.write_legs(tx, {target.id: [leg]})
     budgets.add(tx, [leg])
     changes.note(tx, [now.store_id], totals_only=True)
+
+
+def note_sending(tx: sa.Connection, target: ClaimRow, sent_bytes: int, owner: Owner) -> None:
+    """Before it writes that far. Only so much of a fall in free space can then be put down to this copy."""
+    claims.swap(tx, target, ClaimState.COPYING, owner.lease_s, sent_bytes=sent_bytes)
+
+
+def note_copied(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owner) -> None:
+    """All is durable, so the reports that begin from now on hold it."""
+    claims.swap(
+        tx, target, ClaimState.COPYING, owner.lease_s, sent_bytes=data_bytes, copied_round=order.newest_round(tx)
+    )
 
 
 def count_as_written(tx: sa.Connection, target: ClaimRow) -> None:

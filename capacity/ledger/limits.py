@@ -18,6 +18,8 @@ _UNSETTLED = sa.select(
     claims.c.size_bytes,
     claims.c.backend_name,
     claims.c.copy_bytes,
+    claims.c.sent_bytes,
+    claims.c.copied_round,
     claims.c.settled_round,
 ).where(
     # Naming the states lets the index skip the many claims that settled long ago.
@@ -126,11 +128,11 @@ def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: Answer
     """`lo` and `hi` start from the pool's total, so that the cost doesn't grow with its volumes."""
     pool = record.state
     lo = hi = pool.claimed_bytes
-    copying = copied = 0
+    copies_lo = copies_hi = 0
     unsettled = [row for row in work if row.settled_round >= window]
     # Merged growth is part of its volume's claim, and must not come off twice.
     whole = {row.backend_name for row in unsettled if row.state in LIVE and row.state != ClaimState.EXTENDING}
-    for _, state, size_bytes, name, copy_bytes, _ in unsettled:
+    for _, state, size_bytes, name, copy_bytes, sent_bytes, copied_round, _ in unsettled:
         if state == ClaimState.RELEASED:
             hi += size_bytes
         elif state != ClaimState.MERGED or name not in whole:
@@ -138,13 +140,15 @@ def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: Answer
             lo -= size_bytes
         if state == ClaimState.HELD:
             hi -= size_bytes
+        reported = copied_round is not None and copied_round < window
         if state in copies.UNFINISHED:
-            copying += copy_bytes
-        elif state != ClaimState.RELEASED:
-            copied += copy_bytes
+            copies_hi += min(sent_bytes, copy_bytes)
+            copies_lo += copy_bytes if reported and state == ClaimState.COPYING else 0
+        elif state != ClaimState.RELEASED and not reported:
+            copies_lo -= copy_bytes
     trimmed = _unwritten(pool.figures) - _unwritten(answer.before) if answer and answer.before else 0
     return accounting.Member(
-        pool.name, pool.settings, pool.figures, lo, hi, answer is not None, copying, copied, max(0, trimmed)
+        pool.name, pool.settings, pool.figures, lo, hi, answer is not None, copies_lo, copies_hi, max(0, trimmed)
     )
 
 

@@ -28,22 +28,26 @@ class Moment(NamedTuple):
 
     boot_id: str
     uptime_us: int
+    #: The newest round and the database's time when this was noted, and how long before that it had happened.
     round: int
-    time_us: int
+    noted_us: int
+    age_us: int
 
     def is_after(self, other: "Moment") -> bool:
         if self.boot_id == other.boot_id:
             return self.uptime_us > other.uptime_us
-        # The time of day decides only between two machines, where not even one report came between them.
-        return (self.round, self.time_us) > (other.round, other.time_us)
+        # Between machines the time of day decides, unless the rounds show that the clock was set back.
+        if self.round != other.round and (self.round > other.round) != (self.noted_us > other.noted_us):
+            return self.round > other.round
+        return self.noted_us - self.age_us > other.noted_us - other.age_us
 
 
 def moment(tx: sa.Connection, uptime_us: int | None = None) -> Moment:
-    """The present, or a reading of the uptime from just before."""
+    """The present, or an earlier reading of the uptime."""
     number, time_us = tx.execute(_NOW).one()
     now_us = uptime.now_us()
     then_us = now_us if uptime_us is None else uptime_us
-    return Moment(uptime.boot_id(), then_us, number, time_us - (now_us - then_us))
+    return Moment(uptime.boot_id(), then_us, number, time_us, now_us - then_us)
 
 
 def newest_round(tx: sa.Connection) -> int:

@@ -214,6 +214,8 @@ claims = _table(
     _required("deletes", sa.Integer),  # calls that may have begun to erase it
     sa.Column("digest", sa.String(64)),  # of a move's source at the switch
     _number("copy_bytes", sa.BigInteger),  # the physical space that a move claimed for it on a thin pool
+    _number("sent_bytes", sa.BigInteger),  # the most of that which it may have written so far
+    sa.Column("copied_round", sa.BigInteger),  # the newest round when it had written all
     _number("open_deletes", sa.Integer),  # delete calls that have not answered, and so may still land
     sa.Column("delete_ids", sa.String(128)),  # of the last deletes that were asked for, joined by dots
     sa.Index("claims_state", "state", "settled_round"),

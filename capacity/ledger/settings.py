@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from capacity.ledger import order
 from capacity.ledger.database import chunks
 from capacity.ledger.order import Moment
-from capacity.ledger.schema import forgotten_pools
+from capacity.ledger.schema import backends, forgotten_pools, pools
 from capacity.model import PoolSettings
 
 
@@ -47,3 +47,27 @@ def note_forgotten(tx: sa.Connection, backend: str, pools: Iterable[str]) -> Non
 def note_returned(tx: sa.Connection, pools: Iterable[str]) -> None:
     for chunk in chunks(pools):
         tx.execute(sa.delete(forgotten_pools).where(forgotten_pools.c.name.in_(chunk)))
+
+
+class Decisions(NamedTuple):
+    """What operators have settled about the pools, which a restore must not undo for a process that is running."""
+
+    sections: Mapping[str, Section]
+    forgotten: list[Forgotten]
+
+
+def decisions(tx: sa.Connection) -> Decisions:
+    rows = tx.execute(sa.select(backends.c.name, backends.c.section).where(backends.c.section.is_not(None)))
+    return Decisions({name: Section.from_json(section) for name, section in rows}, forgotten(tx))
+
+
+def keep_newer(tx: sa.Connection, replaced: Decisions) -> None:
+    """After a backup has been loaded. A pool that was forgotten since may hold volumes in it, so it is disabled."""
+    restored = decisions(tx)
+    for name, section in replaced.sections.items():
+        if name not in restored.sections or section.read_at.is_after(restored.sections[name].read_at):
+            tx.execute(sa.update(backends).where(backends.c.name == name).values(section=section.to_json()))
+    note_returned(tx, (each.pool for each in replaced.forgotten))
+    for each in replaced.forgotten:
+        if not tx.execute(sa.update(pools).where(pools.c.name == each.pool).values(disabled=True)).rowcount:
+            tx.execute(sa.insert(forgotten_pools).values(name=each.pool, backend=each.backend, moment=each.at))

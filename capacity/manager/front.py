@@ -33,6 +33,7 @@ class VolumeManager(OperatorCalls):
         self._collectors = Collectors(config, refresh=self.refresh, reconcile=lambda: self._reconciler.start())
         self._collectors.check(config.conf.rebalance.metrics)
         self._core = Core(config, threads=None if threads is None else inputs.whole("threads", threads, 1, 10**6))
+        self.shares = self._core.shares
         self._reconciler = recovery.Reconciler(self._core)
         self._core.placer.recover = self._reconciler.before_refusal
         if background:

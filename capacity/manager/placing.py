@@ -19,7 +19,7 @@ from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
 from capacity.manager import inputs, repeats
 from capacity.model import Claim, Request, Status, Volume
 from capacity.placement import Want
-from capacity.placement.gate import may_use
+from capacity.placement.gate import may_name
 from capacity.plugins import nearest
 from capacity.recovery import Reconciler
 from capacity.scheduler.filters import labels, matches
@@ -229,7 +229,7 @@ def _patterns(core: Core, patterns: Sequence[str]) -> tuple[str, ...]:
             return [p for p in patterns if p not in states and not any(matches(pool, [p]) for pool in states.values())]
 
     if unknown():
-        core.reporter.ensure_fresh([name for name in core.config.backends if may_use(core.board, name, patterns)])
+        core.reporter.ensure_fresh([name for name in core.config.backends if may_name(core.board, name, patterns)])
         core.board.sync(everything=True)
         # One of a backend that is down may well exist.
         for pattern in unknown():

@@ -1,7 +1,8 @@
 """What a decision must wait for. It waits only for the backend that it chose, and never with the board held."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
+from capacity.config.values import BackendConfig, Config
 from capacity.errors import BackendBusy
 from capacity.model import Request
 from capacity.reports import Board, Reporter
@@ -20,15 +21,34 @@ class Gate:
     """One request's. Making it asks for the reports that are due."""
 
     def __init__(
-        self, board: Board, reporter: Reporter, pools: Collection[tuple[str, ...] | None], slot: Slot | None
+        self, config: Config, board: Board, reporter: Reporter, requests: Iterable[Request], slot: Slot | None
     ) -> None:
-        """`pools` has the patterns that each part of the request is held to, or None for any pool."""
+        self._config = config
         self._board = board
         self._reporter = reporter
         self._slot = slot
-        self._reporting = reporter.before_decision(lambda name: any(may_use(board, name, each) for each in pools))
+        self._wishes = {(each.pools, self._binding_zone(each)) for each in requests}
+        self._reporting = reporter.before_decision(self.may_use)
         #: The backends that were chosen, and had no place for this thread.
         self.busy: set[str] = set()
+
+    def may_use(self, backend: str) -> bool:
+        """False if no report of it could make it suit any of the requests."""
+        own = self._config.backends.get(backend)
+        return any(
+            may_name(self._board, backend, pools) and (own is None or zone is None or zone in self._zones(backend, own))
+            for pools, zone in self._wishes
+        )
+
+    def _zones(self, backend: str, own: BackendConfig) -> set[str | None]:
+        """Its next report decides whether this process's settings or the stored ones count."""
+        return {own.settings.availability_zone, *(p.settings.availability_zone for p in self._board.pools_of(backend))}
+
+    def _binding_zone(self, request: Request) -> str | None:
+        by_zone = (
+            request.availability_zone and "AvailabilityZoneFilter" in self._config.policy_for(request.tenant).filters
+        )
+        return request.availability_zone if by_zone else None
 
     def admit(self, pool: str) -> None:
         backend = self._board.states[pool].backend
@@ -51,7 +71,7 @@ class Gate:
         return request._replace(excluded=(*request.excluded, *pools))
 
 
-def may_use(board: Board, backend: str, patterns: Collection[str] | None) -> bool:
+def may_name(board: Board, backend: str, patterns: Collection[str] | None) -> bool:
     """Whether these patterns can name a pool of the backend, which may not have reported its pools yet."""
     if patterns is None:
         return True

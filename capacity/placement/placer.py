@@ -85,7 +85,7 @@ class Placer:
         """
         order = sorted(range(len(wants)), key=lambda at: -wants[at].request.size_bytes)
         ordered = [wants[at] for at in order]
-        gate = Gate(self._board, self._reporter, {want.request.pools for want in wants}, slot)
+        gate = Gate(self._config, self._board, self._reporter, (want.request for want in wants), slot)
         attempt = functools.partial(self._place_once, ordered, owner and owner.token, lease_s, also, gate)
         tenants = {want.request.tenant for want in wants}
         placed = self._persist(attempt, gate, tenants, self._config.shard, batch=len(wants) > 1)
@@ -110,10 +110,10 @@ class Placer:
                 except MustWait as chosen:
                     gate.wait_for(chosen.backend)
 
-        gate = Gate(self._board, self._reporter, [want.request.pools], None)
+        gate = Gate(self._config, self._board, self._reporter, [want.request], None)
         found = look(self._config.shard)
         if found.pool is None:
-            self._reporter.before_refusal(self._worth_asking(found.verdicts))
+            self._reporter.before_refusal(self._worth_asking(found.verdicts, gate))
             found = look(None)
         return self.quotas.applied_to(found, want.request)
 
@@ -138,34 +138,38 @@ class Placer:
                 assert gate
                 gate.wait_for(chosen.backend)
             except (NoValidPool, QuotaExceeded) as refusal:
-                if shard is None and gate and gate.busy and isinstance(refusal, NoValidPool):
+                if final and gate and gate.busy and isinstance(refusal, NoValidPool):
                     busy = ", ".join(sorted(gate.busy))
                     raise BackendBusy(f"only {busy} can take it, and holds its whole share of the threads") from None
                 if final:
                     raise
                 if shard is None:
-                    self._look_again(refusal.verdicts if isinstance(refusal, NoValidPool) else [], tenants, batch)
+                    self.look_again(refusal.verdicts if isinstance(refusal, NoValidPool) else [], tenants, gate, batch)
                     final = True
                 shard = None
         raise Conflict(f"rivals took each chosen pool first, {_MAX_LOSSES} times over; try again")
 
-    def _look_again(self, verdicts: Sequence[Verdict], tenants: Collection[str], batch: bool) -> None:
-        backends = self._worth_asking(verdicts, batch)
+    def look_again(
+        self, verdicts: Sequence[Verdict], tenants: Collection[str], gate: Gate | None = None, batch: bool = False
+    ) -> None:
+        """Learn all that could overturn a refusal."""
+        backends = self._worth_asking(verdicts, gate, batch)
         with self._board.held():
             sharing = self._board.with_store_mates(backends)
         self.recover(tenants, sharing)
         self._reporter.before_refusal(backends)
         self._board.sync(everything=True)
 
-    def _worth_asking(self, verdicts: Sequence[Verdict], batch: bool = False) -> set[str]:
+    def _worth_asking(self, verdicts: Sequence[Verdict], gate: Gate | None, batch: bool = False) -> set[str]:
         """The backends whose next report could change a verdict. In a batch, any might take another member."""
         with self._board.held():
-            return {
+            backends = {
                 pool.backend
                 for verdict in verdicts
                 if (pool := self._board.states.get(verdict.pool)) and pool.status is not PoolStatus.DISABLED
                 if batch or verdict.kind is not VerdictKind.UNSUITABLE or pool.settings.filter_function
             }
+        return {name for name in backends - gate.busy if gate.may_use(name)} if gate else backends
 
     def _place_once(
         self,
@@ -186,7 +190,7 @@ class Placer:
             if packed := packing.search(scheduler, self._board.view.members, asks):
                 passes, verdicts = self._decide(scheduler, wants, packed)
         if verdicts is not None:
-            if final:
+            if final and not gate.busy:
                 self._record(passes, "refused")
             raise _refusal(passes[-1].request.size_bytes, verdicts, len(wants), len(passes))
         bids = []

@@ -43,6 +43,7 @@ class Reconciler:
         self._core = core
         self._lock = threading.Lock()
         self._runs: list[_Run] = []
+        self._sweeping: set[str] = set()
         #: By backend, when a refusal may next sweep its tombstones, and when it may next take up any of its work.
         self._sweep_from_s: dict[str, float] = defaultdict(lambda: -math.inf)
         self._resting_until_s: dict[str, float] = defaultdict(lambda: -math.inf)
@@ -137,8 +138,7 @@ class Reconciler:
                 if others >= _MAX_RUNS_PER_BACKEND:
                     work = partial(_turned_down, own, f"{backend} has not answered {others} earlier calls")
                 else:
-                    # A sweep has no lease that would keep a second one off the same name.
-                    work = partial(self._finish_in_background, backend, own, [] if others else late)
+                    work = partial(self._finish_in_background, backend, own, late)
                 started.append(_Run(backend, now_s, background.start(f"reconcile {backend}", work)))
             self._runs = running + started
         return started
@@ -199,7 +199,15 @@ class Reconciler:
 
     def _sweep(self, claim: ClaimRow, touched: set[str]) -> None:
         """Delete again a name under which a create may have landed late."""
-        steps.erase(self._core, claim)
+        # A sweep has no lease that would keep a second one off a name on which the first hangs.
+        with self._lock:
+            if claim.id in self._sweeping:
+                return
+            self._sweeping.add(claim.id)
+        try:
+            steps.erase(self._core, claim)
+        finally:
+            self._sweeping.discard(claim.id)
         touched.add(claim.pool)
         self._core.db.write(claims.drop_old_tombstone, claim.id)
 

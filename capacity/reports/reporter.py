@@ -131,7 +131,10 @@ class Reporter:
                 for name in self._board.view.members.get(store_id, ()):
                     if recent.get(backend := self._board.states[name].backend, math.inf) <= freed_round:
                         del recent[backend]
-        self.wait(self._request({watch: now_s for watch in watches if watch.backend.name not in recent}))
+        asked = self._request({watch: now_s for watch in watches if watch.backend.name not in recent})
+        self._wait_if_free(asked)
+        # Of one that has never answered this process, there are no last figures to refuse by.
+        self.wait({name: each for name, each in asked.items() if not self._watches[name].asked_round})
 
     def reach(self, pool: str, store: bool = True) -> tuple[Backend, PoolRecord]:
         """A pool's backend, once it has shown itself to be up and the right storage. Disabled is no bar."""
@@ -142,7 +145,13 @@ class Reporter:
             if name in self._config.backends and not store:
                 return self._look(self._watches[name], record), record
             if name in self._watches:
-                self.wait(self._request({self._watches[name]: time.monotonic()}))
+                asked = self._request({self._watches[name]: time.monotonic()})
+                if (own := asked.get(name)) and len(own.watches) > 1:
+                    with self._shares.slot(name):
+                        # A store-mate may be what hangs, and its figures are not needed here.
+                        if futures.wait([own.done], max(0, own.wanted_s + _PATIENCE_S - time.monotonic())).not_done:
+                            return self._look(self._watches[name], record), record
+                self.wait(asked)
             with self._board.held():
                 record = self._board.record(pool)
                 if reason := self._board.states[pool].reason:

@@ -19,6 +19,8 @@ from capacity.model import CapacityInfo, Figures
 
 #: How long a backend that is known to hang is waited for.
 PROBE_S = 0.25
+# How long a patient asker waits for a call that is still out.
+_EARLIER_S = 1
 _MAX_NAME_CHARS = 255
 _MAX_CAPABILITIES_CHARS = 64 << 10
 
@@ -80,8 +82,16 @@ class Watch:
 
     def start(self, first_contact: bool, patient: bool, recovered: Callable[[], object]) -> Asking:
         """Begin asking, for as long as is right for this backend. One that has hung is not asked twice at once."""
-        if self._call and futures.wait([self._call], 1 if patient else 0).not_done:
-            return Asking.answered(self._late(news=False))
+        if (earlier := self._call) and not earlier.done():
+            if not patient:
+                return Asking.answered(self._late(news=False))
+
+            def after_earlier() -> Outcome:
+                futures.wait([earlier], _EARLIER_S)
+                return self.start(first_contact, earlier.done(), recovered).outcome()
+
+            again = background.start(f"report {self.backend.name}", after_earlier)
+            return Asking(again, time.monotonic() + 2 * _EARLIER_S + self.timeout_s, again.result)
         began_s, probing = time.monotonic(), self.hung and not patient
         deadline_s = began_s + (min(PROBE_S, self.timeout_s) if probing else self.timeout_s)
         self._call = call = background.start(f"report {self.backend.name}", lambda: self._ask(first_contact))

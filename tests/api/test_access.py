@@ -134,9 +134,9 @@ def test_every_error_class_has_a_status_and_keeps_its_detail_for_admins(api, cap
         404: {"NotFound"},
         409: {"Conflict", "VolumeInUse"},
         413: {"NoValidPool", "QuotaExceeded"},
-        500: {"CapacityError", "ConfigError"},
+        500: {"CapacityError", "ConfigError", "LedgerError"},
         502: {"CreateFailed", "BackendError", "AccessDenied"},
-        503: {"LedgerUnavailable"},
+        503: {"LedgerUnavailable", "BackendBusy"},
         504: {"OutcomeUnknown"},
     }
     for kind in [each for each in vars(errors).values() if isinstance(each, type) and issubclass(each, Exception)]:

@@ -1,6 +1,10 @@
+from contextlib import ExitStack
+from functools import partial
+
 import mock
 import pytest
 
+from capacity import shares
 from capacity.api import mover
 from tests.api.conftest import served
 from tests.support.site import claimed, eventually, in_mid_call
@@ -55,19 +59,24 @@ def test_moves_are_bounded_and_stopping_undoes_those_that_are_too_slow(site, cap
     assert caplog.text.count("because the service is stopping") == mover.MAX_MOVES
 
 
-def test_moves_that_wait_for_a_hung_backend_hold_one_of_four_threads(site, serve, caplog):
-    api = serve(None, "[api]\nthreads = 4")
-    first, second = (with_data(site, api.manager, 1) for _ in range(2))
+@pytest.mark.parametrize(("threads", "stuck"), [(4, 2), (16, 3)])
+def test_moves_that_wait_for_a_hung_backend_leave_threads_and_a_move_to_the_others(site, serve, threads, stuck):
+    api = serve(None, f"[api]\nthreads = {threads}", fast=10, bulk=20, c=5, d=5)
+    *held, refused = (with_data(site, api.manager, 1) for _ in range(stuck + 1))
+    other = api.manager.create_volume(1, pools="c")
 
-    def migrate(volume):
-        return api.admin.act(volume.id, "os-migrate_volume", host="bulk")
+    def migrate(volume, to="bulk"):
+        return api.admin.act(volume.id, "os-migrate_volume", host=to)
 
-    with in_mid_call(site.storage("bulk"), "create_volume", "before", lambda: migrate(first)) as waiting:
+    with mock.patch.object(shares, "STALLED_S", 0), ExitStack() as hung:
+        waiting = [
+            hung.enter_context(in_mid_call(site.storage("fast"), "is_in_use", "before", partial(migrate, volume)))
+            for volume in held
+        ]
         # More often than there can be moves, so a refusal that kept its place would turn into a 429.
         for _ in range(mover.MAX_MOVES + 1):
-            reply = migrate(second)
-            assert (reply.fault["code"], reply.headers["Retry-After"]) == (503, "5")
-        assert f"{reply.headers['X-OpenStack-Request-Id']} failed: Other moves" in caplog.text
-        assert api.alice.get(f"/v3/volumes/{second.id}").json["volume"]["status"] == "available"
-    assert [waiting.result().status, migrate(second).status] == [202, 202]
-    eventually(lambda: claimed(api.manager) == {"bulk": 2, "fast": 0})
+            reply = migrate(refused)
+            assert (reply.status, reply.fault["reason"], reply.headers["Retry-After"]) == (503, "backend_busy", "5")
+        assert migrate(other, "d").status == 202
+    assert [each.result().status for each in waiting] == [202] * stuck
+    eventually(lambda: claimed(api.manager) == {"bulk": stuck, "fast": 1, "c": 0, "d": 1})

@@ -129,3 +129,22 @@ def test_a_backend_whose_creates_hang_leaves_the_service_to_everyone_else(site, 
         assert "sick" not in busy.text
         assert [api.admin.get(path).status for path in ("/healthz", "/v3/volumes", "/metrics")] == [200] * 3
     assert [reply.result().status for reply in held] == [202, 202]
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_requests_that_wait_their_turn_at_a_slow_backend_hold_no_thread(site, serve, threads):
+    api, slow = serve(None, f"[api]\nthreads = {threads}", slow=1000, other=10), site.storage("slow")
+    api.manager.create_type("other", {"volume_backend_name": "other"})
+    with mock.patch.object(shares, "STALLED_S", 600), ThreadPoolExecutor(6) as clients:
+        with ExitStack() as held:
+            gates = [held.enter_context(slow.pause("create_volume")) for _ in range(max(1, threads // 2))]
+            replies = [clients.submit(api.alice.create, 20) for _ in range(6)]
+            for gate in gates:
+                gate.wait_reached()
+            for _ in range(5):
+                assert (api.stranger.get("/healthz").status, api.bob.create(1, volume_type="other").status) == (
+                    200,
+                    202,
+                )
+            assert not any(reply.done() for reply in replies)
+        assert [reply.result().status for reply in replies] == [202] * 6

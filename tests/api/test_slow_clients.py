@@ -3,16 +3,20 @@
 import resource
 import socket
 import ssl
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import mock
 import pytest
 
+from capacity import hooks
 from capacity.api import transport
+from capacity.hooks import Point
 from tests.api.conftest import TLS, connect, made, served
 from tests.support.service import Client, Service
-from tests.support.site import eventually, in_mid_call
+from tests.support.site import eventually
 
 pytestmark = pytest.mark.servers
 
@@ -136,10 +140,21 @@ def test_operation_may_take_longer_than_a_client_may(site):
 
 def test_request_whose_client_leaves_before_it_has_a_thread_is_dropped(site, serve):
     api = serve(None, ONE_THREAD, only=10)
-    with in_mid_call(site.storage("only"), "create_volume", "before", lambda: api.alice.create(1)) as first:
+    entered, go_on = threading.Event(), threading.Event()
+
+    def hold_the_thread(point, _):
+        if point is Point.TRANSACTION_BEGINS and threading.current_thread().name.startswith("request"):
+            entered.set()
+            go_on.wait(60)
+
+    with hooks.observing(hold_the_thread), ThreadPoolExecutor(1) as threads:
+        first = threads.submit(api.admin.put, "/v3/os-quota-sets/eve", {"quota_set": {"volumes": 1}})
+        assert entered.wait(60)
         with connect(api) as leaving:
             leaving.sendall(create_request(api))
             leaving.shutdown(socket.SHUT_WR)
             assert leaving.recv(1) == b""
-    made(first.result())
+        go_on.set()
+    assert first.result().status == 200
+    made(api.alice.create(1))
     assert len(api.alice.get("/v3/volumes").json["volumes"]) == 1

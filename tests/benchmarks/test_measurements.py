@@ -34,6 +34,7 @@ def bench(tmp_path):
         yield made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.servers] if name in ON_SERVERS else []) for name in GROUPS]
 )

@@ -44,7 +44,7 @@ def test_pool_list_imports_only_what_it_needs(shell):
     shell.text("db upgrade")
     imported = _imported(["pool list", "pool list --json"])
     assert "sqlalchemy" in imported
-    assert not imported & {"numpy", "taskflow", "alembic", "lark", "apscheduler", "rich"}
+    assert not imported & {"numpy", "taskflow", "alembic", "lark", "rich"}
 
 
 def test_every_command_and_option_is_in_the_manual():

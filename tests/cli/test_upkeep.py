@@ -140,9 +140,8 @@ def test_serve_logs_where_it_listens_and_ends_on_sigterm(cli):
             line = next(line for line in process.stderr if "127.0.0.1" in line)
         finally:
             process.terminate()
-        out, err = process.communicate(timeout=120)
+        out, _ = process.communicate(timeout=120)
     assert "listening" in line
-    assert "apscheduler" not in err
     assert (process.returncode, out) == (0, "")
 
 

@@ -115,7 +115,6 @@ from capacity import config
 from capacity.collectors import runner
 runner.CLOSE_S = 0.05
 running = runner.Collectors(config.load(sys.argv[1]), refresh=threading.Event().wait, reconcile=list)
-assert "apscheduler" not in sys.modules
 running.start()
 {ending}
 """

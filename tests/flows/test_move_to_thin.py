@@ -88,3 +88,35 @@ def test_an_interrupted_copy_keeps_its_claim_through_a_new_ratio_until_it_is_rem
     assert room_mib(manager, "thick") == 14
     manager.reconcile()
     assert (room_mib(manager, "thick"), manager.audit()) == (20, [])
+
+
+def test_a_guests_writes_are_not_taken_for_a_copy_that_has_written_nothing_yet(site):
+    manager = site.start(a=1, t=thin(20, reserved_percentage=20))
+    guest, first, second = manager.create_volume(gb(8), pools="t"), *(with_data(site, manager) for _ in range(2))
+    with in_mid_call(site.storage("t"), "create_volume", "before", lambda: manager.move_volume(first, "t")):
+        site.storage("t").write(guest.backend_name, gb(6))
+        with pytest.raises(errors.NoValidPool, match="physically free"):
+            manager.move_volume(second, "t")
+
+
+def test_space_that_is_freed_while_a_copy_is_verified_can_be_used(site):
+    manager = site.start(a=1, t=thin(20, store="disk"), thick={"size_gb": gb(20), "store": "disk"})
+    other, rooms = manager.create_volume(gb(8), pools="t"), []
+    site.storage("t").write(other.backend_name, gb(8))
+    volume = with_data(site, manager)
+
+    def delete():
+        manager.delete_volume(other)
+        rooms.append(room_mib(manager, "thick"))
+
+    with at(Point.CHUNK_READ, delete, skip=13):
+        manager.move_volume(volume, "t")
+    assert rooms == [14]
+
+
+def test_an_interrupted_delete_on_the_target_is_finished_before_a_move_is_refused(site):
+    manager = site.start(a=1, t=thin(10))
+    other = manager.create_volume(gb(8), pools="t")
+    site.storage("t").write(other.backend_name, gb(8))
+    interrupt("delete_volume", lambda: manager.delete_volume(other))
+    assert manager.move_volume(with_data(site, manager), "t").pool == "t"

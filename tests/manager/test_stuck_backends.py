@@ -140,5 +140,57 @@ def test_those_who_wait_for_a_report_that_hangs_count_in_the_share(site, no_pati
 def test_a_quick_backend_makes_the_threads_past_its_share_wait_their_turn(site):
     site.write(best=1000, other=10)
     manager = site.manager(threads=4)
-    with mock.patch.multiple(shares, STALLED_S=60, QUICK_S=60):
+    with mock.patch.object(shares, "STALLED_S", 60):
         assert {volume.pool for volume in at_once(*[lambda: manager.create_volume(1)] * 8)} == {"best"}
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda manager: manager.claim([20, 20], pools="b"),
+        lambda manager: manager.create_volume(20, pools="b"),
+        lambda manager: manager.create_volume(20, availability_zone="zb"),
+    ],
+    ids=["batch", "pools", "zone"],
+)
+def test_a_new_process_refuses_without_the_report_of_a_backend_that_is_ruled_out(site, ask):
+    zones = {name: {"size_gb": 10, "backend_availability_zone": f"z{name}"} | PATIENT for name in "ab"}
+    site.start(**zones).refresh()
+    with site.storage("a").pause("get_capacity_info"), ThreadPoolExecutor(1) as threads:
+        assert isinstance(threads.submit(ask, site.manager()).exception(timeout=30), errors.NoValidPool)
+
+
+def test_a_delete_does_not_wait_for_the_report_of_a_store_mate(site):
+    shared = {"size_gb": 10, "store": "disk"} | PATIENT
+    volume = site.start(a=shared, b=shared).create_volume(1, pools="b")
+    site.close()
+    with site.storage("a").pause("setup"), ThreadPoolExecutor(1) as threads:
+        threads.submit(site.manager().delete_volume, volume).result(timeout=30)
+    assert site.storage("b").volumes() == []
+
+
+def test_a_busy_backend_neither_hides_room_elsewhere_nor_turns_a_refusal_into_an_error(site, no_patience):
+    site.write(sick=100, well=50)
+    manager = site.manager(threads=4)
+    volume = manager.create_volume(50, pools="well")
+    interrupt("delete_volume", lambda: manager.delete_volume(volume))
+    with ExitStack() as stuck:
+        for _ in range(2):
+            create = lambda: manager.create_volume(1, pools="sick")  # noqa: E731
+            stuck.enter_context(in_mid_call(site.storage("sick"), "create_volume", "before", create))
+        assert manager.create_volume(40).pool == "well"
+        with pytest.raises(errors.NoValidPool):
+            manager.create_volume(5000)
+
+
+def test_a_late_copy_is_removed_while_another_call_hangs_on_its_backend(site):
+    manager, a = site.start(a=100), site.storage("a")
+    volume = manager.create_volume(1)
+    a.fail("create_volume", error="timeout", when="late")
+    with pytest.raises(errors.CreateFailed):
+        manager.create_volume(50)
+    interrupt("delete_volume", lambda: manager.delete_volume(volume))
+    with in_mid_call(a, "delete_volume", "before", manager.reconcile):
+        a.land()
+        manager.reconcile()
+        assert [each.size_gb for each in a.volumes()] == [1]

@@ -5,9 +5,9 @@ import shutil
 import mock
 import pytest
 
-from capacity import VolumeManager, errors, uptime
+from capacity import VolumeManager, admin, errors, uptime
 from tests.support import drivers
-from tests.support.faults import clock_stepped
+from tests.support.faults import back_up, clock_stepped
 
 
 def capped(gb, **options):
@@ -112,3 +112,23 @@ def test_a_running_process_does_not_enter_a_renamed_pool_a_second_time(site):
         running.refresh()
         running.create_volume(10)
     assert [pool.name for pool in renamer.refresh()] == ["new"]
+
+
+def test_a_configuration_that_is_first_opened_after_another_machine_has_stored_a_newer_one_loses(site):
+    site.write(a=capped(100))
+    kept = site.config()
+    with mock.patch.object(uptime, "boot_id", lambda: "other"):
+        assert totals(site.start(a=capped(20))) == [20]
+    with VolumeManager(kept) as late:
+        assert totals(late) == [20]
+
+
+def test_a_restore_brings_back_neither_old_settings_nor_a_forgotten_pool_for_a_running_process(any_site):
+    running = any_site.start(keep=capped(100), old=900)
+    running.refresh()
+    backup = back_up(any_site)
+    newer = any_site.start(keep=capped(20))
+    newer.refresh()
+    newer.forget_pool("old")
+    admin.restore_ledger(newer.config, backup, replace=True)
+    assert [(pool.total_gb, pool.state) for pool in running.refresh()] == [(20, "up"), (900, "disabled")]

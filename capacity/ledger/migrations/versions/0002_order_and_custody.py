@@ -62,6 +62,8 @@ def upgrade() -> None:
     _add("stores", sa.Column("ceiling", JSON))
     _add("pools", _number("window_round", sa.BigInteger))
     _add("claims", _number("copy_bytes", sa.BigInteger))
+    _add("claims", _number("sent_bytes", sa.BigInteger))
+    _add("claims", sa.Column("copied_round", sa.BigInteger))
     _add("claims", _number("open_deletes", sa.Integer))
     _add("claims", sa.Column("delete_ids", sa.String(128)))
     if _has_column("claims", "settled_us"):
