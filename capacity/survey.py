@@ -20,7 +20,7 @@ from capacity.model.backend import digest
 from capacity.tags import Standing
 
 # A listing may take this many times as long as a report.
-_LISTING_TIMEOUTS = 10
+LISTING_TIMEOUTS = 10
 _BACKENDS_AT_ONCE = 4
 # For a look that other work waits for, and that no other backend may hold up.
 _GLANCE_S = 5
@@ -136,7 +136,7 @@ class Survey:
             if not backend.supports("list_volumes"):
                 return survey
             timeout_s = backend.config.conf.report_timeout if backend.config else core.config.conf.rpc_response_timeout
-            listing = backend.call_within(_LISTING_TIMEOUTS * timeout_s, "list_volumes", record.driver_key)
+            listing = backend.call_within(LISTING_TIMEOUTS * timeout_s, "list_volumes", record.driver_key)
         except LedgerError:
             raise
         except CapacityError as error:

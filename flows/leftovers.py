@@ -12,6 +12,7 @@ from capacity.errors import BackendError, OutcomeUnknown, VolumeInUse
 from capacity.flows import copying, steps
 from capacity.ledger import claims
 from capacity.ledger.claims import DISPUTED, ClaimRow, Owner
+from capacity.ledger.schema import ClaimState
 from capacity.model import CLAIM_TAG, BackendVolume
 
 
@@ -71,6 +72,9 @@ def _other_copy(core: Core, claim: ClaimRow) -> ClaimRow:
     """The copy that is to stay, once its backend has shown it."""
     other = steps.current_claim(core, str(claim.volume_id))
     found = _find(core, other) if other and other.id != claim.id else None
+    if other and found and found.size_bytes < other.size_bytes and claim.state is ClaimState.RETIRING:
+        # For good: growing the other again would not bring its data back.
+        core.db.write(claims.park, claim, digest=DISPUTED)
     if not (other and found and found.size_bytes >= other.size_bytes and not core.is_foreign(other, found)):
         raise BackendError(f"{_named(claim)} may be the only whole copy, and is kept; see `capacity audit`")
     return other

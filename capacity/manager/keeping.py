@@ -6,7 +6,7 @@ import uuid
 from capacity import tags
 from capacity.core import Core
 from capacity.errors import InvalidRequest, NotFound
-from capacity.flows import steps
+from capacity.flows import copying, steps
 from capacity.ledger import claims, custody, volumes
 from capacity.ledger.volumes import NewVolume, VolumeRow
 from capacity.manager import changing, copies
@@ -43,6 +43,10 @@ def keep(core: Core, reconciler: Reconciler, row: VolumeRow, pool: str, name: st
         unseen = [claim for claim in held if survey.pools[claim.pool].error]
         if tags.UNFINISHED in marks and (others or unseen):
             raise InvalidRequest(f"{name} on {pool} was never finished, so it can't take the place of a whole copy")
+        if others and not survey.pools[pool].listed:
+            # Only the ledger says that the chosen copy exists.
+            with copying.opened(core.reporter.reach(pool)[0], listing.volumes[name], "rb"):
+                pass
         for other, found in others:
             backend, _ = core.reporter.reach(other.pool.state.name)
             steps.found_unused(backend, other.volumes[found])

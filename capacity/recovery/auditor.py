@@ -196,7 +196,7 @@ class _Audit:
             self._told.add(both[0])
             return _about(claim, "only_copy", "error", text, self._choices(volume, [place], [claim]))
         if claim.id not in self._survey.absent and (claim.digest == DISPUTED or claim.id in self._mistagged):
-            what = "was written to after it was copied" if claim.digest == DISPUTED else "has other tags"
+            what = "differs from the copy on record" if claim.digest == DISPUTED else "has other tags"
             likely = (
                 "If the ledger was restored from a backup, this is the copy that has been in use"
                 if claim.state is ClaimState.COPYING

@@ -31,7 +31,7 @@ _REST_FACTOR = 9
 # How long an operation waits for a report that used to be quick, or that it can do without.
 _PATIENCE_S = 1.0
 # An answer this new is not asked for again before a refusal, and agents' heartbeats are read this often.
-_RECENT_S = 1.0
+RECENT_S = 1.0
 _RETRY_AGENT_S = 2
 _SILENT = "its agent is silent: it has stopped, or its log says why it can't serve this backend"
 
@@ -74,7 +74,7 @@ class Reporter:
             return {}
         self._read_backends()
         watches = self._all()
-        self._due_s = min([*map(self._next_s, watches), now_s + (_RECENT_S if self._remote else math.inf)])
+        self._due_s = min([*map(self._next_s, watches), now_s + (RECENT_S if self._remote else math.inf)])
         # A round that another thread has under way will do.
         return self._request({w: now_s - w.interval_s for w in watches if self._next_s(w) <= now_s})
 
@@ -121,7 +121,7 @@ class Reporter:
         now_s = time.monotonic()
         self._read_backends()
         watches = [watch for watch in self._all() if watch.backend.name in backends]
-        recent = {watch.backend.name: watch.asked_round for watch in watches if watch.asked_s > now_s - _RECENT_S}
+        recent = {watch.backend.name: watch.asked_round for watch in watches if watch.asked_s > now_s - RECENT_S}
         if self._restores != self._board.view.restores:
             # Their answers went with the ledger that was replaced.
             self._restores, recent = self._board.view.restores, {}

@@ -6,6 +6,7 @@ from contextlib import closing
 import mock
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.engine.default import DefaultDialect
 
 from capacity import errors, hooks
 from capacity.hooks import Point
@@ -41,18 +42,18 @@ def test_a_bad_url_is_named_but_not_repeated(site, url):
 def test_a_connection_that_drops_at_any_commit_changes_no_result(any_site, committed):
     manager = any_site.start(a=10, b=10)
     manager.refresh()
-    dialect, turns = manager._core.db.engine.dialect, itertools.cycle([True, False])
-    commit = dialect.do_commit
+    turns, dropped, commit = itertools.cycle([True, False]), [], DefaultDialect.do_commit
 
-    def every_first_try_drops(connection):
+    def every_first_try_drops(dialect, connection):
         drops = threading.current_thread() is threading.main_thread() and next(turns)
         if committed or not drops:
-            commit(connection)
+            commit(dialect, connection)
         if drops:
             connection.rollback()
+            dropped.append(connection)
             raise dialect.loaded_dbapi.OperationalError("the connection dropped")
 
-    with mock.patch.object(dialect, "do_commit", every_first_try_drops):
+    with mock.patch.object(DefaultDialect, "do_commit", every_first_try_drops):
         any_site.storage("a").fail("create_volume")
         volume = manager.extend_volume(manager.create_volume(5), 10)
         assert manager.move_volume(volume, "a").pool == "a"
@@ -62,12 +63,12 @@ def test_a_connection_that_drops_at_any_commit_changes_no_result(any_site, commi
         manager.adopt_all("a")
         manager.keep_copy(volume, "a", manager.get_volume(volume).backend_name)
     assert (claimed(manager), manager.get_quota("default").claimed_gb) == ({"a": 10, "b": 0}, 10)
-    assert (manager.list_work(), manager.audit()) == ([], [])
+    assert (manager.list_work(), manager.audit(), len(dropped) > 20) == ([], [], True)
 
 
 def test_a_deadlock_is_tried_again(any_site):
-    managers = [any_site.start(a=10), any_site.manager()]
-    managers[0].set_quota("blue", gb=1)
+    manager = any_site.start(a=10)
+    manager.set_quota("blue", gb=1)
     both_hold_one = threading.Barrier(2)
 
     def crosswise(tx, first, second):
@@ -79,15 +80,16 @@ def test_a_deadlock_is_tried_again(any_site):
             if resource == second:
                 both_hold_one.abort()
 
-    at_once(lambda: managers[0]._core.db.write(crosswise, 1, 2), lambda: managers[1]._core.db.write(crosswise, 2, 1))
-    assert sql(managers[0], "SELECT claimed FROM budgets") == [(2,), (2,)]
+    with closing(Database(manager.config)) as one, closing(Database(manager.config)) as other:
+        at_once(lambda: one.write(crosswise, 1, 2), lambda: other.write(crosswise, 2, 1))
+    assert sql(manager, "SELECT claimed FROM budgets") == [(2,), (2,)]
 
 
 def test_a_lock_that_is_never_let_go_ends_in_an_error_and_touches_no_backend(any_site):
     any_site.url = f"{any_site.url or 'sqlite:///ledger.db'}\ntimeout = 0.2"
-    manager, holder = any_site.start(a=10), any_site.manager()
+    manager = any_site.start(a=10)
     manager.release(manager.claim(1)[0])
-    with holder._core.db.engine.connect() as tx:
+    with closing(Database(manager.config)) as holder, holder.engine.connect() as tx:
         tx.exec_driver_sql("UPDATE budgets SET claimed = claimed")
         with pytest.raises(errors.LedgerUnavailable):
             manager.create_volume(1)

@@ -418,3 +418,23 @@ def test_another_tenants_volume_with_a_reused_id_is_not_taken_for_the_one_on_rec
     assert codes(manager) == ["missing", "unknown"]
     (result,) = manager.adopt_all("b")
     assert (result.volume.tenant, result.volume.id != volume.id) == ("red", True)
+
+
+def test_a_source_is_kept_once_its_target_was_found_cut_down(site, web):
+    manager, volume = web
+    moved = moved_with_a_backup_in_mid_copy(site, manager, volume)
+    os.truncate(moved.location, 1 << 20)
+    manager.reconcile()
+    manager.extend_volume(moved, SIZE_GB)
+    manager.reconcile()
+    assert (Path(volume.location).read_bytes()[: len(OLD)], codes(manager)) == (OLD, ["diverged"])
+
+
+def test_where_a_driver_cannot_list_a_copy_that_is_gone_is_not_kept_in_place_of_another(site, web):
+    manager, volume = web
+    moved = moved_with_a_backup_in_mid_copy(site, manager, volume)
+    os.unlink(moved.location)
+    with mock.patch.multiple(FileDriver, list_volumes=BaseDriver.list_volumes, adopt_volume=BaseDriver.adopt_volume):
+        with pytest.raises(errors.BackendError, match="does not exist"):
+            manager.keep_copy(volume, "b", moved.backend_name)
+    assert files(site) == [volume.location]

@@ -75,7 +75,7 @@ def test_space_that_a_delete_freed_is_found_at_once_after_a_step(site, step_s):
     first, second = site.start(a={"size_gb": 100, "thin_provisioning": True}), site.manager()
     volume = first.create_volume(100)
     site.storage("a").write(volume.backend_name, 100)
-    with mock.patch.object(reporter, "_RECENT_S", 3600), skipping(Point.REPORTING_AFTER_WORK):
+    with mock.patch.object(reporter, "RECENT_S", 3600), skipping(Point.REPORTING_AFTER_WORK):
         with pytest.raises(errors.NoValidPool):
             second.create_volume(1)
         with clock_stepped(step_s):

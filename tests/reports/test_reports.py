@@ -16,7 +16,7 @@ from tests.support.site import claimed, eventually, fill, in_mid_call, sql
 @pytest.fixture
 def only_when_asked():
     """No report counts as old before a refusal, however slow the machine."""
-    with mock.patch.object(reporter, "_RECENT_S", 3600):
+    with mock.patch.object(reporter, "RECENT_S", 3600):
         yield
 
 
@@ -84,7 +84,7 @@ def test_space_that_someone_else_freed_is_found_before_a_refusal(site):
     manager = site.start(a=100)
     manager.refresh()
     site.storage("a").remove("theirs")
-    with mock.patch.object(reporter, "_RECENT_S", 0):
+    with mock.patch.object(reporter, "RECENT_S", 0):
         assert manager.create_volume(100)
 
 
@@ -229,7 +229,7 @@ def test_a_batch_asks_again_the_pools_that_any_of_its_members_could_use(site):
     manager = site.start(a=100, b=100)
     manager.refresh()
     site.storage("a").remove("theirs")
-    with mock.patch.object(reporter, "_RECENT_S", 0):
+    with mock.patch.object(reporter, "RECENT_S", 0):
         assert [claim.pool for claim in manager.claim([60, {"size_gb": 50, "pools": ["b"]}])] == ["a", "b"]
 
 
