@@ -15,13 +15,14 @@ from capacity.config import Config
 from capacity.core import Core
 from capacity.drivers.base import BaseDriver
 from capacity.errors import BackendError, CapacityError, ConfigError, NotFound
-from capacity.ledger import backups, catalog, recount, upkeep, view
+from capacity.ledger import backups, catalog, recount, rounds, upkeep, view
 from capacity.ledger.database import Database
 from capacity.manager import inputs
 from capacity.model import Token
 from capacity.remote import Bus
 
 _DRIVERS = "capacity.drivers"
+_MAX_NEIGHBOURS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,8 @@ def list_drivers() -> list[DriverInfo]:
 
 def check_config(config: Config) -> list[str]:
     """What loading the file doesn't find: rules, plugins, drivers' needs and the ledger. It makes nothing."""
-    problems = []
+    # Policies that start from one share its mistakes.
+    problems = list(dict.fromkeys(scheduler.problems(config)))
 
     @contextmanager
     def noting() -> Iterator[None]:
@@ -57,8 +59,6 @@ def check_config(config: Config) -> list[str]:
         except CapacityError as error:
             problems.append(str(error))
 
-    with noting():
-        scheduler.check(config)
     with noting():
         Collectors(config, refresh=list, reconcile=list).check(config.conf.rebalance.metrics)
     for each in config.backends.values():
@@ -75,16 +75,25 @@ def check_config(config: Config) -> list[str]:
 
 
 @contextmanager
-def checked_driver(config: Config, backend: str) -> Iterator[BaseDriver]:
-    """A configured backend's driver, set up, once it has shown itself to be the storage that the ledger knows."""
+def checked_driver(config: Config, backend: str) -> Iterator[tuple[BaseDriver, list[BaseDriver]]]:
+    """A configured backend's driver, and a few others of its kind to compare it with.
+
+    Each is set up, and has shown itself to be the storage that the ledger knows.
+    """
     names = {each.section: each.name for each in config.backends.values()} | {name: name for name in config.backends}
     if backend not in names:
         raise NotFound(f"the configuration has no backend {backend!r}{plugins.nearest(backend, names)}")
+    name, driver = names[backend], config.backends[names[backend]].driver
+    others = [other for other, each in config.backends.items() if each.driver is driver and other != name]
     with closing(Core(config, use_agents=False)) as core:
-        core.reporter.refresh([names[backend]])
-        if fault := core.board.faults[names[backend]]:
-            raise BackendError(f"{names[backend]} is down: {fault}")
-        yield core.reporter.backend(names[backend]).driver()
+        core.reporter.refresh([name])
+        if fault := core.board.faults[name]:
+            raise BackendError(f"{name} is down: {fault}")
+        core.reporter.refresh(others := others[:_MAX_NEIGHBOURS])
+        # One that the ledger turns away for having another's id is just what the kit looks for.
+        faults = {other: core.board.faults[other] for other in others}
+        up = [other for other, fault in faults.items() if not fault or rounds.SAME_STORAGE in fault]
+        yield core.reporter.backend(name).driver(), [core.reporter.backend(other).driver() for other in up]
 
 
 def upgrade_ledger(config: Config) -> tuple[str | None, str]:

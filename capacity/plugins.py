@@ -25,9 +25,20 @@ def names(group: str) -> list[str]:
 
 def nearest(word: str, known: Iterable[str]) -> str:
     """The tail of a message about an unknown word: its likeliest spelling, if there is one."""
+    return f"; did you mean {found}?" if (found := meant(word, known)) else ""
+
+
+def meant(word: str, known: Iterable[str]) -> str | None:
     spellings = {each.lower(): each for each in known}
-    close = difflib.get_close_matches(word.lower(), spellings, n=1)
-    return f"; did you mean {spellings[close[0]]}?" if close else ""
+    likely = difflib.get_close_matches(word.lower(), spellings, cutoff=0.7)
+    return next((spellings[each] for each in likely if _is_slip(word.lower(), each)), None)
+
+
+def _is_slip(typed: str, known: str) -> bool:
+    """Cut short, run on, or a few letters off. Long names that merely share a word are alike too, but no slip."""
+    longest = max(len(typed), len(known))
+    shared = sum(block.size for block in difflib.SequenceMatcher(None, typed, known).get_matching_blocks())
+    return typed.startswith(known) or known.startswith(typed) or longest - shared <= 2 + longest // 20
 
 
 def load(group: str, name: str, base: type[T]) -> type[T]:

@@ -1,6 +1,7 @@
 """Runs a backend's programs: argument lists only, in a fixed locale, and never for longer than a timeout."""
 
 import os
+import re
 import select
 import shlex
 import shutil
@@ -47,6 +48,10 @@ class Runner:
     timeout_s: float
     root_helper: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+    #: Variables of our own environment that the programs must not see.
+    unset: Sequence[str] = ()
+    #: Matches the lines of stderr that would only hide the cause of a failure.
+    noise: re.Pattern[str] | None = None
     #: By `time.monotonic`. No command runs past it.
     deadline: float = float("inf")
 
@@ -67,15 +72,16 @@ class Runner:
         for program in self.packages:
             self._command([program])
 
-    def run(self, *argv: str) -> str:
-        """Its output, or `CommandFailed`, `AccessDenied` or `OutcomeUnknown`."""
-        with self.start(*argv) as process:
+    def run(self, *argv: str, unshown: Sequence[str] = ()) -> str:
+        """Its output, or `CommandFailed`, `AccessDenied` or `OutcomeUnknown`. Messages leave out the last arguments."""
+        with self.start(*argv, unshown=unshown) as process:
             return process.finish()
 
     @contextmanager
-    def start(self, *argv: str) -> Iterator["Process"]:
+    def start(self, *argv: str, unshown: Sequence[str] = ()) -> Iterator["Process"]:
         """A running program to read from and write to. It is stopped when the context ends."""
-        command = self._command(argv)
+        command = self._command([*argv, *unshown])
+        inherited = {key: value for key, value in os.environ.items() if key not in self.unset}
         # A file, so that a program which complains a lot never blocks on it.
         with tempfile.TemporaryFile() as stderr:
             try:
@@ -85,7 +91,7 @@ class Runner:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=stderr,
-                    env={**os.environ, **self.env, "LC_ALL": "C"},
+                    env={**inherited, **self.env, "LC_ALL": "C"},
                     # Without a terminal, nothing can stop to ask for a password.
                     start_new_session=True,
                 )
@@ -135,6 +141,11 @@ class Process:
         """Whether it still runs, and has printed nothing since the last read."""
         return not _ready(self._stdout, select.POLLIN, 0)
 
+    def complaints(self) -> str:
+        """What it has written to stderr so far."""
+        fd = self._stderr.fileno()
+        return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
+
     def finish(self) -> str:
         """End its input and wait for it. Gives the rest of its output."""
         wait_s = self._wait_s()
@@ -143,8 +154,7 @@ class Process:
         except subprocess.TimeoutExpired:
             raise self._timed_out(wait_s) from None
         if status := self._child.returncode:
-            self._stderr.seek(0)
-            raise self._failure(status, stdout, self._stderr.read().decode(errors="replace"))
+            raise self._failure(status, stdout, self.complaints())
         return stdout
 
     def stop(self, patience_s: float = 0) -> None:
@@ -160,12 +170,15 @@ class Process:
                 self._child.wait(_GRACE_S)
 
     def _failure(self, status: int, stdout: str, stderr: str) -> Exception:
+        if noise := self._runner.noise:
+            stderr = "\n".join(line for line in stderr.splitlines() if not noise.search(line))
         said = " ".join(stderr.split())[-_MAX_MESSAGE_CHARS:]
         if status < 0:
             return OutcomeUnknown(f"`{self._shown}` was ended by signal {-status}: {said}")
         helper = self._runner.root_helper
         last_line = stderr.strip().rpartition("\n")[2]
-        if helper and status == 1 and last_line.startswith((f"{os.path.basename(helper[0])}:", "Sorry, user")):
+        speakers = (f"{os.path.basename(word)}{end}:" for word in helper for end in ("", "-rs"))
+        if helper and status == 1 and last_line.startswith((*speakers, "Sorry, user")):
             return AccessDenied(
                 f"user {os.geteuid()} needs the right to run `{self._shown}` through {helper[0]} "
                 f"without a password: {said}"

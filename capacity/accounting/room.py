@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from capacity.errors import InvalidRequest
 from capacity.model import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Resource
+from capacity.model.backend import FULL_BECAUSE
 from capacity.model.pool import STORE_RESOURCES
 from capacity.units import GIB, MAX_VOLUME_BYTES, round_up, show_gb, to_gb
 
@@ -225,6 +226,8 @@ def _bounds(pool: PoolState) -> tuple[int, int, int, int]:
 
 
 def _too_little_space(pool: PoolState, growth: int) -> str:
+    if reason := pool.capabilities.get(FULL_BECAUSE):
+        return f"is full: {reason}"
     by_cap, by_promise, by_disk, _ = bounds = _bounds(pool)
     figures, step = reported(pool), pool.figures.step_bytes
     room = max(0, min(bounds)) // step * step

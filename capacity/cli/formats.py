@@ -13,7 +13,7 @@ _BAR_CELLS = 12
 _COLOURS = {
     "green": ("up", "available", "placed", "moved", "passed", "done", "adopted"),
     "yellow": ("disabled", "skipped", "refused", "quota", "warning", "creating", "extending", "moving", "deleting"),
-    "red": ("down", "error", "failed"),
+    "red": ("down", "error", "failed", "NOT CHECKED"),
 }
 
 

@@ -1,5 +1,7 @@
 """`capacity init`, `config`, `driver` and `token`"""
 
+import math
+import re
 import shlex
 import signal
 from collections import Counter
@@ -15,7 +17,6 @@ import click
 from capacity.cli import formats, params, services
 from capacity.cli.screen import Screen, Styled
 from capacity.cli.session import Command, Exit, Group, Session
-from capacity.errors import ConfigError
 from capacity.model import Token
 
 if TYPE_CHECKING:
@@ -60,16 +61,24 @@ def check_config(session: Session) -> Exit:
     It makes and changes nothing.
     """
     from capacity import admin
+    from capacity.config import inspect
 
-    try:
-        path, problems = session.config.path, admin.check_config(session.config) + services.check(session.config)
-    except ConfigError as error:
-        path, problems = None, [str(error)]
+    read, problems = inspect(session.config_file)
+    problems.sort(key=_line)
+    path = read.path if read else None
+    if read:
+        session.logs.hide_secrets_of(read)
+        problems += admin.check_config(read) + services.check(read)
     for problem in problems:
         session.complain(problem)
     if session.json or not problems:
         session.show({"path": path, "problems": problems}, f"{path} has no problems.")
     return Exit.BAD_INPUT if problems else Exit.DONE
+
+
+def _line(problem: str) -> float:
+    """So that they can be mended from the top of the file down."""
+    return int(found[1]) if (found := re.search(r", line (\d+): ", problem)) else math.inf
 
 
 @driver.command("list")
@@ -89,12 +98,14 @@ def check_driver(session: Session, backend: str) -> Exit:
     """
     from capacity import admin
     from capacity.testing.conformance import run_checks
+    from capacity.testing.hooks import Hooks
 
     # No record has those volumes, so SIGTERM must leave time to remove them, as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.get_current_context().call_on_close(partial(signal.signal, signal.SIGTERM, before))
-    with admin.checked_driver(session.config, backend) as checked:
-        results = [replace(each, message=session.logs.masked(each.message)) for each in run_checks(checked)]
+    with admin.checked_driver(session.config, backend) as (checked, neighbours):
+        results = run_checks(checked, hooks=Hooks(neighbours=neighbours))
+    results = [replace(each, message=session.logs.masked(each.message)) for each in results]
     session.show(results, _checks)
     return Exit.FAILED if any(each.status == "failed" for each in results) else Exit.DONE
 
@@ -151,7 +162,11 @@ def _drivers(screen: Screen, drivers: Sequence["DriverInfo"]) -> None:
 
 
 def _checks(screen: Screen, results: Sequence["CheckResult"]) -> None:
-    rows = [(formats.state(each.status), f"{each.pool}: {each.name}" if each.pool else each.name) for each in results]
+    words = ["NOT CHECKED" if each.unchecked else each.status for each in results]
+    names = [f"{each.pool}: {each.name}" if each.pool else each.name for each in results]
+    rows = [(formats.state(word), name) for word, name in zip(words, names, strict=True)]
     screen.table(("RESULT", "CHECK"), rows, dict(enumerate(each.message for each in results)))
-    counts = Counter[str](each.status for each in results)
+    counts = Counter(words)
     screen.say(", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped")) + ".")
+    if unchecked := counts["NOT CHECKED"]:
+        screen.say(Styled(f"NOT CHECKED: {unchecked} more. A fault there would have gone unseen.", "red"))

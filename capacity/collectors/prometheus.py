@@ -159,6 +159,11 @@ def _by_label(status: int, body: bytes, label: str) -> dict[str, float]:
         answer = json.loads(body)
         if answer["status"] != "success":
             raise BackendError(f"{answer['error']:.300}")
+        # A store that didn't answer is only a warning, and its pools would then look idle.
+        if warnings := answer.get("warnings"):
+            raise BackendError(f"the answer may be partial, since it came with a warning: {warnings[0]:.300}")
+        if answer.get("isPartial"):
+            raise BackendError("the server says that the answer is partial")
         if answer["data"]["resultType"] != "vector":
             raise BackendError(f"the result is a {answer['data']['resultType']:.20}, not one value for each {label}")
         series = [(each["metric"].get(label), float(each["value"][1])) for each in answer["data"]["result"]]

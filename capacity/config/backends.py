@@ -1,14 +1,16 @@
 """The backends' sections, and [backend_defaults]."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from oslo_config import cfg
 
 from capacity import plugins
-from capacity.config import kinds
+from capacity.config import cinder, kinds
 from capacity.config.options import (
     BACKEND_DEFAULTS,
     BACKEND_OPTIONS,
@@ -34,15 +36,22 @@ class _Driver(NamedTuple):
 
 
 def read_backends(reader: Reader) -> dict[str, BackendConfig]:
+    """Those whose sections could be read whole."""
     sections = _enabled(reader)
     _check_other_sections(reader, {section.lower() for section in sections})
-    names = {section: _driver_name(reader, section) for section in sections}
+    names = {section: name for section in sections if (name := _driver_name(reader, section))}
     drivers = {name: _load_driver(name) for name in dict.fromkeys(names.values())}
-    if drivers and all(isinstance(driver.error, plugins.UnknownPlugin) for driver in drivers.values()):
-        raise reader.error(sections[0], "volume_driver", str(drivers[names[sections[0]]].error))
+    if all(isinstance(driver.error, plugins.UnknownPlugin) for driver in drivers.values()):
+        for section, name in names.items():
+            reader.complain(section, "volume_driver", str(drivers[name].error))
     _check_defaults(reader, drivers)
-    backends = (_read_backend(reader, section, name, drivers[name]) for section, name in names.items())
-    return {backend.name: backend for backend in backends}
+    backends = {}
+    for section, name in names.items():
+        with reader.problems.noting():
+            backend = _read_backend(reader, section, name, drivers[name])
+            if reader.is_whole(section):
+                backends[backend.name] = backend
+    return backends
 
 
 def _enabled(reader: Reader) -> list[str]:
@@ -51,8 +60,9 @@ def _enabled(reader: Reader) -> list[str]:
         try:
             _check_enabled(reader, name)
         except ValueError as error:
-            raise reader.error("DEFAULT", "enabled_backends", str(error)) from None
-        sections.setdefault(name.lower(), name)
+            reader.problems.add(reader.error("DEFAULT", "enabled_backends", str(error)))
+        else:
+            sections.setdefault(name.lower(), name)
     return list(sections.values())
 
 
@@ -80,18 +90,24 @@ def _check_other_sections(reader: Reader, enabled: set[str]) -> None:
     for key, section in reader.sections.items():
         if key in enabled or _is_reserved(key) or not section.entries:
             continue
-        tail = key.replace(" ", ":").replace("_", ":").replace(".", ":").replace("-", ":").partition(":")[2]
-        ours = [*RESERVED_SECTIONS, POLICY_PREFIX + tail, COLLECTOR_PREFIX + tail]
+        # Only what comes before the name can be a misspelt `policy` or `collector`.
+        head, *tail = re.split("[ _.:-]", key, maxsplit=1)
+        prefixes = [each for each in (POLICY_PREFIX, COLLECTOR_PREFIX) if plugins.meant(head, [each.rstrip(":")])]
+        ours = [*RESERVED_SECTIONS, *(prefix + "".join(tail) for prefix in prefixes)]
         if section.get("volume_driver"):
             is_backend = not _is_typo(key, [BACKEND_DEFAULTS])
         else:
             is_backend = inherits_driver and not _is_typo(key, ours)
-        if not is_backend:
+        if (advice := cinder.about_section(key)) and not section.get("volume_driver"):
+            # It may be a spare backend that inherits its driver, so it stops nothing then.
+            with reader.problems.as_minor() if is_backend else nullcontext():
+                reader.complain(section.name, "", advice)
+        elif not is_backend:
             hint = plugins.nearest(key, [*ours, "DEFAULT"]) or "; if it is a backend, it needs volume_driver"
-            raise reader.error(section.name, "", f"unknown section{hint}")
+            reader.complain(section.name, "", f"unknown section{hint}")
 
 
-def _driver_name(reader: Reader, name: str) -> str:
+def _driver_name(reader: Reader, name: str) -> str | None:
     own, defaults = reader.section(name), reader.section(BACKEND_DEFAULTS)
     entries = reader.entries(own, _VOLUME_DRIVER) or reader.entries(defaults, _VOLUME_DRIVER)
     if not entries:
@@ -99,12 +115,17 @@ def _driver_name(reader: Reader, name: str) -> str:
             typos = [entry for entry in section.entries if _is_typo(entry.option, ["volume_driver"])]
             reader.refuse_unknown(Section(section.name, entries=typos), BACKEND_OPTIONS)
         installed = ", ".join(plugins.names("capacity.drivers"))
-        raise reader.error(name, "volume_driver", f"is required; installed are {installed}")
+        reader.complain(name, "volume_driver", f"is required; installed are {installed}")
+        return None
     reader.places[name, "volume_driver"] = reader.at(entries[0])
-    return reader.text(_VOLUME_DRIVER, entries[0])
+    with reader.problems.noting():
+        return reader.text(_VOLUME_DRIVER, entries[0])
+    return None
 
 
 def _load_driver(name: str) -> _Driver:
+    if ours := cinder.our_driver(name):
+        return _Driver(None, BACKEND_OPTIONS, ConfigError(f"{name} is Cinder's; here it is {ours}"))
     try:
         cls = _driver_class(name)
         return _Driver(cls, with_plugin_options(BACKEND_OPTIONS, cls))
@@ -126,6 +147,9 @@ def _check_defaults(reader: Reader, drivers: Mapping[str, _Driver]) -> None:
     opts = [*BACKEND_OPTIONS, *(opt for driver in drivers.values() for opt in driver.options)]
     named = {entry.text for section in reader.sections.values() if (entry := section.get("volume_driver"))}
     if any(name not in drivers or drivers[name].error for name in named):
+        with reader.problems.as_minor():
+            cinders = [each for each in defaults.entries if cinder.has_option(each.option)]
+            reader.refuse_unknown(Section(defaults.name, entries=cinders), opts)
         # A driver that wasn't imported may own any option, so only a near miss is surely wrong.
         known = spellings(opts)
         defaults = Section(defaults.name, entries=[each for each in defaults.entries if _is_typo(each.option, known)])
@@ -136,6 +160,9 @@ def _check_defaults(reader: Reader, drivers: Mapping[str, _Driver]) -> None:
 def _read_backend(reader: Reader, section: str, driver_name: str, driver: _Driver) -> BackendConfig:
     if driver.cls:
         reader.refuse_unknown(reader.section(section), driver.options)
+    elif ours := cinder.our_driver(driver_name):
+        with reader.problems.as_minor():
+            reader.refuse_unknown(reader.section(section), _load_driver(ours).options)
     # The prefix keeps a backend that is called `host` from hiding that option.
     group = f"backend:{section}"
     conf = reader.set(section, driver.options, group, reader.section(BACKEND_DEFAULTS))
@@ -143,7 +170,7 @@ def _read_backend(reader: Reader, section: str, driver_name: str, driver: _Drive
         reader.conf.set_default("volume_backend_name", section, group)
     values = {opt.dest: _common_value(reader, section, opt, conf[opt.dest]) for opt in BACKEND_OPTIONS}
     if driver.cls and driver.cls.get_capacity_info is BaseDriver.get_capacity_info and not conf.total_capacity_gb:
-        raise reader.error(section, "total_capacity_gb", f"is required, as driver {driver_name!r} reports no capacity")
+        reader.complain(section, "total_capacity_gb", f"is required, as driver {driver_name!r} reports no capacity")
     host = values["backend_host"] or (reader.conf.host if reader.conf.transport_url else None)
     return BackendConfig(
         name=f"{host}@{section}" if host else section,

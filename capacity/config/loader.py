@@ -4,7 +4,7 @@ import os
 import re
 import socket
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from oslo_config import cfg
 
@@ -12,6 +12,7 @@ from capacity import plugins, uptime
 from capacity.config import options
 from capacity.config.backends import read_backends
 from capacity.config.policies import read_policies
+from capacity.config.problems import Problems
 from capacity.config.reader import Reader, url_path, with_plugin_options
 from capacity.config.values import Config
 from capacity.errors import ConfigError
@@ -22,18 +23,47 @@ _URL = re.compile(r"[a-z][a-z0-9+_]*://")
 _SQLITE_FILE = re.compile(r"(sqlite[\w+]*:///)(?!:memory:|file:)([^?]+)(.*)")
 
 
+class Inspection(NamedTuple):
+    #: What could be read, for further checks only. A bad option is at its default, and a bad backend is left out.
+    config: Config | None
+    problems: list[str]
+
+
 def load(path: str | os.PathLike[str] | None = None) -> Config:
     """Read and check one file, or the first in the usual places. Nothing is written, and no driver is started."""
-    read_uptime_us = uptime.now_us()
-    reader = Reader(_find() if path is None else Path(os.path.expanduser(path)).absolute())
+    problems = Problems()
+    config = _read(path, problems)
+    if problems.found or not config:
+        raise ConfigError(problems.found[0])
+    return config
+
+
+def inspect(path: str | os.PathLike[str] | None = None) -> Inspection:
+    """Like `load`, but it reads past each mistake, and gives them all."""
+    problems = Problems()
+    config = _read(path, problems)
+    return Inspection(config, problems.found + problems.minor)
+
+
+def _read(path: str | os.PathLike[str] | None, problems: Problems) -> Config | None:
+    try:
+        read_uptime_us = uptime.now_us()
+        reader = Reader(_find() if path is None else Path(os.path.expanduser(path)).absolute(), problems)
+        return None if problems.structure_is_lost else _config(reader, read_uptime_us)
+    except ConfigError as error:
+        problems.found.append(str(error))
+        return None
+
+
+def _config(reader: Reader, read_uptime_us: int) -> Config:
     conf = _read_default(reader)
     for name, opts in options.SECTIONS.items():
         reader.read(name, opts, name)
     _complete_rebalance(reader)
     _check_tls(reader)
     backends = read_backends(reader)
-    if not backends and not conf.transport_url:
-        raise reader.error("DEFAULT", "enabled_backends", "is required: name at least one backend's section")
+    if not (conf.enabled_backends or conf.transport_url or ("default", "transport_url") in reader.unread):
+        reader.complain("DEFAULT", "enabled_backends", "is required: name at least one backend's section")
     policies = read_policies(reader)
     return Config(
         path=reader.path,
@@ -69,25 +99,30 @@ def _read_default(reader: Reader) -> cfg.ConfigOpts:
     if conf.host is None:
         conf.set_override("host", socket.gethostname())
     if conf.transport_url and not re.match(r"[a-z][a-z0-9+_]*:/", conf.transport_url):
-        raise reader.error("DEFAULT", "transport_url", "is not a URL like rabbit://USER:PASSWORD@HOST:5672/")
+        reader.complain("DEFAULT", "transport_url", "is not a URL like rabbit://USER:PASSWORD@HOST:5672/")
+        conf.clear_override("transport_url")
     return conf
 
 
 def _database_url(reader: Reader) -> str:
     url: str | None = reader.conf.database.connection
-    if url is None:
-        return f"sqlite:///{url_path(os.path.join(reader.conf.state_path, LEDGER_FILE))}"
-    if url.startswith("sqlite"):
-        if not (match := _SQLITE_FILE.fullmatch(url)):
-            raise reader.error("database", "connection", "an SQLite ledger must be a file, like sqlite:///ledger.db")
+    if url and (problem := _problem_with_url(url)):
+        reader.complain("database", "connection", problem)
+    elif url and (match := _SQLITE_FILE.fullmatch(url)):
         start, path, query = match.groups()
         return start + os.path.normpath(os.path.join(url_path(str(reader.folder)), os.path.expanduser(path))) + query
+    elif url:
+        return url
+    return f"sqlite:///{url_path(os.path.join(reader.conf.state_path, LEDGER_FILE))}"
+
+
+def _problem_with_url(url: str) -> str | None:
+    if url.startswith("sqlite"):
+        return None if _SQLITE_FILE.fullmatch(url) else "an SQLite ledger must be a file, like sqlite:///ledger.db"
     if not _URL.match(url):
-        raise reader.error("database", "connection", "is not a URL like postgresql+psycopg://USER:PASSWORD@HOST/NAME")
-    if re.match(r"[^/]*//[^:]*:[^@]*@[^?]*@", url):
-        # The rest of the password would be taken for the host, and be shown when that isn't found.
-        raise reader.error("database", "connection", "write %40 for an @ in the password")
-    return url
+        return "is not a URL like postgresql+psycopg://USER:PASSWORD@HOST/NAME"
+    # The rest of the password would be taken for the host, and be shown when that isn't found.
+    return "write %40 for an @ in the password" if re.match(r"[^/]*//[^:]*:[^@]*@[^?]*@", url) else None
 
 
 def _complete_rebalance(reader: Reader) -> None:
@@ -98,16 +133,16 @@ def _complete_rebalance(reader: Reader) -> None:
         for metric in given:
             if metric not in conf.metrics:
                 hint = plugins.nearest(metric, conf.metrics)
-                raise reader.error("rebalance", option, f"{metric!r:.80} is not listed in metrics{hint}")
+                reader.complain("rebalance", option, f"{metric!r:.80} is not listed in metrics{hint}")
         reader.conf.set_override(option, dict.fromkeys(conf.metrics, default) | given, "rebalance")
     if not any(conf.weights.values()):
-        raise reader.error("rebalance", "weights", "at least one must be above 0")
+        reader.complain("rebalance", "weights", "at least one must be above 0")
 
 
 def _check_tls(reader: Reader) -> None:
     for given, missing in [("tls_cert_file", "tls_key_file"), ("tls_key_file", "tls_cert_file")]:
-        if reader.conf.api[given] and not reader.conf.api[missing]:
-            raise reader.error("api", given, f"needs {missing} too")
+        if reader.conf.api[given] and not reader.conf.api[missing] and ("api", missing) not in reader.unread:
+            reader.complain("api", given, f"needs {missing} too")
 
 
 def _read_collectors(reader: Reader) -> dict[str, tuple[type[Any], Any]]:
@@ -118,9 +153,12 @@ def _read_collectors(reader: Reader) -> dict[str, tuple[type[Any], Any]]:
             cls = plugins.load("capacity.collectors", name, object)
             opts = with_plugin_options(options.COLLECTOR_OPTIONS, cls)
         except ConfigError as error:
-            raise reader.error("DEFAULT", "enabled_collectors", str(error)) from error
+            reader.problems.add(reader.error("DEFAULT", "enabled_collectors", str(error)))
+            continue
         section = options.COLLECTOR_PREFIX + name
-        collectors[name] = (cls, reader.read(section, opts, section))
+        conf = reader.read(section, opts, section)
+        if reader.is_whole(section):
+            collectors[name] = (cls, conf)
     return collectors
 
 
@@ -132,7 +170,7 @@ def _check_collector_sections(reader: Reader) -> None:
             continue
         installed = plugins.names("capacity.collectors")
         if name not in map(str.lower, installed):
-            raise reader.error(section.name, "", f"unknown collector{plugins.nearest(name, installed)}")
+            reader.complain(section.name, "", f"unknown collector{plugins.nearest(name, installed)}")
 
 
 def _read_foreign(reader: Reader, name: str) -> dict[str, str]:
@@ -141,7 +179,8 @@ def _read_foreign(reader: Reader, name: str) -> dict[str, str]:
     section = reader.section(name)
     for entry in section.entries:
         opt = cfg.StrOpt(entry.option.lstrip("_"), dest=entry.option)
-        reader.text(opt, reader.entries(section, opt)[0])
-        reader.places[name, entry.option] = reader.at(entry)
-        values[entry.option] = entry.text
+        with reader.problems.noting():
+            reader.text(opt, reader.entries(section, opt)[0])
+            reader.places[name, entry.option] = reader.at(entry)
+            values[entry.option] = entry.text
     return values

@@ -50,9 +50,9 @@ def _built_in(reader: Reader) -> dict[str, Policy]:
 
 def _other_names(reader: Reader, built_in: Mapping[str, Policy]) -> list[str]:
     if POLICY_PREFIX in reader.sections:
-        raise reader.error(POLICY_PREFIX, "", "a policy needs a name, like [policy:gold]")
+        reader.complain(POLICY_PREFIX, "", "a policy needs a name, like [policy:gold]")
     sections = (section for key, section in reader.sections.items() if key.startswith(POLICY_PREFIX))
-    return [name for section in sections if (name := section.name.partition(":")[2]).lower() not in built_in]
+    return [name for section in sections if (name := section.name.partition(":")[2]).lower() not in ("", *built_in)]
 
 
 def _weighers(reader: Reader, words: Iterable[str]) -> tuple[tuple[str, float], ...]:
@@ -67,10 +67,10 @@ def _weighers(reader: Reader, words: Iterable[str]) -> tuple[tuple[str, float], 
 
 def _bind(reader: Reader, by_tenant: dict[str, Policy], tenant: str, policy: Policy) -> None:
     if len(tenant.split()) > 1:
-        raise reader.error(POLICY_PREFIX + policy.name, "tenants", "write the tenants with commas between them")
+        reader.complain(POLICY_PREFIX + policy.name, "tenants", "write the tenants with commas between them")
     if earlier := by_tenant.get(tenant):
         message = f"tenant {tenant!r:.80} is bound to [policy:{earlier.name}] too; keep one"
-        raise reader.error(POLICY_PREFIX + policy.name, "tenants", message)
+        reader.complain(POLICY_PREFIX + policy.name, "tenants", message)
     by_tenant[tenant] = policy
 
 
@@ -80,4 +80,5 @@ def _default(reader: Reader, policies: Mapping[str, Policy]) -> Policy:
         if name.lower() == wanted.lower():
             return policy
     hint = plugins.nearest(wanted, policies) or f"; there are {', '.join(policies)}"
-    raise reader.error("DEFAULT", "default_policy", f"unknown policy {wanted!r:.80}{hint}")
+    reader.complain("DEFAULT", "default_policy", f"unknown policy {wanted!r:.80}{hint}")
+    return policies["spread"]

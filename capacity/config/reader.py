@@ -12,17 +12,22 @@ from typing import Any
 from oslo_config import cfg, types
 
 from capacity import plugins
-from capacity.config import kinds, options, syntax
+from capacity.config import cinder, kinds, options, syntax
+from capacity.config.problems import Problems
 from capacity.config.syntax import Entry, Section
 from capacity.config.text import prepare
 from capacity.drivers.base import PathOpt
 from capacity.errors import ConfigError, describe
 
+_SECRET = re.compile("password|secret|transport_url|connection")
 _HOMES = {
-    "[DEFAULT]": options.DEFAULT_OPTIONS,
-    "a backend's section or [backend_defaults]": options.BACKEND_OPTIONS,
-    "[policy:NAME]": options.POLICY_OPTIONS,
-    **{f"[{name}]": opts for name, opts in options.SECTIONS.items()},
+    "[DEFAULT]": {opt.dest for opt in options.DEFAULT_OPTIONS},
+    "a backend's section or [backend_defaults]": {opt.dest for opt in options.BACKEND_OPTIONS},
+    "[policy:NAME]": {opt.dest for opt in options.POLICY_OPTIONS},
+    **{f"[{name}]": {opt.dest for opt in opts} for name, opts in options.SECTIONS.items()},
+    # Those that Cinder also takes in [DEFAULT].
+    "an lvm backend's section": {"volume_group", "volume_clear", "lvm_type", "lvm_conf_file"},
+    "an rbd backend's section": {"rbd_pool", "rbd_user", "rbd_ceph_conf", "rbd_cluster_name", "rbd_secret_uuid"},
 }
 
 
@@ -33,9 +38,14 @@ class _Literal(cfg.ConfigOpts):
 
 
 class Reader:
-    def __init__(self, path: Path) -> None:
+    """It notes a bad option in `problems`, leaves it at its default, and reads on."""
+
+    def __init__(self, path: Path, problems: Problems) -> None:
         self.path = path
-        self.sections = syntax.read(path)
+        self.problems = problems
+        self.sections = syntax.read(path, problems)
+        #: The (section, option) pairs that are bad, missing or misspelt. What follows from that is no second problem.
+        self.unread: set[tuple[str, str]] = set()
         # A link to the file must lead to the same ledger as the file itself.
         self.folder = path.resolve().parent
         self.places: dict[tuple[str, str], str] = {}
@@ -58,6 +68,15 @@ class Reader:
     def error(self, name: str, option: str, message: str) -> ConfigError:
         return ConfigError(f"{self.place(name, option)}: {message}")
 
+    def complain(self, name: str, option: str, message: str) -> None:
+        if (name.lower(), option) not in self.unread:
+            self.unread.add((name.lower(), option))
+            self.problems.add(self.error(name, option, message))
+
+    def is_whole(self, name: str) -> bool:
+        """Whether every option that the section was meant to set is set."""
+        return all(section != name.lower() for section, _ in self.unread)
+
     def absolute(self, path: str) -> str:
         return os.path.normpath(self.folder / os.path.expanduser(path))
 
@@ -74,34 +93,55 @@ class Reader:
             entries = self.entries(section, opt) or (self.entries(defaults, opt) if defaults else [])
             if entries:
                 self.places[name, opt.dest] = self.at(entries[0])
-                self._set_entries(opt, entries, group)
-            elif isinstance(opt.default, str) and ("$" in opt.default or isinstance(opt, PathOpt)):
-                default = Template(opt.default).safe_substitute(self.variables)
-                self.conf.set_default(opt.dest, self.absolute(default) if isinstance(opt, PathOpt) else default, group)
+                try:
+                    self._set_entries(opt, entries, group)
+                except ConfigError as error:
+                    self.conf.clear_override(opt.dest, group)
+                    self._set_default(opt, group)
+                    self.unread.add((name.lower(), opt.dest))
+                    self.problems.add(error)
             elif opt.required and opt.default is None:
-                raise self.error(name, opt.dest, "is required")
+                self.complain(name, opt.dest, "is required")
+            else:
+                self._set_default(opt, group)
         return self.conf[group] if group else self.conf
+
+    def _set_default(self, opt: cfg.Opt, group: str | None) -> None:
+        if isinstance(opt.default, str) and ("$" in opt.default or isinstance(opt, PathOpt)):
+            default = Template(opt.default).safe_substitute(self.variables)
+            self.conf.set_default(opt.dest, self.absolute(default) if isinstance(opt, PathOpt) else default, group)
 
     def entries(self, section: Section, opt: cfg.Opt) -> list[Entry]:
         names = spellings([opt])
         found = [entry for entry in section.entries if entry.option in names]
         if len(found) > 1 and not opt.multi:
-            raise ConfigError(f"{self.at(found[1])}: is given twice, here and on line {found[0].line}; keep one")
+            twice = f"{self.at(found[1])}: is given twice, here and on line {found[0].line}; keep one"
+            self.problems.add(ConfigError(twice))
+            return found[:1]
         return found
 
     def refuse_unknown(self, section: Section, opts: Sequence[cfg.Opt]) -> None:
         known = spellings(opts)
         secrets = spellings(opt for opt in opts if opt.secret)
-        after_secret = {entry.line + 1 for entry in section.entries if entry.option in secrets}
+        after_secret = {
+            entry.line + 1 for entry in section.entries if entry.option in secrets or _SECRET.search(entry.option)
+        }
         for entry in section.entries:
             if entry.option in known:
                 continue
-            homes = [home for home, theirs in _HOMES.items() if entry.option in spellings(theirs)]
-            hint = f"; it belongs in {' or '.join(homes)}" if homes else plugins.nearest(entry.option, known)
-            if not hint and entry.line in after_secret:
+            homes = [home for home, theirs in _HOMES.items() if entry.option in theirs]
+            place, message = self.at(entry), "unknown option"
+            if homes:
+                message += f"; it belongs in {' or '.join(homes)}"
+            elif (meant := plugins.meant(entry.option, known)) and not cinder.has_option(entry.option):
+                self.unread.add((section.name.lower(), meant))
+                message += f"; did you mean {meant}?"
+            elif advice := cinder.about_option(entry.option):
+                message = advice
+            elif entry.line in after_secret:
                 # It may be the second half of a password that an editor wrapped.
-                raise ConfigError(f"{self.path}, line {entry.line}: in [{section.name}]: unknown option")
-            raise ConfigError(f"{self.at(entry)}: unknown option{hint}")
+                place = f"{self.path}, line {entry.line}: in [{section.name}]"
+            self.problems.add(ConfigError(f"{place}: {message}"))
 
     def text(self, opt: cfg.Opt, entry: Entry) -> str:
         is_path = isinstance(opt, PathOpt)

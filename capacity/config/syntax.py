@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from oslo_config import iniparser
 
+from capacity.config.problems import Problems
 from capacity.errors import ConfigError
 
 MAX_FILE_BYTES = 4 << 20
@@ -19,6 +20,7 @@ MAX_SECTION_OPTIONS = 1000
 _OPTION = re.compile(r"\w[\w.-]{0,99}")
 # The parser would join these to the value above them.
 _STRAY_INDENT = re.compile(r"\s++(?=[#;]|\[[^\W\d][^\]\[]*\]\s*$|[\w-]+\s*=(?!=))")
+_SECTION_WITH_TAIL = re.compile(r"\[([\w:.-]{1,255})(?:\]\s*[#;]|$)")
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u2028\u2029\ufeff]")
 
 
@@ -44,10 +46,15 @@ class Section:
         return next((entry for entry in self.entries if entry.option == option), None)
 
 
-def read(path: Path) -> dict[str, Section]:
-    """The file's sections, by their names in lower case. An option without a value is left out."""
-    parser = _Parser(path, _lines(path))
-    parser.parse(parser.lines)
+def read(path: Path, problems: Problems) -> dict[str, Section]:
+    """The file's sections, by their names in lower case. An option without a value, or with a problem, is left out."""
+    parser = _Parser(path, _lines(path), problems)
+    rest = iter(parser.lines)
+    # A bad line ends a parse, and the next one goes on below it.
+    for _ in parser.lines:
+        with problems.noting():
+            parser.parse(rest)
+            break
     return parser.sections
 
 
@@ -70,8 +77,9 @@ def _lines(path: Path) -> list[str]:
 
 
 class _Parser(iniparser.BaseParser):
-    def __init__(self, path: Path, lines: list[str]) -> None:
+    def __init__(self, path: Path, lines: list[str], problems: Problems) -> None:
         self.path = path
+        self.problems = problems
         self.lines = lines
         self.sections: dict[str, Section] = {}
         self.current: Section | None = None
@@ -87,12 +95,20 @@ class _Parser(iniparser.BaseParser):
         if not name or len(name) > 255 or "[" in name or "]" in name or _INVISIBLE.search(name):
             self.error_no_section_end_bracket(section)
         if earlier := self.sections.get(name.lower()):
+            self.current = earlier
             self.fail(f"[{name}] is given twice, here and on line {earlier.line}; merge the two")
         self.current = self.sections[name.lower()] = Section(name, self.lineno)
 
     def assignment(self, key: str, value: list[str]) -> None:
+        # The parser has taken the next line already, so it must go on.
+        with self.problems.noting():
+            self._assign(key, value)
+
+    def _assign(self, key: str, value: list[str]) -> None:
         line = self.lineno - len(value)
         if self.current is None:
+            self.current = Section("DEFAULT")
+            self.problems.structure_is_lost = True
             self.fail("an option stands before the first section; put [DEFAULT] above it", line)
         if not _OPTION.fullmatch(key):
             self.fail(f"in [{self.current.name}]: expected `option = value`", line)
@@ -118,6 +134,10 @@ class _Parser(iniparser.BaseParser):
         self.fail("is indented, but there is no value just above it to continue; remove the indent")
 
     def error_no_section_end_bracket(self, line: str) -> NoReturn:
+        if named := _SECTION_WITH_TAIL.match(self.lines[self.lineno - 1]):
+            self.current = self.sections.setdefault(named[1].lower(), Section(named[1], self.lineno))
+        else:
+            self.current, self.problems.structure_is_lost = Section("?"), True
         self.fail("a section's line holds only [name]; a comment goes on a line of its own")
 
     def error_no_section_name(self, line: str) -> NoReturn:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from capacity import accounting
 from capacity.errors import Conflict, NotFound
-from capacity.ledger import affinity, budgets, changes, claims, copies, custody, limits, settings, volumes
+from capacity.ledger import affinity, budgets, changes, claims, copies, custody, limits, settings, store_names, volumes
 from capacity.ledger.budgets import Draw
 from capacity.ledger.database import chunks, in_doubt
 from capacity.ledger.schema import LIVE, NOW, ClaimState, backends, legs, pools, stores, to_us
@@ -152,4 +152,5 @@ def drop_empty_stores(tx: sa.Connection, store_ids: Collection[int]) -> None:
     for chunk in chunks(store_ids):
         empty = set(chunk) - set(tx.execute(sa.select(pools.c.store_id).where(pools.c.store_id.in_(chunk))).scalars())
         tx.execute(sa.delete(budget_table).where(budget_table.c.store_id.in_(empty)))
+        store_names.drop(tx, empty)
         tx.execute(sa.delete(stores).where(stores.c.id.in_(empty)))

@@ -12,9 +12,12 @@ from capacity.ledger.order import Round
 from capacity.ledger.schema import backends, stores, to_us
 from capacity.ledger.schema import pools as table
 from capacity.ledger.settings import Section, forgotten, note_returned
+from capacity.ledger.store_names import Directory, Names
 from capacity.ledger.view import PoolRecord, read_pools
 from capacity.model import Figures, PoolSettings
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES
+
+SAME_STORAGE = "is the same storage as"
 
 _UPDATE = sa.update(table).where(table.c.id == sa.bindparam("pool"))
 _STAMP = sa.update(backends).where(backends.c.name == sa.bindparam("backend"))
@@ -27,7 +30,6 @@ _LOCK_BACKENDS = (
     .values(hung=backends.c.hung)
 )
 _INSERT_STORE = sa.insert(stores)
-_STORES_NAMED = sa.select(stores.c.id).where(stores.c.identity.in_(sa.bindparam("identities", expanding=True)))
 _PINS = sa.select(table.c.name, table.c.backend, table.c.identity, table.c.store_id)
 _PINS_OF = _PINS.where(table.c.backend.in_(sa.bindparam("backends", expanding=True)))
 
@@ -35,7 +37,7 @@ _PINS_OF = _PINS.where(table.c.backend.in_(sa.bindparam("backends", expanding=Tr
 class PoolReport(NamedTuple):
     figures: Figures
     identity: str | None = None
-    store_identity: str | None = None
+    store: Names | None = None
     age_s: float = 0
     capabilities: Mapping[str, Any] = {}
 
@@ -65,7 +67,7 @@ def pool_name(backend: str, key: str) -> str:
 
 def fold(tx: sa.Connection, began: Round, answers: Sequence[Answer]) -> dict[str, str]:
     """Returns, by backend, why an answer was turned away: it is another storage's, or its settings are out of date."""
-    store_ids = _lock(tx, answers)
+    store_ids, directory = _lock(tx, answers)
     strangers = impostors(tx, answers)
     if not order.end_round(tx, began):
         return strangers
@@ -76,7 +78,7 @@ def fold(tx: sa.Connection, began: Round, answers: Sequence[Answer]) -> dict[str
     names = (answer.backend for answer in answers)
     stamps = {row.name: row for chunk in chunks(names) for row in tx.execute(_STAMPS, {"backends": chunk})}
 
-    folding = _Folding(tx, records)
+    folding = _Folding(tx, records, directory)
     for answer in sorted(answers, key=lambda each: each.backend):
         known, stamp = by_backend.get(answer.backend, []), stamps[answer.backend]
         stored = Section.from_json(stamp.section) if stamp.section else answer.section
@@ -94,6 +96,7 @@ def fold(tx: sa.Connection, began: Round, answers: Sequence[Answer]) -> dict[str
             values |= {"began_round": began.number, "window_round": window, "hung": answer.hung}
             values |= {"began_us": began.time_us, "fresh_until_us": began.time_us + to_us(answer.fresh_s)}
         tx.execute(_STAMP, {"backend": answer.backend, **values})
+    folding.merge_stores()
     if folding.changed:
         folding.write()
         records.update((record.state.name, record) for record in read_pools(tx, folding.changed))
@@ -124,7 +127,7 @@ def impostors(tx: sa.Connection, answers: Sequence[Answer]) -> dict[str, str]:
                     f"right one or mend the section; if it is gone for good, run `capacity pool forget {name}`"
                 )
             elif report.identity in unpinned:
-                found[answer.backend] = f"{name} is the same storage as {unpinned[report.identity][1]}"
+                found[answer.backend] = f"{name} {SAME_STORAGE} {unpinned[report.identity][1]}"
             elif pinned.get(name) is None and report.identity:
                 unpinned[report.identity] = (answer.backend, name)
     for chunk in chunks(unpinned):
@@ -132,7 +135,7 @@ def impostors(tx: sa.Connection, answers: Sequence[Answer]) -> dict[str, str]:
             backend, name = unpinned[row.identity]
             if row.name != name:
                 found[backend] = (
-                    f"{name} is the same storage as {row.name}; if its section was renamed, "
+                    f"{name} {SAME_STORAGE} {row.name}; if its section was renamed, "
                     f"run `capacity pool rename {row.backend} {backend}`"
                 )
     return found
@@ -143,25 +146,24 @@ def _pins(tx: sa.Connection, answers: Sequence[Answer]) -> list[Row]:
     return [row for chunk in chunks(names) for row in tx.execute(_PINS_OF, {"backends": chunk})]
 
 
-def _lock(tx: sa.Connection, answers: Sequence[Answer]) -> set[int]:
+def _lock(tx: sa.Connection, answers: Sequence[Answer]) -> tuple[set[int], Directory]:
     """Keep out other rounds of these backends, and claims on the stores that their pools are on or are joining."""
     for chunk in chunks(sorted(answer.backend for answer in answers)):
         if tx.execute(_LOCK_BACKENDS, {"backends": chunk}).rowcount < len(chunk):
             pools.enrol_backends(tx, chunk)
             tx.execute(_LOCK_BACKENDS, {"backends": chunk})
-    store_ids = {row.store_id for row in _pins(tx, answers)}
-    named = {report.store_identity for answer in answers for _, report in answer.good().values()} - {None}
-    for identities in chunks(named):
-        store_ids.update(tx.execute(_STORES_NAMED, {"identities": identities}).scalars())
+    directory = Directory(tx, (each.store for answer in answers for _, each in answer.good().values() if each.store))
+    store_ids = {row.store_id for row in _pins(tx, answers)} | set(directory.stores.values())
     budgets.lock_stores(tx, store_ids)
-    return store_ids
+    return store_ids, directory
 
 
 class _Folding:
     """The changes that a round makes to the pools' rows."""
 
-    def __init__(self, tx: sa.Connection, records: Mapping[str, PoolRecord]) -> None:
+    def __init__(self, tx: sa.Connection, records: Mapping[str, PoolRecord], directory: Directory) -> None:
         self._tx = tx
+        self._directory = directory
         self._records = records
         self._stores = {r.store_identity: r.state.store for r in records.values() if r.store_identity}
         self._new: list[dict[str, Any]] = []
@@ -188,13 +190,30 @@ class _Folding:
             name = pool_name(answer.backend, key)
             if known_as := self._records.get(name):
                 if isinstance(said, PoolReport):
-                    same_store = said.store_identity == known_as.store_identity
+                    same_store = self._identity(said) == known_as.store_identity
                     self.answered[name] = limits.Answered(window, known_as.state.figures if same_store else None)
                     self._update(known_as, answer, newest, said)
             elif name not in self._forgotten or answer.section.read_at.is_after(self._forgotten[name]):
                 if isinstance(said, PoolReport):
                     self.answered[name] = limits.Answered(window, None)
                 self._add(answer, newest, key, said, window)
+
+    def merge_stores(self) -> None:
+        """Where two stores have turned out to be one, the pools that did not answer go along with those that did."""
+        self._directory.save(self._tx)
+        for name, record in self._records.items():
+            if name in self.answered or not record.store_identity:
+                continue
+            if (identity := self._directory.identity(record.store_identity)) != record.store_identity:
+                store_id = self._store(identity)
+                self._tx.execute(_UPDATE, {"pool": record.id, "store_id": store_id, "terms": record.terms + 1})
+                self._retermed.append(record)
+                self.restarts.stores.add(store_id)
+                self.left.add(record.state.store)
+                self.changed |= {store_id, record.state.store}
+
+    def _identity(self, report: PoolReport) -> str | None:
+        return self._directory.identity(report.store.main) if report.store else None
 
     @cached_property
     def _forgotten(self) -> dict[str, order.Moment]:
@@ -218,12 +237,13 @@ class _Folding:
         # One that is down from the start is on record all the same, so that its reason is shown.
         report, fault = (PoolReport(Figures()), said) if isinstance(said, str) else (said, None)
         names = {"name": pool_name(answer.backend, key), "backend": answer.backend, "driver_key": key}
-        row = self._row(answer, _usable(newest, answer, report), report, self._store(report))
+        row = self._row(answer, _usable(newest, answer, report), report, self._store(self._identity(report)))
         self._new.append(row | names | {"disabled": False, "terms": 0, "fault": fault, "window_round": window})
 
     def _update(self, record: PoolRecord, answer: Answer, newest: PoolSettings, report: PoolReport) -> None:
         was, settings = record.state, _usable(newest, answer, report)
-        now = (report.figures, report.capabilities, report.identity, report.store_identity, settings, answer.host, None)
+        identity = self._identity(report)
+        now = (report.figures, report.capabilities, report.identity, identity, settings, answer.host, None)
         if now == (
             was.figures,
             was.capabilities,
@@ -234,7 +254,7 @@ class _Folding:
             record.fault,
         ):
             return
-        store_id = was.store if report.store_identity == record.store_identity else self._store(report)
+        store_id = was.store if identity == record.store_identity else self._store(identity)
         new_legs = (store_id, settings.ratio, report.figures.thin) != (was.store, was.settings.ratio, was.figures.thin)
         if new_legs:
             self._retermed.append(record)
@@ -260,15 +280,15 @@ class _Folding:
             "capabilities": report.capabilities,
         }
 
-    def _store(self, report: PoolReport) -> int:
-        """The store that the report names, or a new one."""
-        if report.store_identity in self._stores:
-            return self._stores[report.store_identity]
-        key = self._tx.execute(_INSERT_STORE, {"identity": report.store_identity}).inserted_primary_key
+    def _store(self, identity: str | None) -> int:
+        """The store with this identity, or a new one."""
+        if identity in self._stores:
+            return self._stores[identity]
+        key = self._tx.execute(_INSERT_STORE, {"identity": identity}).inserted_primary_key
         assert key is not None
         self._new_stores.append(key[0])
-        if report.store_identity:
-            self._stores[report.store_identity] = key[0]
+        if identity:
+            self._stores[identity] = key[0]
         return int(key[0])
 
 

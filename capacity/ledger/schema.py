@@ -151,6 +151,16 @@ stores = _table(
     sqlite_autoincrement=True,
 )
 
+# A store's other names. `sure` is true, or null for a name that several stores may resemble.
+store_names = _table(
+    "store_names",
+    sa.Column("id", _SERIAL, primary_key=True),
+    _required("name", _NAME),
+    sa.Column("sure", sa.Boolean),
+    _required("identity", _NAME),
+    sa.UniqueConstraint("name", "sure", name="store_names_name"),
+)
+
 pools = _table(
     "pools",
     sa.Column("id", sa.Integer, primary_key=True),

@@ -1,7 +1,7 @@
 """What passes between the core and a driver."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ TENANT_TAG = "tenant_id"
 CLAIM_TAG = "claim_id"
 #: Digests of the name and the pool that the tags were written for. A copy or a link carries them elsewhere.
 WRITTEN_FOR = "written_for"
+#: The capability that carries `CapacityInfo.full_because`.
+FULL_BECAUSE = "full_because"
 
 
 def digest(name: str | None) -> str:
@@ -50,6 +52,13 @@ class CapacityInfo:
     quota_gb: float | None = None
     #: What was taken off `available_gb` for promises that the store's other pools can't see (trimmed files).
     unbacked_gb: float = 0
+    #: Other names for `store_id`. Pools that have any name in common are one store, and stay so.
+    store_aliases: Sequence[str] = ()
+    #: What a pool that can't tell which store it is on would call this one. Stores that merely resemble the same
+    #: stay apart, until such a pool reports that name as its own.
+    store_resembles: str | None = None
+    #: Why it can take no new volume, whatever space it has. Unlike a pool that is down, it can still be emptied.
+    full_because: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,12 +15,15 @@ from capacity.errors import AccessDenied, BackendError, OutcomeUnknown
 from capacity.ledger.order import Moment
 from capacity.ledger.rounds import Answer, PoolReport, pool_name
 from capacity.ledger.settings import Section
+from capacity.ledger.store_names import Names
 from capacity.model import CapacityInfo, Figures
+from capacity.model.backend import FULL_BECAUSE
 
 #: How long a backend that is known to hang is waited for.
 PROBE_S = 0.25
 # How long a patient asker waits for a call that is still out.
 _EARLIER_S = 1
+_MAX_ALIASES = 8
 _MAX_NAME_CHARS = 255
 _MAX_CAPABILITIES_CHARS = 64 << 10
 
@@ -193,7 +196,22 @@ def _pool_report(info: object, thin: bool) -> PoolReport:
             _require_name(field, value)
     figures = accounting.checked_figures(info, thin)
     capabilities = _as_json(info.capabilities) if info.capabilities else {}
-    return PoolReport(figures, info.pool_id or None, info.store_id or None, float(info.age_s), capabilities)
+    if info.full_because:
+        capabilities[FULL_BECAUSE] = str(info.full_because)
+    return PoolReport(figures, info.pool_id or None, _store(info), float(info.age_s), capabilities)
+
+
+def _store(info: CapacityInfo) -> Names | None:
+    if not info.store_id:
+        return None
+    aliases, resembles = info.store_aliases, info.store_resembles
+    if not isinstance(aliases, list | tuple) or len(aliases) > _MAX_ALIASES:
+        raise BackendError(f"store_aliases must be a list of at most {_MAX_ALIASES} names, not {aliases!r:.60}")
+    for alias in aliases:
+        _require_name("each of store_aliases", alias)
+    if resembles is not None:
+        _require_name("store_resembles", resembles)
+    return Names(info.store_id, tuple(filter(None, aliases)), resembles or None)
 
 
 def _require_name(what: str, value: object) -> None:

@@ -4,6 +4,6 @@
 """
 
 from capacity.scheduler.base import Filter, Weigher
-from capacity.scheduler.policy import check
+from capacity.scheduler.policy import check, problems
 
-__all__ = ["Filter", "Weigher", "check"]
+__all__ = ["Filter", "Weigher", "check", "problems"]

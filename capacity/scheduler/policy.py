@@ -1,9 +1,10 @@
 """Turns a policy's names into the plugins to run, in order."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from numbers import Real
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -137,22 +138,26 @@ def score(plugin: Weigher, pool: PoolState, shown: Request) -> tuple[float, str 
 
 
 def check(config: "Config") -> None:
-    """Load every policy's plugins and parse every backend's expressions, or raise ConfigError with the place."""
+    """Raise ConfigError for the first of `problems`."""
+    for problem in problems(config):
+        raise ConfigError(problem)
+
+
+def problems(config: "Config") -> Iterator[str]:
+    """Load every policy's plugins and parse every backend's expressions. Gives what fails, with its place."""
+    steps: list[tuple[str, str, Callable[[], object]]] = []
     for policy in config.policies.values():
-        with _at(config.place(f"policy:{policy.name}", "filters")):
-            _filters(policy)
-        with _at(config.place(f"policy:{policy.name}", "weighers")):
-            _weighers(policy)
+        section = f"policy:{policy.name}"
+        steps += [(section, "filters", partial(_filters, replace(policy, filters=(one,)))) for one in policy.filters]
+        steps += [
+            (section, "weighers", partial(_weighers, replace(policy, weighers=(one,)))) for one in policy.weighers
+        ]
     for backend in config.backends.values():
         for option in ("filter_function", "goodness_function"):
             if text := getattr(backend.settings, option):
-                with _at(config.place(backend.section, option)):
-                    compiled(option, text)
-
-
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, ExpressionError) as error:
-        raise ConfigError(f"{place}: {error}") from error
+                steps.append((backend.section, option, partial(compiled, option, text)))
+    for section, option, step in steps:
+        try:
+            step()
+        except (ConfigError, ExpressionError) as error:
+            yield f"{config.place(section, option)}: {error}"

@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from capacity.testing.conformance import CheckResult, run_checks
     from capacity.testing.factory import make_driver
+    from capacity.testing.hooks import Hooks
     from capacity.testing.simulated import SimulatedDriver
     from capacity.testing.simulated_backend import SimulatedBackend
     from capacity.testing.suite import DriverSuite
 
-__all__ = ["CheckResult", "DriverSuite", "SimulatedBackend", "SimulatedDriver", "make_driver", "run_checks"]
+__all__ = ["CheckResult", "DriverSuite", "Hooks", "SimulatedBackend", "SimulatedDriver", "make_driver", "run_checks"]
 
 # Imported on first use: only the suite needs pytest.
 _MODULES = {
     "CheckResult": "conformance",
     "DriverSuite": "suite",
+    "Hooks": "hooks",
     "SimulatedBackend": "simulated_backend",
     "SimulatedDriver": "simulated",
     "make_driver": "factory",

@@ -1,15 +1,17 @@
 """Checks that a driver's figures move as the storage does."""
 
 import json
+import os
 import random
 import time
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 from capacity.model import Figures
-from capacity.testing.trial import FiguresOff, Skipped, Trial, expect, must_succeed
-from capacity.units import MIB, show_gb
+from capacity.testing import stand_in
+from capacity.testing.guest import Guest
+from capacity.testing.trial import FiguresOff, Skipped, Trial, Unchecked, expect, must_succeed
+from capacity.units import GIB, MIB, show_gb
 
 VOLUME_MB = 64
 WRITTEN_BYTES = 32 * MIB
@@ -56,6 +58,7 @@ def report_is_valid(trial: Trial) -> None:
         value = getattr(first, field)
         expect(value is None or (isinstance(value, str) and value), f"{field} is {value!r}; it must be text or None")
         expect(value == getattr(second, field), f"{field} changed between two reports; it must never change")
+    expect(not first.full_because, f"the pool takes no volumes: {first.full_because}")
     needed = 2 * trial.size_bytes(VOLUME_MB)
     free = figures.available_bytes
     if figures.quota_bytes is not None:
@@ -63,23 +66,11 @@ def report_is_valid(trial: Trial) -> None:
     expect(free >= needed, f"the checks need {show_gb(needed)} GB, and the pool has {show_gb(free)} available")
 
 
-class _OtherSettings:
-    max_over_subscription_ratio = Fraction(7)
-    reserved_percentage = Fraction(50)
-
-    def __init__(self, conf: Any) -> None:
-        self._conf = conf
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._conf, name)
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
-
-
 def ratio_and_reserve_are_left_to_the_core(trial: Trial) -> None:
     before, conf = trial.figures(), trial.driver.conf
-    trial.driver.conf = _OtherSettings(conf)
+    trial.driver.conf = stand_in.OtherSettings(
+        conf, {"max_over_subscription_ratio": Fraction(7), "reserved_percentage": Fraction(50)}
+    )
     try:
         after = trial.figures()
     finally:
@@ -133,19 +124,45 @@ def thin_volumes_take_what_is_written(trial: Trial) -> None:
     # Thin storage may know its use only to a hundredth of a percent.
     margin = WRITTEN_BYTES // 4 + (start.allocated_bytes + start.available_bytes) // 10_000
     if margin >= WRITTEN_BYTES:
-        raise Skipped("the pool is too large for a small write to show")
+        raise Unchecked("the pool is too large for a small write to show")
     available = _Gauge(trial, start, "available", margin, _THIN)
     allocated = _Gauge(trial, start, "allocated", margin, _ALLOCATED)
-    volume = trial.create(trial.plan(VOLUME_MB))
+    guest = Guest(trial, VOLUME_MB, filled=False)
     available.expect(0, "a create")
     allocated.expect(0, "a create")
-    if trial.driver.supports("open_volume"):
-        trial.write(volume, random.randbytes(WRITTEN_BYTES))
-        available.expect(-WRITTEN_BYTES, "a write")
-        allocated.expect(WRITTEN_BYTES, "a write")
-    trial.delete(volume)
+    guest.fill(random.randbytes(WRITTEN_BYTES))
+    available.expect(-WRITTEN_BYTES, "a write")
+    allocated.expect(WRITTEN_BYTES, "a write")
+    trial.delete(guest.volume)
     # Not available: an idle disk may keep the freed blocks until it is next written to.
     allocated.expect(0, "a delete")
+
+
+def thin_available_is_in_binary_gb(trial: Trial) -> None:
+    """Decimal GB are 7.4% too many, which the check before must allow for the storage's own records."""
+    if not trial.figures().thin:
+        raise Skipped("the pool is thick")
+    contract = "available_gb is in GB of 2**30 bytes, and not of 10**9"
+    guest = Guest(trial, VOLUME_MB, filled=False)
+    start = trial.settled_figures()
+    on_disk = guest.path and guest.path.is_file()
+    if guest.path and on_disk:
+        disk = os.statvfs(guest.path)
+        for free_blocks in (disk.f_bavail, disk.f_bfree):
+            if _is_decimal(start.available_bytes, free_blocks * disk.f_frsize, 0.002):
+                raise FiguresOff(f"available_gb is 7.4% more than the filesystem has free: {contract}")
+    written_bytes = VOLUME_MB * MIB
+    if (start.allocated_bytes + start.available_bytes) // 10_000 > written_bytes // 50:
+        if not on_disk:
+            raise Unchecked("the pool is too large for a small write to be measured so finely")
+        return
+    guest.fill(random.randbytes(written_bytes))
+    if _is_decimal(start.available_bytes - trial.settled_figures().available_bytes, written_bytes, 0.025):
+        raise FiguresOff(f"available_gb fell by 7.4% more than was written: {contract}")
+
+
+def _is_decimal(reported_bytes: int, true_bytes: int, leeway: float) -> bool:
+    return abs(reported_bytes - true_bytes * GIB / 10**9) < true_bytes * leeway
 
 
 def outside_use_shows(trial: Trial) -> None:
@@ -153,13 +170,8 @@ def outside_use_shows(trial: Trial) -> None:
     driver, planned = trial.driver, trial.plan(VOLUME_MB)
     contract = "the report measures the storage, with what other processes and other people put there"
     gauge = _Gauge(trial, trial.settled_figures(), "provisioned", planned.size_bytes // 100, contract)
-    other = type(driver)(driver.name, driver.conf)
-    other.state_path = driver.state_path
-    other.setup()
-    try:
+    with stand_in.another(driver) as other:
         untagged = trial.track(replace(planned, tags={}))
         volume = trial.track(replace(untagged, location=other.create_volume(untagged)))
         gauge.expect(volume.size_bytes, "a second instance of the driver made a volume")
-    finally:
-        other.close()
     trial.delete(volume)

@@ -9,8 +9,9 @@ from typing import Literal
 
 from capacity.drivers.base import BaseDriver
 from capacity.errors import describe
-from capacity.testing import checks_calls, checks_figures
-from capacity.testing.trial import Broken, FiguresOff, Skipped, Trial, reports
+from capacity.testing import checks_calls, checks_figures, checks_guests, checks_outages, checks_pools
+from capacity.testing.hooks import Hooks
+from capacity.testing.trial import Broken, FiguresOff, Skipped, Trial, Unchecked, reports
 
 Status = Literal["passed", "failed", "skipped"]
 
@@ -25,7 +26,12 @@ CHECKS: Mapping[str, Callable[[Trial], None]] = {
         checks_figures.provisioned_follows_sizes,
         checks_figures.thick_volumes_take_their_size,
         checks_figures.thin_volumes_take_what_is_written,
+        checks_figures.thin_available_is_in_binary_gb,
         checks_figures.outside_use_shows,
+        checks_pools.identity_never_changes,
+        checks_pools.pools_have_ids_of_their_own,
+        checks_pools.shared_space_is_one_store,
+        checks_pools.listing_keeps_to_its_pool,
         checks_calls.create_can_be_repeated,
         checks_calls.delete_can_be_repeated,
         checks_calls.delete_needs_no_location,
@@ -40,6 +46,14 @@ CHECKS: Mapping[str, Callable[[Trial], None]] = {
         checks_calls.idle_volume_is_not_in_use,
         checks_calls.fenced_volume_can_be_read,
         checks_calls.connection_info_names_kind_and_format,
+        checks_guests.connection_info_leads_to_the_volume,
+        checks_guests.no_secret_is_handed_out,
+        checks_guests.open_volume_is_in_use,
+        checks_guests.open_volume_is_not_deleted,
+        checks_guests.open_volume_survives_other_calls,
+        checks_guests.open_volume_is_not_fenced,
+        checks_guests.fence_stops_or_notices_a_writer,
+        checks_outages.no_call_succeeds_without_the_storage,
     )
 }
 _FIRST, *_REST = CHECKS
@@ -52,9 +66,11 @@ class CheckResult:
     pool: str
     status: Status
     message: str = ""
+    #: It was skipped although it applies to the driver, so a fault there would have gone unseen.
+    unchecked: bool = False
 
 
-def run_checks(driver: BaseDriver, pool: str | None = None) -> list[CheckResult]:
+def run_checks(driver: BaseDriver, pool: str | None = None, hooks: Hooks | None = None) -> list[CheckResult]:
     """Every check, on one pool or on all of a driver that is set up."""
     try:
         pools = pools_of(driver) if pool is None else [pool]
@@ -62,12 +78,12 @@ def run_checks(driver: BaseDriver, pool: str | None = None) -> list[CheckResult]
         return [CheckResult(_FIRST, "", "failed", describe(error))]
     results = []
     for key in pools:
-        results.append(first := run_check(driver, _FIRST, key))
+        results.append(first := run_check(driver, _FIRST, key, hooks))
         # A pool that is down or nearly full is no place for volumes.
         if first.status == "failed":
-            results += [CheckResult(name, key, "skipped", f"{_FIRST} failed") for name in _REST]
+            results += [CheckResult(name, key, "skipped", f"{_FIRST} failed", unchecked=True) for name in _REST]
         else:
-            results += [run_check(driver, name, key) for name in _REST]
+            results += [run_check(driver, name, key, hooks) for name in _REST]
     return results
 
 
@@ -75,27 +91,28 @@ def pools_of(driver: BaseDriver) -> list[str]:
     return (list(reports(driver)) if driver.supports("get_capacity_info") else []) or [""]
 
 
-def run_check(driver: BaseDriver, name: str, pool: str) -> CheckResult:
+def run_check(driver: BaseDriver, name: str, pool: str, hooks: Hooks | None = None) -> CheckResult:
     for _ in range(MAX_ATTEMPTS):
-        trial = Trial(driver, pool)
+        trial = Trial(driver, pool, hooks or Hooks())
         try:
-            status, message, in_doubt = _attempt(CHECKS[name], trial)
+            outcome = _attempt(CHECKS[name], trial)
         finally:
             left = trial.clean_up()
-        if left:
-            return CheckResult(name, pool, "failed", "; ".join([message, *left] if status == "failed" else left))
-        if not in_doubt:
+        faults = [str(outcome)] if isinstance(outcome, Broken) else []
+        if left or not isinstance(outcome, FiguresOff):
             break
-    return CheckResult(name, pool, status, message)
+    if faults or left:
+        return CheckResult(name, pool, "failed", "; ".join([*faults, *left]))
+    if outcome:
+        return CheckResult(name, pool, "skipped", str(outcome), unchecked=isinstance(outcome, Unchecked))
+    return CheckResult(name, pool, "passed")
 
 
-def _attempt(check: Callable[[Trial], None], trial: Trial) -> tuple[Status, str, bool]:
+def _attempt(check: Callable[[Trial], None], trial: Trial) -> Broken | Skipped | None:
     try:
         check(trial)
-    except Skipped as reason:
-        return "skipped", str(reason), False
-    except Broken as fault:
-        return "failed", str(fault), isinstance(fault, FiguresOff)
+    except (Broken, Skipped) as outcome:
+        return outcome
     except Exception as error:
-        return "failed", f"a call that must succeed raised {describe(error)}", False
-    return "passed", "", False
+        return Broken(f"a call that must succeed raised {describe(error)}")
+    return None

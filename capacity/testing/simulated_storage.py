@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from capacity.drivers.file_tags import is_own
+from capacity.drivers.file.tagging import is_own
 from capacity.errors import BackendError, VolumeInUse
 from capacity.model import BackendVolume, CapacityInfo
 from capacity.units import GIB, show_gb

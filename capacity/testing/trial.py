@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,6 +10,7 @@ from capacity.accounting.report import checked_figures
 from capacity.drivers.base import BaseDriver
 from capacity.errors import BackendError, describe
 from capacity.model import LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume, CapacityInfo, Figures
+from capacity.testing.hooks import Hooks
 from capacity.units import MIB, round_up
 
 
@@ -22,7 +23,11 @@ class FiguresOff(Broken):
 
 
 class Skipped(Exception):
-    pass
+    """The check doesn't apply to this driver."""
+
+
+class Unchecked(Skipped):
+    """It applies, but the kit has no way to run it."""
 
 
 def expect(holds: object, otherwise: str) -> None:
@@ -47,15 +52,19 @@ def reports(driver: BaseDriver) -> Mapping[str, CapacityInfo | BackendError]:
 
 
 class Trial:
-    def __init__(self, driver: BaseDriver, pool: str) -> None:
+    def __init__(self, driver: BaseDriver, pool: str, hooks: Hooks) -> None:
         self.driver = driver
         self.pool = pool
+        self.hooks = hooks
         self._to_remove: dict[str, BackendVolume] = {}
 
     def needs(self, *methods: str) -> None:
         for method in methods:
             if not self.driver.supports(method):
                 raise Skipped(f"the driver has no {method}")
+
+    def supported(self, methods: Iterable[str]) -> list[str]:
+        return [method for method in methods if self.driver.supports(method)]
 
     def info(self) -> CapacityInfo:
         self.needs("get_capacity_info")

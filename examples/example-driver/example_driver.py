@@ -28,6 +28,7 @@ class ExampleDriver(BaseDriver):
         if self.first_contact:
             with self._array(mode="rwc") as array:
                 array.execute("CREATE TABLE IF NOT EXISTS volumes (name TEXT PRIMARY KEY, size INT, tags TEXT)")
+                array.execute("CREATE TABLE IF NOT EXISTS sessions (volume TEXT)")
                 array.execute(
                     "CREATE TABLE IF NOT EXISTS system AS SELECT ? AS serial, ? AS size",
                     (str(uuid.uuid4()), self.conf.array_size_gb * GIB),
@@ -58,6 +59,8 @@ class ExampleDriver(BaseDriver):
 
     def delete_volume(self, volume: BackendVolume) -> None:
         with self._array() as array:
+            if array.execute("SELECT 1 FROM sessions WHERE volume = ?", (volume.backend_name,)).fetchone():
+                raise errors.VolumeInUse(f"a host is connected to {volume.backend_name}")
             array.execute("DELETE FROM volumes WHERE name = ?", (volume.backend_name,))
 
     def list_volumes(self, pool: str) -> list[BackendVolume]:

@@ -160,6 +160,15 @@ def test_an_answer_that_trickles_in_times_out(measure, stand_in):
     assert "no answer within 0.2 s" in measure(stand_in(trickle), timeout=0.2).problem
 
 
+@pytest.mark.parametrize("more", [{"warnings": ["store eu-1 is down"]}, {"isPartial": True}], ids=str)
+def test_an_answer_that_may_lack_series_is_not_used(measure, stand_in, more):
+    def answering(**fields):
+        return stand_in(lambda request: request.reply(200, json.dumps({**json.loads(EMPTY), **fields}).encode()))
+
+    assert "partial" in measure(answering(**more)).problem
+    assert not measure(answering(warnings=[], infos=["metric might not be a counter"])).problem
+
+
 def test_an_answer_past_the_limit_is_refused(measure, stand_in):
     with mock.patch.object(prometheus, "MAX_ANSWER_BYTES", 1 << 20):
         assert "over 1 MiB" in measure(stand_in(lambda request: request.reply(200, bytes(2 << 20)))).problem

@@ -14,9 +14,8 @@ from pathlib import Path
 import mock
 import pytest
 
-from capacity.drivers import file_locks
-from capacity.drivers.file import FileDriver
-from capacity.drivers.file_system import Mount
+from capacity.drivers.file import FileDriver, locks
+from capacity.drivers.file.mounts import Mount
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, OutcomeUnknown, VolumeInUse
 from capacity.model import BackendVolume
 from capacity.testing import make_driver, run_checks
@@ -48,7 +47,8 @@ def qcow2(size_bytes, backing=b""):
 
 
 def python(code, path, **pipes):
-    prelude = "import os, sys\nfrom capacity.drivers.file import *\nfrom capacity.testing import make_driver\n"
+    prelude = "import os, sys\nfrom capacity import BackendVolume\n"
+    prelude += "from capacity.drivers.file import FileDriver\nfrom capacity.testing import make_driver\n"
     prelude += "driver = make_driver(FileDriver, path=sys.argv[1])\n"
     return subprocess.Popen([sys.executable, "-c", prelude + code, path], text=True, **pipes)
 
@@ -73,7 +73,7 @@ def either_tags(request):
 
 @pytest.fixture
 def nfs(no_xattrs):
-    with mock.patch("capacity.drivers.file_folder.mount_of", return_value=Mount("0:99", "nfs4", "filer:/export/")):
+    with mock.patch("capacity.drivers.file.folder.mount_of", return_value=Mount("0:99", "nfs4", "filer:/export/")):
         yield
 
 
@@ -206,7 +206,7 @@ def test_killed_create_is_finished_by_a_repeat(driver, tmp_path, step):
 
 
 def test_call_that_waits_too_long_for_its_twin_has_an_unknown_outcome(driver):
-    with open(driver.create_volume(volume("a")), "r+b") as file, mock.patch.object(file_locks, "LOCK_WAIT_S", 0.02):
+    with open(driver.create_volume(volume("a")), "r+b") as file, mock.patch.object(locks, "LOCK_WAIT_S", 0.02):
         fcntl.lockf(file, fcntl.LOCK_EX)
         with pytest.raises(OutcomeUnknown, match="locked"):
             driver.extend_volume(volume("a", 2))
@@ -327,9 +327,16 @@ def test_opening_a_missing_volume_for_writing_does_not_create_it(driver, tmp_pat
 class TestOnNfs:
     """A local folder that claims to be NFSv3: no leases and no extended attributes."""
 
-    def test_store_is_the_export_and_is_shared(self, driver):
+    def test_store_is_the_server_and_is_shared(self, driver):
         info = driver.get_capacity_info()
-        assert (info.store_id, info.capabilities) == ("nfs:filer:/export", {"shared": True})
+        assert (info.store_id, info.capabilities) == ("nfs:filer", {"shared": True})
+
+    def test_pool_is_thick_only_on_the_deployers_word(self, driver, tmp_path):
+        assert driver.get_capacity_info().thin is True
+        assert os.stat(driver.create_volume(volume("a"))).st_blocks == 0
+        trusting = start(tmp_path, trust_preallocation=True)
+        assert trusting.get_capacity_info().thin is False
+        assert os.stat(trusting.create_volume(volume("b"))).st_blocks * 512 >= MIB
 
     @pytest.mark.storage
     def test_passes_the_conformance_kit(self, tmp_path):
@@ -375,6 +382,8 @@ class TestRights:
         with self.as_nobody():
             with pytest.raises(AccessDenied, match="needs write access"):
                 driver.check()
+            with pytest.raises(AccessDenied, match="needs write access"):
+                driver.get_capacity_info()
             with pytest.raises(AccessDenied, match=f"user {NOBODY} needs read and write access"):
                 driver.create_volume(volume("a"))
 

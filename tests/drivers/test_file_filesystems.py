@@ -14,6 +14,7 @@ from capacity.testing import make_driver, run_checks
 from capacity.units import GIB, MIB
 from tests.drivers.test_file import names, start, volume
 from tests.support.filesystems import KINDS, mounted, run
+from tests.support.kit import shortcomings
 
 pytestmark = pytest.mark.storage
 
@@ -35,9 +36,7 @@ def free_mb(driver):
 @pytest.mark.parametrize("thin", [False, True], ids=["thick", "thin"])
 def test_passes_the_conformance_kit(disk, thin):
     results = run_checks(start(disk / "pool", thin_provisioning=thin))
-    assert [result.message for result in results if result.status != "passed"] == [
-        f"the pool is {'thin' if thin else 'thick'}"
-    ]
+    assert shortcomings(results) == {}
     assert os.listdir(disk / "pool") == [".capacity-pool"]
 
 
@@ -80,7 +79,7 @@ def test_trimming_a_thick_file_frees_nothing(disk):
     assert info.provisioned_gb * 1024 == 128
     assert info.unbacked_gb * 1024 == pytest.approx(64, abs=1)
     # Against the filesystem's figure of the same moment: btrfs adds and drops 64 MB of metadata chunks by itself.
-    with mock.patch("os.fstatvfs", return_value=(space := os.statvfs(path))):
+    with mock.patch("os.statvfs", return_value=(space := os.statvfs(path))):
         assert free_mb(driver) == pytest.approx((space.f_bavail * space.f_frsize - SLACK_BYTES) / MIB - 64, abs=1)
 
 
@@ -111,7 +110,7 @@ def test_create_and_extend_that_run_out_of_space_leave_nothing(disk):
     driver.create_volume(volume("a", 16))
     before_mb = free_mb(driver)
     # As if someone else took the space just after it was looked at.
-    with mock.patch.object(FileDriver, "_free_bytes", return_value=GIB):
+    with mock.patch("capacity.drivers.file.space.Free.usable_bytes", GIB):
         with pytest.raises(BackendError, match="No space left"):
             driver.create_volume(volume("b", 600))
         with pytest.raises(BackendError, match="No space left"):

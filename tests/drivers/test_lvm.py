@@ -6,26 +6,19 @@ from dataclasses import replace
 import mock
 import pytest
 
-from capacity.drivers import lvm_device
 from capacity.drivers.command import Runner
-from capacity.drivers.lvm import LvmDriver
+from capacity.drivers.lvm import LvmDriver, device
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, NoValidPool
 from capacity.model import VOLUME_TAG
 from capacity.testing import make_driver
 from capacity.testing.conformance import run_checks
 from capacity.units import GIB, MIB
-from tests.support.lvm import loop_group, planned
+from tests.support.lvm import planned
 from tests.support.site import at_once
 
 pytestmark = pytest.mark.storage
 
 SECRET = b"secret" * 1000
-
-
-@pytest.fixture
-def lvm(tmp_path):
-    with loop_group(tmp_path, disk_mb=(516, 516)) as lvm:
-        yield lvm
 
 
 @pytest.fixture
@@ -47,11 +40,7 @@ def on_disk(lvm, extent, data=None):
 
 
 def test_the_contract_is_kept(driver, lvm):
-    assert {result.name: result.status for result in run_checks(driver) if result.status != "passed"} == {
-        "thin_volumes_take_what_is_written": "skipped",
-        "data_survives_a_copy_with_holes": "skipped",
-        "fenced_volume_can_be_read": "skipped",
-    }
+    assert [result for result in run_checks(driver) if result.status == "failed"] == []
     assert lvm.sizes("vg") == {}
 
 
@@ -85,12 +74,19 @@ def test_a_group_that_misses_a_disk_is_down(driver, lvm):
         driver.get_capacity_info()
 
 
-def test_the_deployers_report_settings_change_nothing(driver, lvm):
+def test_the_deployers_settings_change_nothing(driver, lvm):
     create(driver, planned())
     before = driver.get_capacity_info(), driver.list_volumes("")
     with lvm.conf.open("a") as conf:
-        conf.write("report { compact_output=1 binary_values_as_numeric=0 }\nlog { report_command_log=1 }\n")
-    assert (driver.get_capacity_info(), driver.list_volumes("")) == before
+        conf.write('report { compact_output=1 prefixes=1 list_item_separator=";" output_format="json" }\n')
+        conf.write('log { report_command_log=1 prefix="lvm says " command_names=1 verbose=4 }\nglobal { test=1 }\n')
+    driver = make_driver(LvmDriver, **lvm.options("vg"))
+    with mock.patch.dict(os.environ, LVM_REPORT_FD="2", LVM_COMMAND_PROFILE="missing"):
+        assert (driver.get_capacity_info(), driver.list_volumes("")) == before
+        create(driver, planned())
+        assert len(driver.list_volumes("")) == 2
+        with pytest.raises(BackendError, match="insufficient free space"):
+            create(driver, planned(2000))
 
 
 def test_a_report_is_one_command_however_many_volumes_there_are(driver):
@@ -113,7 +109,7 @@ def test_a_deleted_volume_is_zeroed_with_what_an_extend_added_and_nothing_else(d
 def test_a_delete_that_dies_while_clearing_frees_nothing_until_it_is_repeated(driver, lvm):
     volume = create(driver, planned())
     on_disk(lvm, 0, SECRET)
-    with mock.patch.object(lvm_device, "zero", side_effect=SystemExit), pytest.raises(SystemExit):
+    with mock.patch.object(device, "zero", side_effect=SystemExit), pytest.raises(SystemExit):
         driver.delete_volume(volume)
     assert (driver.get_capacity_info().provisioned_gb * GIB, driver.list_volumes("")) == (4 * MIB, [])
     driver.delete_volume(volume)

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import signal
+import socket
+import struct
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,10 +13,10 @@ import mock
 import pytest
 
 from capacity.drivers.command import Runner
-from capacity.drivers.rbd import RbdDriver
-from capacity.drivers.rbd_client import Client
+from capacity.drivers.rbd import RbdDriver, images
+from capacity.drivers.rbd.client import Client
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, OutcomeUnknown, VolumeInUse
-from capacity.testing import make_driver
+from capacity.testing import Hooks, make_driver
 from capacity.testing.conformance import CHECKS, run_check
 from capacity.units import GIB, MIB
 from tests.support.ceph import DISK_BYTES, wait_for
@@ -63,9 +65,34 @@ def held_open(cluster, spec):
         yield
 
 
+@contextlib.contextmanager
+def unreachable(cluster):
+    """New clients look for the monitor on a port of ours that nobody listens on, and soon give up."""
+    before = cluster.conf.read_text()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        elsewhere = before.replace(f":{cluster.port}", f":{closed.getsockname()[1]}")
+        cluster.conf.write_text(f"{elsewhere}client_mount_timeout = 1\n")
+        try:
+            yield
+        finally:
+            cluster.conf.write_text(before)
+
+
 @pytest.mark.parametrize("check", CHECKS)
-def test_the_contract_is_kept(driver, check):
-    result = run_check(driver, check, "")
+def test_the_contract_is_kept(cluster, driver, check):
+    def write_as_a_guest(volume, data):
+        name = driver.connection_info(volume)["name"]
+        record = b"rbd diff v1\nw" + struct.pack("<QQ", 0, len(data)) + data + b"e"
+        cluster.run("rbd", "import-diff", "--no-progress", "-", name, stdin=record)
+
+    hooks = Hooks(
+        hold_open=lambda volume: held_open(cluster, volume.location),
+        write=write_as_a_guest,
+        cut_off=lambda: unreachable(cluster),
+        neighbours=[make_driver(RbdDriver, **cluster.options("b"))],
+    )
+    result = run_check(driver, check, "", hooks)
     assert result.status == ("skipped" if check.startswith("thick_") else "passed"), result.message
 
 
@@ -250,7 +277,7 @@ def test_other_peoples_images_are_never_changed_until_adopted(cluster, driver):
 
 
 @pytest.mark.parametrize(
-    ("dies_in", "finished"), [((Client, "rbd"), False), ((RbdDriver, "_tag"), False), ((RbdDriver, "_tag"), True)]
+    ("dies_in", "finished"), [((Client, "rbd"), False), ((images, "write_tags"), False), ((images, "write_tags"), True)]
 )
 def test_a_create_that_died_is_finished_or_removed(cluster, driver, dies_in, finished):
     volume = planned()

@@ -1,6 +1,6 @@
 """Which Ceph pools draw on the same disks. One node can't have all these maps, so they are written out."""
 
-from capacity.drivers.rbd_report import store_name
+from capacity.drivers.rbd.report import store_name
 
 ROOTS = {-1: ("default", [-2, -3]), -2: ("host-a", [0, 1]), -3: ("host-b", [2, 3])}
 SHADOWS = {-4: ("default~hdd", [0, 2]), -5: ("default~ssd", [1, 3]), -6: ("other", [4])}

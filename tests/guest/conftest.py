@@ -9,12 +9,16 @@ from tests.support.lvm import Lvm
 from tests.support.site import Site
 
 
-@pytest.fixture(scope="session")
-def lvm():
-    """The guest's first disk as the group `vg`, with a thin pool `vg/pool` of 1 GB."""
+@pytest.fixture(scope="session", autouse=True)
+def only_in_the_guest():
     if MARK not in Path("/proc/cmdline").read_text().split():
-        pytest.exit("these tests format /dev/vda and /dev/vdb, and run only in their guest")
-    lvm = Lvm(Path("/etc/lvm"), ["/dev/vda", "/dev/vdb"], activation=True)
+        pytest.exit("these tests format /dev/vda, /dev/vdb and /dev/vdc, and run only in their guest")
+
+
+@pytest.fixture(scope="session")
+def lvm(only_in_the_guest):
+    """The guest's first disk as the group `vg`, with a thin pool `vg/pool` of 1 GB."""
+    lvm = Lvm(Path("/etc/lvm"), ["/dev/vda", "/dev/vdb", "/dev/vdc"], activation=True)
     lvm.run("vgcreate", "vg", "/dev/vda")
     lvm.run("lvcreate", "--thin", "--size", "1g", "vg/pool")
     return lvm

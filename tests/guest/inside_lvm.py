@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import multiprocessing
 import os
+import shutil
 import struct
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
@@ -13,15 +14,16 @@ from pathlib import Path
 import mock
 import pytest
 
-from capacity.drivers import lvm_device
 from capacity.drivers.lvm import LvmDriver
 from capacity.errors import AccessDenied, BackendError, VolumeInUse
-from capacity.testing import make_driver
+from capacity.testing import Hooks, make_driver
 from capacity.testing.conformance import CHECKS, run_check
 from capacity.units import GIB, MIB
 from tests.support.guest import ROOT
 from tests.support.lvm import planned
+from tests.support.site import eventually
 
+HELPER = "/usr/local/sbin/capacity-lvm-helper"
 SECRET = b"secret!\n" * (MIB // 8)
 
 
@@ -45,16 +47,16 @@ def own_pool(lvm, *args):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-def test_the_contract_is_kept(driver, check):
-    other_kind = "thick_" if driver.conf.lvm_thin_pool else "thin_"
-    result = run_check(driver, check, "")
+def test_the_contract_is_kept(driver, thick, thin, lvm, check):
+    other_kind = "thick_" if driver is thin else "thin_"
+    result = run_check(driver, check, "", Hooks(cut_off=lvm.hidden, neighbours=[thick if driver is thin else thin]))
     assert result.status == ("skipped" if check.startswith(other_kind) else "passed"), result.message
 
 
 def test_no_deleted_data_shows_after_a_crash_or_an_extend(driver):
     earlier = create(driver, planned(8))
     fill(earlier.location, 8)
-    with mock.patch.object(lvm_device, "zero", side_effect=SystemExit), contextlib.suppress(SystemExit):
+    with mock.patch("capacity.drivers.lvm.device.zero", side_effect=SystemExit), contextlib.suppress(SystemExit):
         driver.delete_volume(earlier)
     assert not os.path.exists(earlier.location)
     driver.delete_volume(earlier)
@@ -67,10 +69,59 @@ def test_no_deleted_data_shows_after_a_crash_or_an_extend(driver):
     driver.delete_volume(volume)
 
 
-def test_holes_read_as_zeros_on_extents_that_someone_else_left_dirty(thick, lvm):
-    lvm.run("lvcreate", "--name", "theirs", "--size", "4m", "vg")
-    fill("/dev/vg/theirs", 4)
-    lvm.run("lvremove", "--yes", "vg/theirs")
+def leave_dirty(lvm, megabytes, *where):
+    lvm.run("lvcreate", "--name", "theirs", "--size", f"{megabytes}m", *(where or ["vg"]))
+    fill(f"/dev/{(where or ['vg'])[0]}/theirs", megabytes)
+    lvm.run("lvremove", "--yes", f"{(where or ['vg'])[0]}/theirs")
+
+
+def test_extents_that_someone_else_left_dirty_read_as_zeros_also_in_an_open_volume_that_grows(thick, lvm):
+    leave_dirty(lvm, 12)
+    volume = create(thick, planned(4))
+    assert Path(volume.location).read_bytes() == bytes(4 * MIB)
+    fill(volume.location, 4)
+    with open(volume.location, "rb", buffering=0) as guest:
+        thick.extend_volume(replace(volume, size_bytes=12 * MIB))
+        assert guest.readall() == SECRET * 4 + bytes(8 * MIB)
+    thick.delete_volume(volume)
+
+
+@pytest.mark.parametrize("layout", ["writecache", "cache", "raid1"])
+def test_a_volume_that_an_admin_has_converted_is_listed_extended_and_deleted(lvm, layout):
+    lvm.run("vgcreate", "two", "/dev/vdb", "/dev/vdc")
+    driver = make_driver(LvmDriver, volume_group="two")
+    volume = create(driver, planned(8))
+    fill(volume.location, 8)
+    spec = f"two/{volume.backend_name}"
+    if layout == "raid1":
+        lvm.run("lvconvert", "--yes", "--type", "raid1", "--mirrors", "1", spec)
+        eventually(lambda: "100.00" in lvm.run("lvs", "-o", "sync_percent", spec))
+    else:
+        lvm.run("lvcreate", "--activate", "n", "--zero", "n", "--name", "fast", "--size", "32m", "two", "/dev/vdc")
+        lvm.run("lvconvert", "--yes", "--type", layout, "--cachevol", "fast", spec)
+    for disk in ("/dev/vdb", "/dev/vdc"):
+        leave_dirty(lvm, 8, "two", disk)
+    assert [(each.backend_name, each.tags) for each in driver.list_volumes("")] == [(volume.backend_name, volume.tags)]
+    assert driver.is_in_use(volume) is False
+    driver.extend_volume(replace(volume, size_bytes=12 * MIB))
+    assert Path(volume.location).read_bytes() == SECRET * 8 + bytes(4 * MIB)
+    driver.delete_volume(volume)
+    assert (lvm.sizes("two"), driver.get_capacity_info().provisioned_gb) == ({}, 0)
+    with open("/dev/vdb", "rb") as disk:
+        assert b"secret" not in disk.read(9 * MIB)
+    lvm.run("vgremove", "two")
+
+
+def test_a_thin_pool_past_the_sites_autoextend_threshold_still_takes_volumes(lvm):
+    with own_pool(lvm, "--size", "8m") as driver, lvm.setting("activation { thin_pool_autoextend_threshold=50 }"):
+        fill(create(driver, planned(8)).location, 6)
+        create(driver, planned(4))
+        assert len(driver.list_volumes("")) == 2
+
+
+def test_without_clearing_a_moves_holes_still_read_as_zeros(lvm):
+    thick = make_driver(LvmDriver, volume_group="vg", volume_clear="none")
+    leave_dirty(lvm, 4)
     volume = create(thick, planned(4))
     assert b"secret" in Path(volume.location).read_bytes()
     wanted = bytearray(4 * MIB)
@@ -138,7 +189,8 @@ def test_thick_and_thin_in_one_group_count_and_touch_only_their_own(thick, thin,
     assert thick.get_capacity_info().provisioned_gb == before.provisioned_gb + 8 / 1024
     assert thin.get_capacity_info().provisioned_gb == 100
     assert before.store_id != thin.get_capacity_info().store_id
-    thick.delete_volume(replace(volumes[1], location=None))
+    with pytest.raises(BackendError, match="of another kind"):
+        thick.delete_volume(replace(volumes[1], location=None))
     for driver, volume in zip((thick, thin), volumes, strict=True):
         assert [each.backend_name for each in driver.list_volumes("")] == [volume.backend_name]
         driver.delete_volume(volume)
@@ -179,7 +231,7 @@ def _as_service_user(options):
     os.setgroups([])
     os.setgid(4242)
     os.setuid(4242)
-    driver = make_driver(LvmDriver, root_helper="sudo -n", **options)
+    driver = make_driver(LvmDriver, root_helper=f"sudo -n {HELPER} {options['volume_group']}", **options)
     driver.check()
     volume = create(driver, planned(4))
     driver.extend_volume(replace(volume, size_bytes=8 * MIB))
@@ -198,7 +250,8 @@ def service_user(lvm):
     """Runs a function as a user who has the sample's rights, in the guest's own layer over /etc."""
     with open("/etc/passwd", "a") as passwd:
         passwd.write("capacity:*:4242:4242::/:/bin/false\n")
-    rules = (ROOT / "etc" / "sudoers").read_text().replace(" volumes", " vg").replace("/volumes/", "/vg/")
+    rules = (ROOT / "etc" / "sudoers").read_text().replace(" volumes", " vg")
+    shutil.copy(ROOT / "etc" / "capacity-lvm-helper", HELPER)
     Path("/etc/sudoers").write_text(
         f"Defaults !fqdn, !pam_acct_mgmt, !pam_session, secure_path=/usr/sbin:/usr/bin\n{rules}"
     )
@@ -217,14 +270,13 @@ def test_an_ordinary_user_can_do_everything_with_the_sudoers_sample(service_user
     assert list(lvm.sizes("vg")) == ["pool"]
 
 
-def test_the_sudoers_sample_allows_no_other_group_and_no_other_options(service_user):
+def test_the_sudoers_sample_allows_no_other_group_and_no_other_program(service_user):
     with pytest.raises(AccessDenied, match="needs the right to run `lvm fullreport"):
         service_user(_as_service_user, {"volume_group": "other"})
     allowed = {
-        "lvm lvremove --yes vg/volume": True,
-        "lvm lvremove --yes vg/volume other/volume": False,
-        "lvm lvremove --yes vg/volume --config x": False,
-        "chown 4242 /dev/vg/..": False,
+        f"{HELPER} vg lvm lvremove --yes vg/volume": True,
+        f"{HELPER} other lvm lvremove --yes other/volume": False,
+        "lvm lvremove --yes vg/volume": False,
     }
     # --list only asks; nothing is run.
     asked = {line: subprocess.run(["sudo", "--list", "--other-user=capacity", *line.split()]) for line in allowed}

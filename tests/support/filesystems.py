@@ -46,6 +46,21 @@ def mounted(kind, size_mb, folder):
             filesystem.unmount("--lazy")
 
 
+@contextmanager
+def layer(top, *command):
+    """Mounts something on `top`, which is the command's last argument."""
+    if os.geteuid() != 0:
+        pytest.skip("mounting a filesystem needs root")
+    if not shutil.which(command[0]):
+        pytest.skip(f"{command[0]} is not installed")
+    top.mkdir(exist_ok=True)
+    run(*command, top)
+    try:
+        yield top
+    finally:
+        run("umount", "--lazy", top)
+
+
 class Filesystem(os.PathLike):
     def __init__(self, path, *source):
         self.path = path

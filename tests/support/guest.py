@@ -1,7 +1,7 @@
 """Runs tests/guest in QEMU, whose kernel has device-mapper whatever the host's lacks.
 
 The guest sees this machine's files read-only, under a layer in memory, and so runs the same Python and the same LVM.
-It has two empty disks, and reaches nothing but the loopback ports that it is given.
+It has three empty disks, and reaches nothing but the loopback ports that it is given.
 """
 
 import os
@@ -20,7 +20,7 @@ KERNEL = ROOT / ".cache" / "guest-kernel"
 MARK = "capacity_test_guest"
 PASSED = "guest: tests ended with status 0"
 #: Sparse files, of which little is ever written.
-DISKS_GB = {"vda": 4, "vdb": 204}
+DISKS_GB = {"vda": 4, "vdb": 204, "vdc": 1}
 _HOST = "10.0.2.100"
 
 _INIT = """\

@@ -42,6 +42,23 @@ class Lvm:
         assert done.returncode == 0, f"lvm {args}: {done.stderr}"
         return done.stdout
 
+    @contextlib.contextmanager
+    def _conf(self, change):
+        before = self.conf.read_text()
+        self.conf.write_text(change(before))
+        try:
+            yield
+        finally:
+            self.conf.write_text(before)
+
+    def setting(self, text):
+        """For the length of the block. It comes last, so that it wins."""
+        return self._conf(lambda before: f"{before}{text}\n")
+
+    def hidden(self):
+        """LVM sees no disk for the length of the block."""
+        return self._conf(lambda before: before.replace('"a|', '"r|'))
+
     def sizes(self, group):
         report = self.run("lvs", "--reportformat", "json", "--units", "b", "--nosuffix", "-o", "name,size", group)
         return {row["lv_name"]: int(row["lv_size"]) for row in json.loads(report)["report"][0]["lv"]}
@@ -51,7 +68,7 @@ class Lvm:
 
 
 @contextlib.contextmanager
-def loop_group(folder, name="vg", disk_mb=(1028,)):
+def loop_group(folder, name="vg", disk_mb=(1028,), options=()):
     """A volume group with activation off, which needs no device-mapper. A disk gives 4 MiB less than its size."""
     if os.geteuid() != 0:
         pytest.skip("a volume group needs root")
@@ -61,7 +78,7 @@ def loop_group(folder, name="vg", disk_mb=(1028,)):
     with contextlib.ExitStack() as stack:
         disks = [stack.enter_context(_loop_device(folder / f"{n}.img", size)) for n, size in enumerate(disk_mb)]
         lvm = Lvm(folder, disks, activation=False)
-        lvm.run("vgcreate", name, *disks)
+        lvm.run("vgcreate", *options, name, *disks)
         yield lvm
 
 

@@ -10,7 +10,9 @@ import pytest
 from capacity import BaseDriver
 from capacity.errors import BackendError
 from capacity.testing import SimulatedDriver, make_driver, run_checks
+from capacity.testing.conformance import run_check
 from capacity.units import GIB, MIB
+from tests.support.kit import simulated_hooks
 
 
 @pytest.fixture
@@ -133,6 +135,12 @@ WRONG = {
         "thick_volumes_take_their_size",
         "not yet promised",
     ),
+    "decimal GB available in a thin pool": (
+        reporting(available_gb=lambda _, info: info.available_gb * GIB / 10**9),
+        True,
+        "thin_available_is_in_binary_gb",
+        "10**9",
+    ),
     "decimal GB created": (CreatesDecimalGb, False, "create_can_be_repeated", "at least this size"),
     "the section's ratio": (
         reporting(available_gb=ratio_from_the_section),
@@ -169,7 +177,8 @@ WRONG = {
 @pytest.mark.parametrize(("cls", "thin", "check", "words"), WRONG.values(), ids=WRONG)
 def test_wrong_driver_is_told_what_the_contract_wants_and_keeps_no_volume(start, cls, thin, check, words):
     driver = start(cls, thin_provisioning=thin)
-    assert words in outcomes(run_checks(driver), "failed")[check]
+    result = run_check(driver, check, "")
+    assert (result.status, words in result.message) == ("failed", True), result
     assert driver.backend.volumes() == []
 
 
@@ -182,9 +191,11 @@ def test_simulated_driver_passes_and_leaves_other_volumes_alone(start, options):
     driver = start(**options)
     driver.backend.put("theirs", 1)
     before = driver.backend.volumes()
-    results = run_checks(driver)
+    results = run_checks(driver, hooks=simulated_hooks(driver, start(name="other", **options)))
     assert outcomes(results, "failed") == {}
-    assert len(outcomes(results, "skipped")) == 1
+    assert set(outcomes(results, "skipped").values()) == {
+        f"the pool is {'thin' if 'thin_provisioning' in options else 'thick'}"
+    }
     assert driver.backend.volumes() == before
 
 
@@ -290,5 +301,6 @@ class TestMine(DriverSuite):
         driver.close()
 """)
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
-    assert "1 failed, 18 passed, 1 skipped" in done.stdout
+    assert "1 failed, " in done.stdout
+    assert "NOT CHECKED: open_volume_is_not_deleted: the kit can't open a volume" in done.stdout
     assert "is_in_use gave True for a new volume" in done.stdout

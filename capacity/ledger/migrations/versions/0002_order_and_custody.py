@@ -53,6 +53,14 @@ def upgrade() -> None:
         sa.Column("backend", sa.String(255), nullable=False),
         sa.Column("moment", JSON, nullable=False),
     )
+    _table(
+        "store_names",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        sa.Column("name", sa.String(255), nullable=False),
+        sa.Column("sure", sa.Boolean),
+        sa.Column("identity", sa.String(255), nullable=False),
+        sa.UniqueConstraint("name", "sure", name="store_names_name"),
+    )
     _table("revoked_tokens", sa.Column("id", sa.String(36), primary_key=True))
     _add("ledger", _number("restores", sa.Integer))
     _add("backends", _number("began_round", sa.BigInteger))

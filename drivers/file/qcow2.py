@@ -5,8 +5,8 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
-from capacity.drivers import file_tags
-from capacity.drivers.file_folder import Folder
+from capacity.drivers.file import tagging
+from capacity.drivers.file.folder import Folder
 from capacity.units import MAX_VOLUME_BYTES
 
 # Magic, version, the offset and length of the backing file's name, cluster bits, virtual size.
@@ -23,7 +23,7 @@ class Image(NamedTuple):
 
 def probe(folder: Folder, name: str) -> Image | None:
     """None unless it is a qcow2 image. A tagged file is raw, whatever header its guest has written."""
-    if file_tags.read(folder, name) is not None:
+    if tagging.read(folder, name) is not None:
         return None
     with open(folder.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
         header = os.pread(file.fileno(), _HEADER.size, 0).ljust(_HEADER.size, b"\0")
@@ -46,7 +46,7 @@ def nominal_bytes(folder: Folder, name: str, found: os.stat_result) -> int:
 
 def overlay_of(folder: Folder, name: str) -> str | None:
     """An image in the folder that has this file as its backing file."""
-    for other in file_tags.untagged(folder):
+    for other in tagging.untagged(folder):
         # What has vanished or can't be read is no evidence.
         with suppress(OSError):
             image = probe(folder, other) if other != name and folder.has_file(other) else None

@@ -8,19 +8,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
-from capacity.drivers.file_system import Mount, mount_of
+from capacity.drivers.file.disk import Disk, disk_of
+from capacity.drivers.file.mounts import Mount, mount_of
 from capacity.errors import BackendError
 
 MARKER = ".capacity-pool"
 PARTIAL = ".capacity-partial-"
 _OURS = ".capacity-"
-# What an NFS client renames a deleted file to while it is open.
-_DELETED_ON_NFS = ".nfs0"
+# What NFS and FUSE rename a deleted file to while it is open.
+_DELETED = (".nfs0", ".fuse_hidden")
 _MAX_SMALL_FILE_BYTES = 1 << 16
 
 
 def is_volume_name(name: str) -> bool:
-    return not (name in ("", ".", "..") or name.startswith((_OURS, _DELETED_ON_NFS)) or "/" in name or "\0" in name)
+    return not (name in ("", ".", "..") or name.startswith((_OURS, *_DELETED)) or "/" in name or "\0" in name)
 
 
 def holds_data(name: str) -> bool:
@@ -43,6 +44,23 @@ class Folder:
     @cached_property
     def mount(self) -> Mount:
         return mount_of(self.fd)
+
+    @cached_property
+    def disk(self) -> Disk:
+        return disk_of(self.fd, self.mount)
+
+    @property
+    def reserves(self) -> bool:
+        """Whether preallocation is known to keep a file's space for it."""
+        return self.mount.traits.local and self.disk.mount.traits.reserves
+
+    def whole_disk(self) -> os.statvfs_result:
+        """The filesystem's figures. Those of a folder may be a project quota's, but a file's never are."""
+        return os.statvfs(self.at(MARKER))
+
+    def group_of_new_files(self) -> int:
+        found = os.fstat(self.fd)
+        return found.st_gid if found.st_mode & stat.S_ISGID else os.getegid()
 
     @cached_property
     def pool_id(self) -> str:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
-from capacity.drivers.file_folder import Folder, is_volume_name
+from capacity.drivers.file.folder import Folder, is_volume_name
 from capacity.model import BackendVolume
 
 _ATTRIBUTE = "user.capacity"
@@ -61,8 +61,10 @@ def write(folder: Folder, name: str, fd: int, tags: Mapping[str, str]) -> None:
 
 
 def remove(folder: Folder, name: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(folder.at(_beside(name)))
+    # A read-only filesystem refuses even to unlink what isn't there.
+    if folder.stat(_beside(name)):
+        with suppress(FileNotFoundError):
+            os.unlink(folder.at(_beside(name)))
 
 
 def _beside(name: str) -> str:

@@ -1,33 +1,32 @@
-"""Volumes as RBD images in one Ceph pool, through the `rbd`, `ceph` and `rados` commands."""
+"""The RBD driver's calls."""
 
 import io
-import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import IO, Any, Literal, NamedTuple, cast
+from typing import IO, Any, Literal, cast
 
 import tenacity
 from oslo_config import cfg
 
-from capacity.drivers import rbd_report, rbd_stream
 from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.drivers.command import COMMAND_OPTIONS, CommandFailed, Runner, paced
-from capacity.drivers.rbd_client import Client, is_absent
+from capacity.drivers.rbd import images, removal, report, stream, users
+from capacity.drivers.rbd.client import NOISE, Client, is_absent
+from capacity.drivers.rbd.images import CREATING, Image
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, OutcomeUnknown, VolumeInUse
 from capacity.model import BackendVolume, CapacityInfo
 
 _PACKAGES = dict.fromkeys(("rbd", "ceph", "rados"), "ceph-common")
 #: `rbd` reads / and @ in a name as a pool and a snapshot.
 _NAME = r"[^/@\x00-\x1f]+"
-#: The key in an image's metadata. Its value names the image, since clones and copies inherit it.
-_META_KEY = "capacity"
-#: An image can't be made and tagged in one step. This flag, with its name, marks it as ours in between.
-_CREATING = "capacity.creating."
 _LISTING_THREADS = 8
+#: A site's debug log must not mix with the output, or with the errors that we read.
+_QUIET = ("--log-to-file=false", "--log-to-stderr=false", "--err-to-stderr=true")
 
 #: A twin's command shows as a watcher for a moment, and its image as half made or half removed.
 _beside_twins = tenacity.retry(
@@ -36,15 +35,6 @@ _beside_twins = tenacity.retry(
     wait=tenacity.wait_random_exponential(multiplier=0.1, max=1),
     reraise=True,
 )
-
-
-class _Image(NamedTuple):
-    name: str
-    id: str
-    size_bytes: int
-    #: With those that were removed but still have clones.
-    snapshots: int
-    features: list[str]
 
 
 class RbdDriver(BaseDriver):
@@ -70,21 +60,21 @@ class RbdDriver(BaseDriver):
 
     def check(self) -> None:
         self._client.runner.check()
-        self._verify()
+        report.require_replicated(self._verify())
         self._client.within(self.conf.report_timeout).rbd("list")
 
     def setup(self) -> None:
         client = self._client.within(self.conf.report_timeout)
-        if self.first_contact and not rbd_report.is_full(self._verify()):
+        if self.first_contact and not report.is_full(self._verify()):
             # Fails if the namespace is missing, which `rados` would not notice.
             client.rbd("list")
             # Every removal passes through this object, and a pool at its quota could no longer make it.
             client.set_flag("rbd_trash")
             if client.namespace:
-                client.set_flag(rbd_report.BACKEND_FLAG)
+                client.set_flag(report.BACKEND_FLAG)
 
     def get_capacity_info(self) -> CapacityInfo:
-        return rbd_report.measure(self._client.within(self.conf.report_timeout), self.conf.rbd_stats_lag)
+        return report.measure(self._client.within(self.conf.report_timeout), self.conf.rbd_stats_lag)
 
     def create_volume(self, volume: BackendVolume) -> str:
         self._create(volume, self._verify(volume))
@@ -93,60 +83,50 @@ class RbdDriver(BaseDriver):
     @_beside_twins
     def _create(self, volume: BackendVolume, pool: Any) -> None:
         client, name = self._client, volume.backend_name
-        if self._find(name):
-            image = self._own(volume)
-            finished = self._tags(image.id) is not None
+        if images.find(self._client, name):
+            image = images.own(self._client, volume)
+            finished = images.read_tags(self._client, image.id) is not None
         else:
             _require_room(pool)
-            client.set_flag(_CREATING + name)
+            client.set_flag(CREATING + name)
             # A default data pool from ceph.conf would take the data to where we don't measure.
-            client.rbd("create", f"--image={name}", f"--size={volume.size_bytes}B", f"--data-pool={client.pool}")
-            image, finished = self._existing(name), False
+            layout = ("--image-format=2", f"--data-pool={client.pool}")
+            client.rbd("create", f"--image={name}", f"--size={volume.size_bytes}B", *layout)
+            image, finished = images.existing(self._client, name), False
         if not finished:
-            self._tag(image, volume.tags)
-        client.clear_flag(_CREATING + name)
+            images.write_tags(self._client, image, volume.tags)
+        client.clear_flag(CREATING + name)
         self._grow(image, volume.size_bytes, pool)
 
     def extend_volume(self, volume: BackendVolume) -> None:
         pool = self._verify(volume)
-        self._grow(self._own(volume), volume.size_bytes, pool)
+        self._grow(images.own(self._client, volume), volume.size_bytes, pool)
 
-    def _grow(self, image: _Image, size_bytes: int, pool: Any) -> None:
+    def _grow(self, image: Image, size_bytes: int, pool: Any) -> None:
         if image.size_bytes >= size_bytes:
             return
         _require_room(pool)
+        if elsewhere := self._other_data_pool(image):
+            raise BackendError(elsewhere)
         try:
             self._client.rbd("resize", "--no-progress", f"--image={image.name}", f"--size={size_bytes}B")
         except CommandFailed:
             # It refuses to shrink what a twin has grown meanwhile.
-            if self._existing(image.name).size_bytes < size_bytes:
+            if images.existing(self._client, image.name).size_bytes < size_bytes:
                 raise
 
     def delete_volume(self, volume: BackendVolume) -> None:
         self._verify(volume)
         try:
-            self._remove(volume)
+            _beside_twins(removal.remove)(self._client, volume)
         except CommandFailed as error:
             if "still has watchers" not in error.stderr:
                 raise
             spec = self._client.spec(volume.backend_name)
-            if self._find(volume.backend_name):
+            if images.find(self._client, volume.backend_name):
                 raise VolumeInUse(f"{spec} is open") from error
             raise OutcomeUnknown(f"{spec} is being removed by another process, or by one that just died") from error
-        self._client.clear_flag(_CREATING + volume.backend_name)
-
-    @_beside_twins
-    def _remove(self, volume: BackendVolume) -> None:
-        try:
-            if image := self._find(volume.backend_name):
-                self._require_own(image, volume)
-                self._require_unused(image)
-            # Also where none can be opened: this finishes a removal, or undoes a creation, that broke off.
-            self._client.rbd("remove", "--no-progress", f"--image={volume.backend_name}")
-        except CommandFailed as error:
-            # A removal that fails on a full pool also says that there is no such image.
-            if not is_absent(error) or volume.backend_name in self._client.rbd_json("list"):
-                raise
+        self._client.clear_flag(CREATING + volume.backend_name)
 
     def list_volumes(self, pool: str) -> list[BackendVolume]:
         self._verify()
@@ -154,7 +134,7 @@ class RbdDriver(BaseDriver):
         def listed(row: Any) -> BackendVolume | None:
             name = row["image"]
             try:
-                tags, unfinished = self._owner(name, row.get("id", ""))
+                tags, unfinished = images.owner(self._client, name, row.get("id", ""))
             except CommandFailed as error:
                 if is_absent(error):
                     return None
@@ -163,32 +143,42 @@ class RbdDriver(BaseDriver):
 
         client = self._client
         rows = client.rbd_survey("list", "--long")
-        images = [row for row in rows if "snapshot" not in row and re.fullmatch(_NAME, row["image"])]
+        named = [row for row in rows if "snapshot" not in row and re.fullmatch(_NAME, row["image"])]
         with ThreadPoolExecutor(_LISTING_THREADS) as threads:
-            return [volume for volume in threads.map(listed, images) if volume]
+            return [volume for volume in threads.map(listed, named) if volume]
 
     def adopt_volume(self, volume: BackendVolume) -> str:
         _require_room(self._verify(volume))
-        self._tag(self._existing(volume.backend_name), volume.tags)
+        image = images.existing(self._client, volume.backend_name)
+        # One that is a volume already must be able to get new marks.
+        if (elsewhere := self._other_data_pool(image)) and images.read_tags(self._client, image.id) is None:
+            raise InvalidRequest(elsewhere)
+        images.write_tags(self._client, image, volume.tags)
         return self._client.spec(volume.backend_name)
+
+    def _other_data_pool(self, image: Image) -> str | None:
+        if (pool := image.info.get("data_pool", self._client.pool)) == self._client.pool:
+            return None
+        return f"{self._client.spec(image.name)} keeps its data in pool {pool}, which this backend doesn't measure"
 
     def is_in_use(self, volume: BackendVolume) -> bool:
         self._verify(volume)
-        image = self._existing(volume.backend_name)
-        return bool(image.snapshots or self._watchers(image.name))
+        image = images.existing(self._client, volume.backend_name)
+        return users.use(self._client, image) is not None
 
     @contextmanager
     def open_volume(self, volume: BackendVolume, mode: Literal["rb", "wb"]) -> Iterator[IO[bytes]]:
         self._verify(volume)
-        image = self._own(volume)
+        image = images.own(self._client, volume)
         args = ("--no-progress", f"--image={image.name}", "--path=-")
         if mode == "rb":
             with self._client.start_rbd("export", *args) as export:
-                yield io.BufferedReader(rbd_stream.Reader(export, image.size_bytes))
+                yield io.BufferedReader(stream.Reader(export, image.size_bytes))
         else:
             # Without the cache, a write that failed shows in the command's status.
-            with self._client.start_rbd("import-diff", "--rbd-cache=false", *args) as importer:
-                writer = rbd_stream.Writer(importer, image.size_bytes)
+            uncached = ("--rbd-cache=false", "--rbd-persistent-cache-mode=disabled")
+            with self._client.start_rbd("import-diff", *uncached, *args) as importer:
+                writer = stream.Writer(importer, image.size_bytes)
                 yield cast(IO[bytes], writer)
                 writer.finish()
 
@@ -196,33 +186,35 @@ class RbdDriver(BaseDriver):
     def fence_volume(self, volume: BackendVolume) -> Iterator[Callable[[], bool]]:
         """A lock would outlive a killed process and block the volume, so writers are noticed, not kept out."""
         pool = self._verify(volume)
-        image = self._own(volume)
+        image = images.own(self._client, volume)
         spec = self._client.spec(image.name)
         if "exclusive-lock" not in image.features:
             raise BackendError(
                 f"a writer to {spec} could go unnoticed during a copy: run `rbd feature enable {spec} exclusive-lock`"
             )
-        self._require_unused(image)
-        if rbd_report.is_full(pool):
+        users.require_removable(self._client, image)
+        users.require_no_lost_writer(self._client, image)
+        if report.is_full(pool):
             # Nobody can watch an image here, and nobody can write to one.
-            yield paced(lambda: rbd_report.is_full(self._verify(volume)))
+            yield paced(lambda: report.is_full(self._verify(volume)))
             return
         # Whoever writes, resizes or takes a snapshot first gets the image's lock, and announces that to every watcher.
         with self._client.start_rbd("watch", f"--image={image.name}") as watch:
             try:
                 if not (greeting := watch.read(4096)):
                     watch.finish()
-                alone = paced(lambda: len(self._watchers(image.name)) == 1)
+                alone = paced(lambda: len(users.watchers(self._client, image)) == 1)
                 if greeting.count(b"\n") != 1 or not alone():
                     raise VolumeInUse(f"{spec} is open")
-                yield lambda: alone() and watch.is_silent()
+                # If it loses its watch, it says so and runs on.
+                yield lambda: alone() and watch.is_silent() and "received error" not in watch.complaints()
             finally:
                 # If it were killed instead, Ceph would count it as a watcher for half a minute.
                 watch.stop(patience_s=self.conf.report_timeout)
 
     def connection_info(self, volume: BackendVolume) -> Mapping[str, Any]:
         self._verify(volume)
-        image = self._own(volume)
+        image = images.own(self._client, volume)
         monitors = self._client.ceph("mon", "dump")
         addresses = (mon["public_addrs"]["addrvec"][-1]["addr"].rpartition(":") for mon in monitors["mons"])
         return {
@@ -254,8 +246,9 @@ class RbdDriver(BaseDriver):
             "cluster": self.conf.rbd_cluster_name,
             "id": self._user,
         }
-        access = tuple(f"--{key}={value}" for key, value in given.items() if value)
-        return Client(Runner.from_conf(self.conf, _PACKAGES), access, self.conf.rbd_pool, self.conf.rbd_namespace or "")
+        access = (*(f"--{key}={value}" for key, value in given.items() if value), *_QUIET)
+        runner = replace(Runner.from_conf(self.conf, _PACKAGES), noise=NOISE)
+        return Client(runner, access, self.conf.rbd_pool, self.conf.rbd_namespace or "")
 
     def _require_readable(self, option: str, path: str) -> None:
         try:
@@ -273,72 +266,11 @@ class RbdDriver(BaseDriver):
         found = self._client.pool_id(osd_map)
         if volume and volume.pool_id not in (None, found):
             raise BackendError(f"{self._client.spec()} is pool {found}, not {volume.pool_id}")
+        report.require_running(osd_map)
         return self._client.find_pool(osd_map)
-
-    def _find(self, name: str) -> _Image | None:
-        try:
-            info = self._client.rbd_json("info", f"--image={name}")
-        except CommandFailed as error:
-            if is_absent(error):
-                return None
-            raise
-        return _Image(name, info.get("id", ""), info["size"], info["snapshot_count"], info.get("features", []))
-
-    def _existing(self, name: str) -> _Image:
-        if image := self._find(name):
-            return image
-        raise BackendError(f"there is no image {self._client.spec(name)}")
-
-    def _own(self, volume: BackendVolume) -> _Image:
-        image = self._existing(volume.backend_name)
-        self._require_own(image, volume)
-        return image
-
-    def _require_own(self, image: _Image, volume: BackendVolume) -> None:
-        if not self._is_own(image, volume):
-            raise BackendError(f"{self._client.spec(image.name)} is someone else's image, and was left alone")
-
-    def _is_own(self, image: _Image, volume: BackendVolume) -> bool:
-        tags, unfinished = self._owner(image.name, image.id)
-        if tags is not None:
-            return volume.owns(tags)
-        if not unfinished and volume.location is not None:
-            raise BackendError(f"{volume.location} has lost its tags, and was left alone: adopt it again")
-        return unfinished
-
-    def _owner(self, name: str, image_id: str) -> tuple[dict[str, str] | None, bool]:
-        """Its tags, and whether it has none because our create of it has not finished."""
-        if (tags := self._tags(image_id)) is not None:
-            return tags, False
-        if self._client.has_flag(_CREATING + name):
-            return None, True
-        # That create may have finished between the two looks.
-        return self._tags(image_id), False
-
-    def _tags(self, image_id: str) -> dict[str, str] | None:
-        # An image of the old format has neither id nor metadata.
-        text = image_id and self._client.image_meta(image_id, _META_KEY)
-        try:
-            stored = json.loads(text)
-            return dict(stored["tags"]) if stored["image_id"] == image_id else None
-        except (ValueError, TypeError, KeyError):
-            return None
-
-    def _tag(self, image: _Image, tags: Mapping[str, str]) -> None:
-        stored = json.dumps({"image_id": image.id, "tags": dict(tags)})
-        self._client.rbd("image-meta", "set", f"--image={image.name}", _META_KEY, stored)
-
-    def _watchers(self, name: str) -> list[str]:
-        return [watcher["address"] for watcher in self._client.rbd_json("status", f"--image={name}")["watchers"]]
-
-    def _require_unused(self, image: _Image) -> None:
-        if image.snapshots:
-            raise VolumeInUse(f"{self._client.spec(image.name)} has snapshots or clones")
-        if watchers := self._watchers(image.name):
-            raise VolumeInUse(f"{self._client.spec(image.name)} is open on {watchers[0]}")
 
 
 def _require_room(pool: Any) -> None:
     # Ceph doesn't refuse a write to a full pool: it lets it wait.
-    if rbd_report.is_full(pool):
+    if report.is_full(pool):
         raise BackendError(f"Ceph pool {pool['pool_name']} is full, or has reached its quota")

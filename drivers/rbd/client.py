@@ -7,11 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from capacity.drivers.command import CommandFailed, Process, Runner
-from capacity.errors import AccessDenied, BackendError
+from capacity.errors import AccessDenied, BackendError, OutcomeUnknown
 
+#: Mere warnings, as of a socket that this user can't make.
+NOISE = re.compile(r"asok|admin_socket|log file")
 _DENIED = re.compile(r"permission denied|operation not permitted|access denied|unable to find a keyring", re.I)
 # The status is 2 as well for a missing pool, namespace or keyring, so only these words show what is absent.
-_ABSENT = re.compile(r"(error (opening image|stat-ing|removing|getting omap value) .*|delete error): \(2\) ")
+_ABSENT = re.compile(r"(error (opening image|stat-ing|removing|getting) .*|(delete|remove) error): \(2\) ")
+# Ceph 18 prints these bare, which is not JSON.
+_STRING_OR_NOT_A_NUMBER = re.compile(r'("(?:[^"\\]|\\.)*")|-?\b(?:inf|nan)\b')
 
 
 def is_absent(error: CommandFailed) -> bool:
@@ -22,7 +26,7 @@ def is_absent(error: CommandFailed) -> bool:
 @dataclass(frozen=True)
 class Client:
     runner: Runner
-    #: The arguments that name the cluster and the user.
+    #: For every command: the arguments that name the cluster and the user, and the settings that we pin.
     access: tuple[str, ...]
     pool: str
     namespace: str
@@ -37,7 +41,8 @@ class Client:
         return "/".join(part for part in (self.pool, self.namespace, name) if part)
 
     def ceph(self, *args: str) -> Any:
-        return json.loads(self._run("ceph", *args, "--format=json", *self.access))
+        text = self._run("ceph", *args, "--format=json", *self.access)
+        return json.loads(_STRING_OR_NOT_A_NUMBER.sub(lambda found: found[1] or "null", text))
 
     def rbd(self, *args: str) -> str:
         return self._run("rbd", *args, *self._scope())
@@ -67,6 +72,14 @@ class Client:
         # A pool's number is never used again, though its name may be.
         return f"rbd:{osd_map['fsid']}:{self.find_pool(osd_map)['pool']}" + (self.namespace and f":{self.namespace}")
 
+    def image_id(self, name: str) -> str:
+        """Without opening the image. Empty if the name has none."""
+        # It is stored behind its length, in four bytes.
+        return (self._on_object("get", f"rbd_id.{name}", "-") or "")[4:]
+
+    def watchers_of(self, name: str) -> str:
+        return self._on_object("listwatchers", name) or ""
+
     def image_meta(self, image_id: str, key: str) -> str:
         """Read from the image's header, since `rbd image-meta` becomes a watcher, and hangs on a full pool."""
         try:
@@ -84,21 +97,21 @@ class Client:
             if "(17) " not in error.stderr:
                 raise
 
-    def has_flag(self, name: str) -> bool:
-        return self._on_object("stat", name)
+    def has_object(self, name: str) -> bool:
+        return self._on_object("stat", name) is not None
 
     def clear_flag(self, name: str) -> None:
         # Also on a full pool, where it would otherwise wait for ever.
         self._on_object("rm", name, "--force-full")
 
-    def _on_object(self, *args: str) -> bool:
+    def _on_object(self, *args: str) -> str | None:
+        """The output, or None if there is no such object."""
         try:
-            self._run("rados", *args, *self._scope())
+            return self._run("rados", *args, *self._scope())
         except CommandFailed as error:
             if is_absent(error):
-                return False
+                return None
             raise
-        return True
 
     def _scope(self) -> list[str]:
         return [f"--pool={self.pool}", *([f"--namespace={self.namespace}"] if self.namespace else []), *self.access]
@@ -107,14 +120,12 @@ class Client:
         try:
             return self.runner.run(*argv)
         except CommandFailed as error:
-            # Earlier lines may only warn, as of a log file that this user can't write.
-            if not is_absent(error) and _DENIED.search(_cause(error.stderr)):
+            # The site's rados_osd_op_timeout ends the wait, but not the request.
+            if "(110) " in error.stderr:
+                raise OutcomeUnknown(error.detail) from error
+            if not is_absent(error) and _DENIED.search(error.stderr):
                 raise AccessDenied(
                     f"the Ceph user needs a readable keyring and the rights mon 'profile rbd' and "
                     f"osd 'profile rbd pool={self.pool}': {error}"
                 ) from error
             raise
-
-
-def _cause(stderr: str) -> str:
-    return "\n".join(line for line in stderr.splitlines() if not re.search(r"asok|admin_socket|log file", line))

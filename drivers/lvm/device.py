@@ -109,7 +109,7 @@ class Reader(io.RawIOBase):
 
 
 class Writer(io.FileIO):
-    """With `zero_gaps`, what is skipped is zeroed: a thick volume starts with whatever its extents held."""
+    """With `zero_gaps`, what is skipped is zeroed: a thick volume that wasn't zeroed has what its extents held."""
 
     def __init__(self, fd: int, path: str, *, zero_gaps: bool) -> None:
         super().__init__(fd, "wb", closefd=False)

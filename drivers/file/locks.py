@@ -1,4 +1,4 @@
-"""Who else has a file: kernel leases see every opener on this host, and locks reach across NFS."""
+"""Who else has a file: kernel leases see every opener on this host, and locks may reach other hosts."""
 
 import errno
 import fcntl
@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from capacity.drivers.file_folder import Folder
+from capacity.drivers.file.folder import Folder
 from capacity.errors import AccessDenied, OutcomeUnknown, VolumeInUse
 
 LOCK_WAIT_S = 30
@@ -54,12 +54,13 @@ def _locked_by_a_user(fd: int) -> bool:
 def alone(folder: Folder, name: str, flags: int, kind: int) -> Iterator[tuple[int, bool]]:
     """The open file, and whether it is leased: against all openers with F_WRLCK, against writers with F_RDLCK.
 
-    Raises `VolumeInUse` if such a one is there. Where there are no leases, only those who lock the file are seen.
+    Raises `VolumeInUse` if such a one is there. Only on a filesystem that is known to be local does
+    a lease show that there is none. On any other, the users of other hosts are seen only if they lock the file.
     """
     deadline = time.monotonic() + _PATIENCE_S
     while True:
         with open(folder.open(name, flags), "rb", buffering=0) as file:
-            leased = None if folder.mount.shared else _lease(file.fileno(), kind, folder.location(name))
+            leased = _lease(folder, name, file.fileno(), kind)
             if leased or (leased is None and not _locked_by_a_user(file.fileno())):
                 yield file.fileno(), bool(leased)
                 return
@@ -68,21 +69,28 @@ def alone(folder: Folder, name: str, flags: int, kind: int) -> Iterator[tuple[in
         time.sleep(random.uniform(0, 0.02))
 
 
-def _lease(fd: int, kind: int, location: str) -> bool | None:
-    """None where the filesystem has no leases."""
+def _lease(folder: Folder, name: str, fd: int, kind: int) -> bool | None:
+    """False if someone has it open, and None if nobody can be sure."""
+    traits = folder.mount.traits
+    if traits.delegates:
+        return None
     # An opener is announced by SIGIO, which would kill this process. SIGURG is ignored by default.
     fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
     try:
         fcntl.fcntl(fd, fcntl.F_SETLEASE, kind)
     except BlockingIOError:
         return False
-    except PermissionError:
-        raise AccessDenied(f"to see whether {location} is open, this user must own it or have CAP_LEASE") from None
     except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        return None
-    return True
+        if error.errno == errno.EINVAL or not traits.local:
+            return None
+        if isinstance(error, PermissionError):
+            right = "this user must own it or have CAP_LEASE"
+            raise AccessDenied(f"to see whether {folder.location(name)} is open, {right}") from None
+        raise
+    if traits.local:
+        return True
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return None
 
 
 def still_leased(fd: int, kind: int) -> bool:

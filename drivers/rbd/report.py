@@ -3,13 +3,14 @@
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from capacity.drivers.rbd_client import Client
+from capacity.drivers.rbd.client import Client
 from capacity.errors import AccessDenied, BackendError, OutcomeUnknown
 from capacity.model import CapacityInfo
 from capacity.units import MIB, to_gb
 
 #: Set in a namespace that is a backend of its own, so that a backend on the whole pool doesn't count it as well.
 BACKEND_FLAG = "capacity.backend"
+_REPLICATED = 1
 _OBJECT_BYTES = 4 * MIB
 # An allowance for headers and directories, which in a nearly empty pool outnumber the objects with data.
 _DATALESS_OBJECTS = 32
@@ -26,9 +27,37 @@ def is_full(pool: Any) -> bool:
     return not {"full", "full_quota"}.isdisjoint(pool["flags_names"].split(","))
 
 
+def require_running(osd_map: Any) -> None:
+    if {"pauserd", "pausewr"} & set(osd_map["flags"].split(",")):
+        raise BackendError("the Ceph cluster is paused, and every call would wait for `ceph osd unpause`")
+
+
+def require_replicated(pool: Any) -> None:
+    if pool["type"] != _REPLICATED:
+        raise BackendError(f"Ceph pool {pool['pool_name']} is erasure-coded, and can't hold an image's header")
+
+
+def full_because(pool: Any) -> str | None:
+    name = f"Ceph pool {pool['pool_name']}"
+    if is_full(pool):
+        return f"{name} is full, or has reached its quota"
+    if pool["tiers"] or pool["tier_of"] >= 0:
+        return f"{name} is part of a cache tier, so its figures lack some of its data"
+    if "pool_snaps" in pool["flags_names"].split(","):
+        return f"{name} has been given pool snapshots, after which RBD can make no image there"
+    return None
+
+
+def _quota_bytes(pool: Any) -> int | None:
+    by_objects = pool["quota_max_objects"] and max(1, (pool["quota_max_objects"] - _DATALESS_OBJECTS) * _OBJECT_BYTES)
+    return min(filter(None, (pool["quota_max_bytes"], by_objects)), default=None)
+
+
 def measure(client: Client, lag_s: float) -> CapacityInfo:
     osd_map = client.ceph("osd", "dump")
     pool = client.find_pool(osd_map)
+    require_running(osd_map)
+    require_replicated(pool)
     _require_manager(client)
     stats = next((each["stats"] for each in client.ceph("df", "detail")["pools"] if each["id"] == pool["pool"]), None)
     if stats is None:
@@ -41,8 +70,8 @@ def measure(client: Client, lag_s: float) -> CapacityInfo:
     quota = None
     if is_full(pool):
         quota = allocated
-    elif pool["quota_max_bytes"]:
-        quota = max(0, pool["quota_max_bytes"] - share.others_bytes - (share.allocated_bytes - allocated))
+    elif limit := _quota_bytes(pool):
+        quota = max(0, limit - share.others_bytes - (share.allocated_bytes - allocated))
     return CapacityInfo(
         provisioned_gb=to_gb(share.provisioned_bytes),
         allocated_gb=to_gb(allocated),
@@ -53,6 +82,7 @@ def measure(client: Client, lag_s: float) -> CapacityInfo:
         store_id=f"rbd:{osd_map['fsid']}:{store_name(pool, osd_map['pools'], client.ceph('osd', 'crush', 'dump'))}",
         age_s=lag_s,
         capabilities={"shared": True},
+        full_because=full_because(pool),
     )
 
 
@@ -79,7 +109,7 @@ def _share(client: Client, stats: Any) -> _Share:
     if client.namespace:
         allocated = _stored_bytes(client, stats) if others else stored_bytes
     else:
-        for name in [name for name in others if not client.at(name).has_flag(BACKEND_FLAG)]:
+        for name in [name for name in others if not client.at(name).has_object(BACKEND_FLAG)]:
             provisioned += others.pop(name)
         allocated = max(0, stored_bytes - sum(_stored_bytes(client.at(name), stats) for name in others))
     return _Share(provisioned, allocated, max(sum(others.values()), stored_bytes - allocated))

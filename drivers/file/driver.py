@@ -1,4 +1,4 @@
-"""Volumes as raw files in one folder, on any mounted filesystem."""
+"""The file driver's calls."""
 
 import fcntl
 import grp
@@ -10,18 +10,15 @@ from typing import IO, Any, Literal
 
 from oslo_config import cfg
 
-from capacity.drivers import file_locks, file_qcow2, file_system, file_tags
 from capacity.drivers.base import BaseDriver, PathOpt
-from capacity.drivers.file_folder import Folder, is_volume_name, partial_name
+from capacity.drivers.file import btrfs, locks, qcow2, space, tagging
+from capacity.drivers.file.disk import Store, store_of
+from capacity.drivers.file.folder import Folder, is_volume_name, partial_name
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, VolumeInUse
 from capacity.model import VOLUME_TAG, BackendVolume, CapacityInfo
 from capacity.model.backend import is_for_another_name
 from capacity.units import MIB, show_gb, to_gb
 
-#: Never handed out on the filesystem that holds `state_path`, so that the ledger can commit.
-LEDGER_HEADROOM_BYTES = 64 * MIB
-#: Left out of reports: a file needs a few blocks beyond its size, and xfs refuses to give its very last ones.
-SLACK_BYTES = 4 * MIB
 _MAX_CREATE_ROUNDS = 100
 
 
@@ -37,13 +34,21 @@ class FileDriver(BaseDriver):
             help="The permissions of new volumes, in octal. The owner must be able to read and write.",
         ),
         cfg.StrOpt("volume_owner_group", help="The group of new volumes, by name or number."),
+        cfg.BoolOpt(
+            "trust_preallocation",
+            default=False,
+            help="Make thick volumes also on a filesystem that is not known to reserve their space, such as NFS.",
+        ),
+        cfg.StrOpt(
+            "filesystem_name",
+            help="Pools with the same name share one free space, and no others do. By default the driver finds out.",
+        ),
     ]
 
     def check(self) -> None:
         self._group_id()
-        with self._errors(), closing(Folder(self.conf.path)):
-            if not os.access(self.conf.path, os.W_OK | os.X_OK, effective_ids=True):
-                raise AccessDenied(f"user {os.geteuid()} needs write access to {self.conf.path}")
+        with self._errors(), closing(Folder(self.conf.path)) as folder:
+            space.require_writable(folder)
 
     def setup(self) -> None:
         if self.first_contact:
@@ -52,22 +57,33 @@ class FileDriver(BaseDriver):
 
     def get_capacity_info(self) -> CapacityInfo:
         with self._pool() as folder:
-            provisioned, allocated = _measure(folder)
-            space = file_system.space(folder.mount, folder.fd)
+            space.require_writable(folder)
+            thin, (provisioned, allocated) = self._is_thin(folder), space.use(folder)
+            free = self._free(folder)
+            disk_bytes = free.disk.f_blocks * free.disk.f_frsize
             # Each reflink counts the blocks that it shares, which would make the disk seem larger than it is.
-            allocated = min(allocated, max(0, space.f_blocks - space.f_bfree) * space.f_frsize)
-            free = max(0, self._free_bytes(folder, space) - SLACK_BYTES)
+            allocated = min(allocated, max(0, disk_bytes - free.disk.f_bfree * free.disk.f_frsize))
+            available = max(0, free.shared_bytes - space.SLACK_BYTES)
+            rewrites = 0 if thin else space.rewrite_bytes(folder)
             # A hole in a thick file, as a guest's trim leaves it, is still promised.
-            unbacked = 0 if self.conf.thin_provisioning else min(free, provisioned - allocated)
+            unbacked = 0 if thin else min(available, provisioned - allocated + rewrites)
+            quota = None if free.own_bytes is None else allocated + free.own_bytes - rewrites - space.SLACK_BYTES
+            named = self.conf.filesystem_name
+            store = Store(f"file:{named}") if named else store_of(folder.disk, folder.pool_id, disk_bytes)
             return CapacityInfo(
                 provisioned_gb=to_gb(provisioned),
                 allocated_gb=to_gb(allocated),
-                available_gb=to_gb(free - unbacked),
+                available_gb=to_gb(available - unbacked),
                 unbacked_gb=to_gb(unbacked),
-                thin=bool(self.conf.thin_provisioning),
+                # In whole MiB, so that the filesystem's own records don't move it at each report.
+                quota_gb=None if quota is None else to_gb(max(0, quota) // MIB * MIB),
+                thin=thin,
                 pool_id=folder.pool_id,
-                store_id=file_system.store_id(folder.mount, folder.fd),
-                capabilities={"shared": True} if folder.mount.shared else {},
+                store_id=store.id,
+                store_aliases=store.aliases,
+                store_resembles=store.resembles,
+                full_because=space.full_because(folder, free.disk),
+                capabilities={"shared": True} if folder.mount.traits.shared else {},
             )
 
     def create_volume(self, volume: BackendVolume) -> str:
@@ -86,20 +102,22 @@ class FileDriver(BaseDriver):
     def _build(self, folder: Folder, volume: BackendVolume) -> bool:
         """Make it under a hidden name, which twins and repeats share. False if one of those came between."""
         name, partial = volume.backend_name, partial_name(volume.backend_name)
-        with file_locks.locked(folder, partial, os.O_CREAT) as fd:
+        with locks.locked(folder, partial, os.O_CREAT) as fd:
             if not _is_named(folder, partial, fd):
                 return False
             try:
                 if folder.stat(name) or os.fstat(fd).st_nlink > 1:
                     return False
+                if folder.reserves and folder.disk.mount.kind == "btrfs" and not self.conf.thin_provisioning:
+                    btrfs.set_nocow(fd)
                 folder.give(fd, int(self.conf.volume_mode, 8), self._group_id())
-                file_tags.write(folder, name, fd, volume.tags)
+                tagging.write(folder, name, fd, volume.tags)
                 self._grow(folder, fd, volume.size_bytes)
                 # Unlike a rename, this never replaces a file.
                 os.link(folder.at(partial), folder.at(name))
             except BaseException:
                 if not _is_named(folder, name, fd):
-                    file_tags.remove(folder, name)
+                    tagging.remove(folder, name)
                 raise
             finally:
                 _unlink(folder, partial, fd)
@@ -111,18 +129,18 @@ class FileDriver(BaseDriver):
 
     def _extend(self, folder: Folder, volume: BackendVolume) -> None:
         _require_own(folder, volume)
-        with file_locks.locked(folder, volume.backend_name) as fd:
+        with locks.locked(folder, volume.backend_name) as fd:
             self._grow(folder, fd, volume.size_bytes)
 
     def _grow(self, folder: Folder, fd: int, size_bytes: int) -> None:
         """Bring a locked file to at least this size, or leave it as it was."""
         before = os.fstat(fd).st_size
         growth = size_bytes - before
-        if growth > 0 and self.conf.thin_provisioning:
+        if growth > 0 and self._is_thin(folder):
             os.ftruncate(fd, size_bytes)
         elif growth > 0:
             # ENOSPC comes too late: it knows nothing of the ledger, and ext4 lets root take the reserved blocks.
-            free = self._free_bytes(folder, file_system.space(folder.mount, folder.fd))
+            free = self._free(folder).usable_bytes
             if growth > free:
                 raise BackendError(f"{folder.path}: needs {show_gb(growth)} GB, has {show_gb(free)} free")
             try:
@@ -130,7 +148,7 @@ class FileDriver(BaseDriver):
             except OSError:
                 # ext4 keeps what it got before it ran out.
                 os.ftruncate(fd, before)
-                file_system.settle(folder.mount, folder.fd)
+                space.settle(folder)
                 raise
         os.fsync(fd)
 
@@ -140,12 +158,12 @@ class FileDriver(BaseDriver):
             _remove_partial(folder, name)
             # A twin may get there first.
             with suppress(FileNotFoundError):
-                if folder.has_file(name) and file_tags.is_own(file_tags.read(folder, name), volume):
+                if folder.has_file(name) and tagging.is_own(tagging.read(folder, name), volume):
                     _remove(folder, name)
             if folder.stat(name):
                 raise _not_own(folder, name)
-            file_tags.remove(folder, name)
-            file_system.settle(folder.mount, folder.fd)
+            tagging.remove(folder, name)
+            space.settle(folder)
 
     def list_volumes(self, pool: str) -> list[BackendVolume]:
         with self._pool() as folder:
@@ -156,13 +174,13 @@ class FileDriver(BaseDriver):
         name = volume.backend_name
         with self._pool(volume) as folder:
             _require_file(folder, name)
-            if file_qcow2.probe(folder, name):
+            if qcow2.probe(folder, name):
                 raise InvalidRequest(
                     f"{name!r} is a qcow2 image, and volumes are raw: convert it with `qemu-img convert -O raw`"
                 )
             with open(folder.open(name, os.O_RDONLY), "rb") as file:
                 _require_sole_name(folder, volume, file.fileno())
-                file_tags.write(folder, name, file.fileno(), volume.tags)
+                tagging.write(folder, name, file.fileno(), volume.tags)
                 os.fsync(file.fileno())
             return folder.location(name)
 
@@ -170,10 +188,10 @@ class FileDriver(BaseDriver):
         name = volume.backend_name
         with self._pool(volume) as folder:
             _require_file(folder, name)
-            if file_qcow2.overlay_of(folder, name):
+            if qcow2.overlay_of(folder, name):
                 return True
             try:
-                with file_locks.alone(folder, name, os.O_RDONLY, fcntl.F_WRLCK) as (_, leased):
+                with locks.alone(folder, name, os.O_RDONLY, fcntl.F_WRLCK) as (_, leased):
                     return False if leased else None
             except VolumeInUse:
                 return True
@@ -199,8 +217,8 @@ class FileDriver(BaseDriver):
             with self._errors():
                 folder = stack.enter_context(self._marked(volume))
                 _require_own(folder, volume)
-                fd, leased = stack.enter_context(file_locks.alone(folder, name, os.O_RDONLY, fcntl.F_RDLCK))
-            yield (lambda: file_locks.still_leased(fd, fcntl.F_RDLCK)) if leased else file_locks.watch(folder, name)
+                fd, leased = stack.enter_context(locks.alone(folder, name, os.O_RDONLY, fcntl.F_RDLCK))
+            yield (lambda: locks.still_leased(fd, fcntl.F_RDLCK)) if leased else locks.watch(folder, name)
 
     def connection_info(self, volume: BackendVolume) -> Mapping[str, Any]:
         with self._pool(volume) as folder:
@@ -208,9 +226,11 @@ class FileDriver(BaseDriver):
             host = self.conf.backend_host or socket.gethostname()
             return {"kind": "file", "format": "raw", "host": host, "path": folder.location(volume.backend_name)}
 
-    def _free_bytes(self, folder: Folder, space: os.statvfs_result) -> int:
-        beside_ledger = self.state_path and file_system.holds(folder.mount, self.state_path)
-        return max(0, space.f_bavail * space.f_frsize - (LEDGER_HEADROOM_BYTES if beside_ledger else 0))
+    def _is_thin(self, folder: Folder) -> bool:
+        return bool(self.conf.thin_provisioning) or not (folder.reserves or self.conf.trust_preallocation)
+
+    def _free(self, folder: Folder) -> space.Free:
+        return space.free(folder, self.state_path, self._group_id())
 
     def _group_id(self) -> int:
         group = self.conf.volume_owner_group
@@ -251,22 +271,11 @@ class FileDriver(BaseDriver):
             raise BackendError(f"{subject}: {error.strerror}") from error
 
 
-def _measure(folder: Folder) -> tuple[int, int]:
-    """The provisioned and the allocated bytes."""
-    provisioned = allocated = 0
-    # By inode, since a volume has two names for a moment, as hard links do for good.
-    for name, found in {found.st_ino: (name, found) for name, found in folder.files()}.values():
-        size_bytes = file_qcow2.nominal_bytes(folder, name, found)
-        provisioned += size_bytes
-        allocated += min(found.st_blocks * 512, size_bytes)
-    return provisioned, allocated
-
-
 def _listed(folder: Folder, pool: str, name: str, found: os.stat_result) -> BackendVolume | None:
     try:
         # A name that isn't text can't be recorded or shown.
         name.encode()
-        tags = file_tags.read(folder, name)
+        tags = tagging.read(folder, name)
     except (FileNotFoundError, UnicodeEncodeError):
         return None
     except PermissionError:
@@ -274,7 +283,7 @@ def _listed(folder: Folder, pool: str, name: str, found: os.stat_result) -> Back
     # A hard link shows the tags of the volume's own name, but is no copy that could become a volume.
     if tags and found.st_nlink > 1 and is_for_another_name(tags, name):
         tags = None
-    size_bytes = file_qcow2.nominal_bytes(folder, name, found)
+    size_bytes = qcow2.nominal_bytes(folder, name, found)
     allocated = min(found.st_blocks * 512, size_bytes)
     return BackendVolume(name, pool, size_bytes, folder.location(name), tags=tags or {}, allocated_bytes=allocated)
 
@@ -287,7 +296,7 @@ def _require_file(folder: Folder, name: str) -> None:
 
 def _require_own(folder: Folder, volume: BackendVolume) -> None:
     _require_file(folder, volume.backend_name)
-    if not file_tags.is_own(file_tags.read(folder, volume.backend_name), volume):
+    if not tagging.is_own(tagging.read(folder, volume.backend_name), volume):
         raise _not_own(folder, volume.backend_name)
 
 
@@ -297,7 +306,7 @@ def _not_own(folder: Folder, name: str) -> BackendError:
 
 def _require_sole_name(folder: Folder, volume: BackendVolume, fd: int) -> None:
     """Hard links share their data and their tags, so adopting one would take the volume from under its own name."""
-    tagged_as = (file_tags.read(folder, volume.backend_name) or {}).get(VOLUME_TAG)
+    tagged_as = (tagging.read(folder, volume.backend_name) or {}).get(VOLUME_TAG)
     if os.fstat(fd).st_nlink > 1 and tagged_as not in (None, volume.tags.get(VOLUME_TAG)):
         raise InvalidRequest(f"{volume.backend_name!r} is a hard link to volume {tagged_as}: remove it, or copy it")
 
@@ -316,15 +325,15 @@ def _unlink(folder: Folder, name: str, fd: int) -> None:
 
 def _remove_partial(folder: Folder, name: str) -> None:
     partial = partial_name(name)
-    with suppress(FileNotFoundError), file_locks.locked(folder, partial) as fd:
+    with suppress(FileNotFoundError), locks.locked(folder, partial) as fd:
         if _is_named(folder, partial, fd):
             _unlink(folder, partial, fd)
 
 
 def _remove(folder: Folder, name: str) -> None:
-    if overlay := file_qcow2.overlay_of(folder, name):
+    if overlay := qcow2.overlay_of(folder, name):
         raise VolumeInUse(f"{folder.location(name)} is the backing file of {overlay!r}")
-    with file_locks.alone(folder, name, os.O_RDWR, fcntl.F_WRLCK) as (fd, leased):
+    with locks.alone(folder, name, os.O_RDWR, fcntl.F_WRLCK) as (fd, leased):
         if leased:
             _unlink(folder, name, fd)
         else:

@@ -1,0 +1,38 @@
+"""For running the conformance kit on our own drivers."""
+
+from contextlib import contextmanager
+
+from capacity.testing import Hooks
+
+_CALLS = (
+    *("get_capacity_info", "list_volumes", "is_in_use", "open_volume"),
+    *("create_volume", "extend_volume", "adopt_volume", "delete_volume"),
+)
+
+
+def simulated_hooks(driver, *neighbours):
+    storage = driver.backend
+
+    @contextmanager
+    def hold_open(volume):
+        storage.set_in_use(volume.backend_name, True)
+        try:
+            yield
+        finally:
+            storage.set_in_use(volume.backend_name, False)
+
+    @contextmanager
+    def cut_off():
+        for call in _CALLS:
+            storage.fail(call, times=None)
+        try:
+            yield
+        finally:
+            storage.heal()
+
+    return Hooks(hold_open, lambda volume, data: storage.write_data(volume.backend_name, data), cut_off, neighbours)
+
+
+def shortcomings(results):
+    """What failed, or applies and was not checked."""
+    return {each.name: each.message for each in results if each.status == "failed" or each.unchecked}
