@@ -47,7 +47,7 @@ Routes = Mapping[str, tuple[object, str | None]]
 
 def make_app(
     manager: VolumeManager, tokens: Tokens, rules: Rules, mover: Mover, counters: Counters
-) -> falcon.App[Any, Any]:
+) -> "falcon.App[Any, Any]":
     table = routes(manager, tokens, mover, Metrics(manager, counters))
     gate = _Gate(table, tokens, rules, counters, manager.config.conf.api.public_endpoint)
     app = falcon.App(request_type=Request, middleware=[gate])

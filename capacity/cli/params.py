@@ -21,7 +21,7 @@ _NO_LIMIT = ("none", "unlimited", "-1")
 _MAX_COUNT = 10**9
 
 
-class Checked(click.ParamType[Any]):
+class Checked(click.ParamType):  # type: ignore[type-arg]  # Older versions of click take none.
     def __init__(self, name: str, read: Callable[[str], object]) -> None:
         self.name = name
         self._read = read

@@ -1,4 +1,7 @@
-"""The option types that oslo.config lacks. Each also accepts a value that it has converted before."""
+"""The option types that oslo.config lacks. Each also accepts a value that it has converted before.
+
+The base classes take no type argument before oslo.config 10.8.
+"""
 
 import json
 import re
@@ -49,7 +52,7 @@ class Rule(types.String):
     """An expression. The scheduler parses it."""
 
 
-class Exact(types.ConfigType[Fraction]):
+class Exact(types.ConfigType):  # type: ignore[type-arg]
     """A decimal number, read without rounding."""
 
     def __init__(self, min: int, max: int) -> None:
@@ -69,7 +72,7 @@ class Exact(types.ConfigType[Fraction]):
         return str(value)
 
 
-class Words(types.List[str]):
+class Words(types.List):  # type: ignore[type-arg]
     """A list without empty or repeated items."""
 
     def __call__(self, value: Any) -> list[str]:
@@ -103,7 +106,7 @@ class Weighers(Words):
         return words
 
 
-class JsonObject(types.ConfigType[dict[str, Any]]):
+class JsonObject(types.ConfigType):  # type: ignore[type-arg]
     def __init__(self) -> None:
         super().__init__(type_name="JSON object")
 
@@ -130,7 +133,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-class Shard(types.ConfigType[tuple[int, int]]):
+class Shard(types.ConfigType):  # type: ignore[type-arg]
     """`2/4`, read as (1, 4)."""
 
     def __init__(self) -> None:
