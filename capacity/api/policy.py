@@ -1,6 +1,7 @@
 """Who may do what, as oslo.policy rules. Run as a module, it prints etc/policy.yaml.sample."""
 
 import functools
+import os
 import re
 from collections.abc import Iterator
 from enum import StrEnum
@@ -72,7 +73,9 @@ class Rules:
         files = list(_files(config))
         for file in files:
             texts |= _read(file)
-        self._enforcer = policy.Enforcer(cfg.ConfigOpts(), rules=policy.Rules.from_dict(texts), use_conf=False)
+        # Without a file's name, older versions go looking for one, though they won't read it.
+        rules = policy.Rules.from_dict(texts)
+        self._enforcer = policy.Enforcer(cfg.ConfigOpts(), policy_file=os.devnull, rules=rules, use_conf=False)
         self.allow = functools.lru_cache(maxsize=4096)(self._allow)
         self._check(texts, ", ".join(map(str, files)))
 

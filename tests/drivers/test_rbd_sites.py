@@ -122,7 +122,7 @@ def test_the_lock_of_a_writer_that_is_no_longer_watching_stops_a_move_but_not_a_
 
 
 def test_a_volume_in_a_live_migration_is_not_called_open(cluster, driver, volume):
-    cluster.run("rbd", "migration", "prepare", volume.location)
+    cluster.run("rbd", "migration", "prepare", volume.location, volume.location)
     driver.adopt_volume(volume)
     assert_kept(driver, volume, "live migration", in_use=False)
     cluster.run("rbd", "migration", "abort", volume.location)

@@ -1,0 +1,80 @@
+"""Pools whose drivers know one store by several names."""
+
+from dataclasses import replace
+
+import pytest
+from oslo_config import cfg
+
+from capacity import errors
+from capacity.ledger.store_names import MAX_NAMES
+from capacity.testing import SimulatedDriver
+from tests.support.site import at_once, fill, sql
+
+
+class Named(SimulatedDriver):
+    options = [*SimulatedDriver.options, cfg.ListOpt("names"), cfg.StrOpt("resembles"), cfg.StrOpt("why_full")]
+    reports = 0
+
+    def get_capacity_info(self):
+        self.reports += 1
+        main, *aliases = (name.format(self.reports) for name in self.conf.names)
+        return replace(
+            super().get_capacity_info(),
+            store_id=main,
+            store_aliases=aliases,
+            store_resembles=self.conf.resembles,
+            full_because=self.conf.why_full,
+        )
+
+
+def pool(names, store="disk", **more):
+    common = {"volume_driver": f"{__name__}.Named", "state_file": "storage.sqlite", "thin_provisioning": True}
+    return {**common, "store": store, "names": names, **more}
+
+
+def test_pools_with_a_name_in_common_promise_once_also_when_they_start_at_once(any_site):
+    files = [any_site.write(file=f"{name}.conf", **{name: pool(f"{name}, disk")}) for name in "abc"]
+    managers = [any_site.manager(file) for file in files]
+    assert sum(at_once(*(lambda manager=manager: fill(manager, 10) for manager in managers))) == 100
+
+
+def test_a_pool_that_links_two_stores_brings_along_those_that_are_not_asked(any_site):
+    any_site.start(a=pool("one")).create_volume(30)
+    any_site.start(b=pool("two")).create_volume(30)
+    linking = any_site.start(c=pool("one, two"))
+    assert fill(linking, 10) == 40
+    for name, store in (("a", "one"), ("b", "two")):
+        assert fill(any_site.start(**{name: pool(store)}), 10) == 0
+    assert sql(linking, "SELECT count(*) FROM stores") == [(1,)]
+    assert [finding for finding in linking.audit() if finding.kind == "ledger"] == []
+
+
+def test_stores_that_resemble_each_other_stay_apart_until_a_pool_could_be_on_either(site):
+    pools = {name: pool(name, store=name, resembles="100 GB") for name in "ab"}
+    manager = site.start(**pools)
+    assert [each.room_gb for each in manager.list_pools()] == [100, 100]
+    manager.create_volume(60, pools="a")
+    assert fill(site.start(c=pool("c, 100 GB", store="a")), 10) == 40
+
+
+def test_a_pool_that_moves_to_another_store_takes_no_other_along(site):
+    site.start(a=pool("old, disk"), b=pool("old, disk")).create_volume(60, pools="b")
+    assert fill(site.start(a=pool("new, other", store="other")), 10) == 100
+
+
+def test_names_that_keep_changing_do_not_pile_up(site):
+    manager = site.start(a=pool("stable, boot-{}"))
+    for _ in range(MAX_NAMES + 5):
+        manager.refresh()
+    assert sql(manager, "SELECT count(*) FROM store_names") == [(MAX_NAMES,)]
+    assert sql(manager, "SELECT identity FROM stores") == [("stable",)]
+
+
+def test_a_pool_that_calls_itself_full_says_why_limits_no_other_and_can_be_emptied(site):
+    made = site.start(a=pool("disk")).create_volume(10)
+    manager = site.start(a=pool("disk", why_full="no licence"), b=pool("disk"))
+    for call in (lambda: manager.create_volume(1, pools="a"), lambda: manager.extend_volume(made, 11)):
+        with pytest.raises(errors.NoValidPool, match="is full: no licence"):
+            call()
+    assert [each.room_gb for each in manager.list_pools()] == [0, 90]
+    manager.delete_volume(manager.move_volume(made, "b"))
