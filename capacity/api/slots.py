@@ -1,7 +1,7 @@
 """A number of places that a service's workers share. The kernel frees those of a worker that dies."""
 
 import fcntl
-import os
+import tempfile
 import threading
 
 
@@ -10,7 +10,7 @@ class Slots:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._fd = os.memfd_create("slots")
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         # Such locks belong to a process, and don't keep its own threads apart.
         self._ours: set[int] = set()
         self._lock = threading.Lock()
@@ -20,7 +20,7 @@ class Slots:
         with self._lock:
             for slot in set(range(self._count)) - self._ours:
                 try:
-                    fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
+                    fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
                 except BlockingIOError:
                     continue
                 self._ours.add(slot)
@@ -29,8 +29,8 @@ class Slots:
 
     def give_back(self, slot: int) -> None:
         with self._lock:
-            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, slot)
+            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, slot)
             self._ours.remove(slot)
 
     def close(self) -> None:
-        os.close(self._fd)
+        self._file.close()

@@ -72,7 +72,7 @@ class Exact(types.ConfigType):  # type: ignore[type-arg]
         return str(value)
 
 
-class Words(types.List):  # type: ignore[type-arg]
+class Words(types.List):
     """A list without empty or repeated items."""
 
     def __call__(self, value: Any) -> list[str]:

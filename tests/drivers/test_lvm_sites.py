@@ -22,7 +22,6 @@ from tests.support.site import at_once
 
 pytestmark = pytest.mark.storage
 
-HELPER = ROOT / "etc" / "capacity-lvm-helper"
 ZEROS = bytes(len(SECRET))
 
 
@@ -203,38 +202,55 @@ def test_what_this_machine_cannot_make_gets_no_volume(lvm):
             pool_with(**changes).require_room()
 
 
-def test_the_root_helper_runs_the_drivers_commands_on_its_group_only(lvm):
+@pytest.fixture
+def helper(tmp_path):
+    """A copy that reads its groups from the test's folder, in a file as an editor may leave it."""
+    text = (ROOT / "etc" / "capacity-lvm-helper").read_text()
+    (tmp_path / "groups").write_text("# ours\n\nv.g \r\n vg")
+    (copy := tmp_path / "capacity-lvm-helper").write_text(
+        text.replace("/etc/capacity-lvm-helper.groups", f"{tmp_path}/groups")
+    )
+    copy.chmod(0o755)
+    return copy
+
+
+def test_the_sudoers_sample_has_no_pattern_that_sudo_rs_would_take_literally():
+    (rule,) = (line for line in (ROOT / "etc" / "sudoers").read_text().splitlines() if line and line[0] != "#")
+    assert rule.partition("NOPASSWD: ")[2] == "/usr/local/sbin/capacity-lvm-helper"
+
+
+def test_the_root_helper_runs_the_drivers_commands_on_its_groups_only(lvm, helper):
     with mock.patch.dict(os.environ, LVM_SYSTEM_DIR=str(lvm.conf.parent)):
-        driver = make_driver(LvmDriver, volume_group="vg", root_helper=f"{HELPER} vg")
+        driver = make_driver(LvmDriver, volume_group="vg", root_helper=str(helper))
         volume = create(driver, planned())
         driver.extend_volume(replace(volume, size_bytes=8 * MIB))
         driver.adopt_volume(volume := replace(volume, tags=planned().tags))
         driver.delete_volume(volume)
         assert driver.get_capacity_info().provisioned_gb == 0
-        with pytest.raises(AccessDenied, match="on volume group other"):
-            make_driver(LvmDriver, volume_group="vg", root_helper=f"{HELPER} other").check()
+        with pytest.raises(AccessDenied, match="not one of the driver's commands"):
+            make_driver(LvmDriver, volume_group="other", root_helper=str(helper)).check()
 
 
 @pytest.mark.parametrize(
     "words",
     [
-        ["v.g", "lvm", "lvremove", "--yes", "vxg/volume"],
-        ["vg", "lvm", "lvremove", "--yes", "vg"],
-        ["vg", "lvm", "lvremove", "--yes", "vg/volume", "other/volume"],
-        ["vg", "lvm", "lvremove", "--yes", "vg/volume", "--config", "global{test=1}"],
-        ["vg", "lvm", "lvremove", "--yes", "vg/volume", "--config", "global{test=1}", "--config", PINNED],
-        ["vg", "lvm", "lvremove", "--yes vg/volume"],
-        ["vg", "lvm", "lvremove", "--yes", "vg/volume\nother/volume"],
-        ["vg", "lvm", "lvextend", "--size", "4b", "vg/volume", "--resizefs"],
-        ["vg", "chown", "4242", "/dev/vg/.."],
-        ["vg", "chown", "4242", "/dev/vg/volume/../../missing"],
-        ["vg other", "lvm", "lvremove", "--yes", "vg/volume"],
-        ["vg|.*", "true", "x"],
-        ["vg"],
+        ["lvm", "lvremove", "--yes", "vxg/volume"],
+        ["lvm", "lvremove", "--yes", "vg"],
+        ["lvm", "lvremove", "--yes", "vg/volume", "other/volume"],
+        ["lvm", "lvremove", "--yes", "vg/volume", "--config", "global{test=1}"],
+        ["lvm", "lvremove", "--yes", "vg/volume", "--config", "global{test=1}", "--config", PINNED],
+        ["lvm", "lvremove", "--yes vg/volume"],
+        ["lvm", "lvremove", "--yes", "vg/volume\nother/volume"],
+        ["lvm", "lvextend", "--size", "4b", "vg/volume", "--resizefs"],
+        ["chown", "4242", "/dev/vg/.."],
+        ["chown", "4242", "/dev/vg/volume/../../missing"],
+        ["lvm", "lvremove", "--yes", "ours/volume"],
+        ["true", "x"],
+        ["lvm"],
     ],
     ids=lambda words: " ".join(words)[:60],
 )
-def test_the_root_helper_refuses_all_else(lvm, words):
+def test_the_root_helper_refuses_all_else(lvm, helper, words):
     env = {"LVM_SYSTEM_DIR": str(lvm.conf.parent)}
-    done = subprocess.run([HELPER, *words], env=env, capture_output=True, text=True, timeout=60)
+    done = subprocess.run([helper, *words], env=env, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr.partition(":")[0]) == (1, "capacity-lvm-helper")

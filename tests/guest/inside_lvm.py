@@ -231,7 +231,7 @@ def _as_service_user(options):
     os.setgroups([])
     os.setgid(4242)
     os.setuid(4242)
-    driver = make_driver(LvmDriver, root_helper=f"sudo -n {HELPER} {options['volume_group']}", **options)
+    driver = make_driver(LvmDriver, root_helper=f"sudo -n {HELPER}", **options)
     driver.check()
     volume = create(driver, planned(4))
     driver.extend_volume(replace(volume, size_bytes=8 * MIB))
@@ -250,7 +250,8 @@ def service_user(lvm):
     """Runs a function as a user who has the sample's rights, in the guest's own layer over /etc."""
     with open("/etc/passwd", "a") as passwd:
         passwd.write("capacity:*:4242:4242::/:/bin/false\n")
-    rules = (ROOT / "etc" / "sudoers").read_text().replace(" volumes", " vg")
+    rules = (ROOT / "etc" / "sudoers").read_text()
+    Path("/etc/capacity-lvm-helper.groups").write_text("vg\n")
     shutil.copy(ROOT / "etc" / "capacity-lvm-helper", HELPER)
     Path("/etc/sudoers").write_text(
         f"Defaults !fqdn, !pam_acct_mgmt, !pam_session, secure_path=/usr/sbin:/usr/bin\n{rules}"
@@ -273,11 +274,7 @@ def test_an_ordinary_user_can_do_everything_with_the_sudoers_sample(service_user
 def test_the_sudoers_sample_allows_no_other_group_and_no_other_program(service_user):
     with pytest.raises(AccessDenied, match="needs the right to run `lvm fullreport"):
         service_user(_as_service_user, {"volume_group": "other"})
-    allowed = {
-        f"{HELPER} vg lvm lvremove --yes vg/volume": True,
-        f"{HELPER} other lvm lvremove --yes other/volume": False,
-        "lvm lvremove --yes vg/volume": False,
-    }
+    allowed = {f"{HELPER} lvm lvremove --yes vg/volume": True, "lvm lvremove --yes vg/volume": False}
     # --list only asks; nothing is run.
     asked = {line: subprocess.run(["sudo", "--list", "--other-user=capacity", *line.split()]) for line in allowed}
     assert {line: answer.returncode == 0 for line, answer in asked.items()} == allowed

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from oslo_config import cfg
 
-from capacity import errors
+from capacity import admin, errors
 from capacity.ledger.store_names import MAX_NAMES
 from capacity.testing import SimulatedDriver
 from tests.support.site import at_once, fill, sql
@@ -46,7 +46,7 @@ def test_a_pool_that_links_two_stores_brings_along_those_that_are_not_asked(any_
     for name, store in (("a", "one"), ("b", "two")):
         assert fill(any_site.start(**{name: pool(store)}), 10) == 0
     assert sql(linking, "SELECT count(*) FROM stores") == [(1,)]
-    assert [finding for finding in linking.audit() if finding.kind == "ledger"] == []
+    assert admin.recount_ledger(linking.config) == 0
 
 
 def test_stores_that_resemble_each_other_stay_apart_until_a_pool_could_be_on_either(site):
