@@ -33,6 +33,8 @@ class Member(NamedTuple):
     copies_hi: int = 0
     #: The physical space that it has given back to the store since its report before.
     trimmed: int = 0
+    #: Its driver says that it can take nothing new.
+    full: bool = False
 
 
 class Ceiling(NamedTuple):
@@ -132,6 +134,8 @@ def _top(member: Member) -> int | None:
 
 
 def _cap_limit(member: Member, previous: int | None) -> int | None:
+    if member.full:
+        return 0
     top = _top(member)
     if top is None:
         return None

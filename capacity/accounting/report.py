@@ -1,6 +1,5 @@
 """Turns what a driver says into exact figures, or says why it can't be believed."""
 
-from capacity.accounting.room import used_bytes
 from capacity.errors import BackendError
 from capacity.model import CapacityInfo, Figures
 from capacity.units import GIB, MAX_POOL_BYTES, MAX_VOLUME_BYTES, MIB, exact
@@ -13,7 +12,7 @@ def checked_figures(info: CapacityInfo, thin_by_default: bool) -> Figures:
         raise BackendError(f"the driver reported step_bytes = {info.step_bytes!r:.40}, which is not a size")
     if exact(info.age_s) is None or not 0 <= info.age_s <= MAX_AGE_S:
         raise BackendError(f"the driver reported age_s = {info.age_s!r:.40}; it must be 0 to {MAX_AGE_S}")
-    figures = Figures(
+    return Figures(
         provisioned_bytes=_bytes("provisioned_gb", info.provisioned_gb),
         allocated_bytes=_bytes("allocated_gb", info.allocated_gb),
         available_bytes=_bytes("available_gb", info.available_gb),
@@ -22,7 +21,6 @@ def checked_figures(info: CapacityInfo, thin_by_default: bool) -> Figures:
         quota_bytes=None if info.quota_gb is None else _bytes("quota_gb", info.quota_gb),
         unbacked_bytes=_bytes("unbacked_gb", info.unbacked_gb),
     )
-    return figures._replace(quota_bytes=used_bytes(figures)) if info.full_because else figures
 
 
 def _bytes(field: str, value: object) -> int:

@@ -100,9 +100,12 @@ def check_driver(session: Session, backend: str) -> Exit:
     from capacity.testing.conformance import run_checks
     from capacity.testing.hooks import Hooks
 
-    # No record has those volumes, so SIGTERM must leave time to remove them, as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    click.get_current_context().call_on_close(partial(signal.signal, signal.SIGTERM, before))
+    # No record has those volumes, so these must leave time to remove them, as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # Unless it is ignored, as under nohup.
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            before = signal.signal(number, signal.default_int_handler)
+            click.get_current_context().call_on_close(partial(signal.signal, number, before))
     with admin.checked_driver(session.config, backend) as (checked, neighbours):
         results = run_checks(checked, hooks=Hooks(neighbours=neighbours))
     results = [replace(each, message=session.logs.masked(each.message)) for each in results]

@@ -36,7 +36,7 @@ class _Driver(NamedTuple):
 
 
 def read_backends(reader: Reader) -> dict[str, BackendConfig]:
-    """Those whose sections could be read whole."""
+    """But for those whose drivers' own options could not be read."""
     sections = _enabled(reader)
     _check_other_sections(reader, {section.lower() for section in sections})
     names = {section: name for section in sections if (name := _driver_name(reader, section))}
@@ -45,11 +45,14 @@ def read_backends(reader: Reader) -> dict[str, BackendConfig]:
         for section, name in names.items():
             reader.complain(section, "volume_driver", str(drivers[name].error))
     _check_defaults(reader, drivers)
+    for section in sections:
+        if section not in names:
+            reader.set(section, [opt for opt in BACKEND_OPTIONS if not opt.required], f"backend:{section}")
     backends = {}
     for section, name in names.items():
         with reader.problems.noting():
             backend = _read_backend(reader, section, name, drivers[name])
-            if reader.is_whole(section):
+            if reader.has_read(section, getattr(backend.driver, "options", ())):
                 backends[backend.name] = backend
     return backends
 

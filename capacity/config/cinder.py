@@ -4,20 +4,20 @@ _CAN_GO = "is Cinder's, and can go"
 
 _SECTIONS = frozenset(
     """
-    barbican barbican_service_user brcd_fabric_example cinder_sys_admin cisco_fabric_example coordination cors
+    barbican barbican_service_user brcd_fabric_example cache cinder_sys_admin cisco_fabric_example coordination cors
     fc-zone-manager glance healthcheck key_manager keymgr keystone_authtoken nova os_brick oslo_concurrency
     oslo_messaging_amqp oslo_messaging_kafka oslo_messaging_notifications oslo_middleware oslo_reports
-    oslo_versionedobjects privsep privsep_osbrick profiler service_user ssl vault
+    oslo_versionedobjects privsep privsep_entrypoint privsep_osbrick profiler service_user ssl vault
     """.split()  # noqa: SIM905
 )
 _OPTIONS = frozenset(
     """
     allow_availability_zone_fallback api_paste_config api_rate_limit auth_strategy cluster connection_recycle_time
     control_exchange db_max_retries debug default_availability_zone default_group_type default_log_levels
-    enable_force_upload enable_new_services enable_unsupported_driver enable_v2_api enable_v3_api
-    executor_thread_pool_size idle_timeout lock_path
-    lvm_mirrors lvm_share_target lvm_suppress_fd_warnings max_overflow max_pool_size max_retries
-    my_ip notification_driver osapi_max_limit osapi_volume_extension periodic_fuzzy_delay periodic_interval pool_timeout
+    enable_deferred_deletion enable_force_upload enable_new_services enable_unsupported_driver enable_v2_api
+    enable_v3_api executor_thread_pool_size graceful_shutdown_timeout idle_timeout lock_path lvm_mirrors
+    lvm_share_target lvm_suppress_fd_warnings max_overflow max_pool_size max_retries my_ip notification_driver
+    os_region_name osapi_max_limit osapi_volume_extension periodic_fuzzy_delay periodic_interval pool_timeout
     rbd_concurrent_flatten_operations rbd_exclusive_cinder_pool rbd_flatten_volume_from_snapshot rbd_max_clone_depth
     rbd_store_chunk_size report_discard_supported report_dynamic_total_capacity retry_interval rootwrap_config
     rpc_backend scheduler_driver slave_connection snapshot_name_template suppress_requests_ssl_warnings

@@ -157,7 +157,7 @@ def _read_collectors(reader: Reader) -> dict[str, tuple[type[Any], Any]]:
             continue
         section = options.COLLECTOR_PREFIX + name
         conf = reader.read(section, opts, section)
-        if reader.is_whole(section):
+        if reader.has_read(section, opts):
             collectors[name] = (cls, conf)
     return collectors
 

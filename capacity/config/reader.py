@@ -19,7 +19,7 @@ from capacity.config.text import prepare
 from capacity.drivers.base import PathOpt
 from capacity.errors import ConfigError, describe
 
-_SECRET = re.compile("password|secret|transport_url|connection")
+_SECRET = re.compile("pass|secret|token|key$|transport_url|connection$")
 _HOMES = {
     "[DEFAULT]": {opt.dest for opt in options.DEFAULT_OPTIONS},
     "a backend's section or [backend_defaults]": {opt.dest for opt in options.BACKEND_OPTIONS},
@@ -73,9 +73,9 @@ class Reader:
             self.unread.add((name.lower(), option))
             self.problems.add(self.error(name, option, message))
 
-    def is_whole(self, name: str) -> bool:
-        """Whether every option that the section was meant to set is set."""
-        return all(section != name.lower() for section, _ in self.unread)
+    def has_read(self, name: str, opts: Iterable[cfg.Opt]) -> bool:
+        """Whether each of these that the section was meant to set is set."""
+        return all((name.lower(), opt.dest) not in self.unread for opt in opts)
 
     def absolute(self, path: str) -> str:
         return os.path.normpath(self.folder / os.path.expanduser(path))
@@ -123,11 +123,13 @@ class Reader:
     def refuse_unknown(self, section: Section, opts: Sequence[cfg.Opt]) -> None:
         known = spellings(opts)
         secrets = spellings(opt for opt in opts if opt.secret)
-        after_secret = {
-            entry.line + 1 for entry in section.entries if entry.option in secrets or _SECRET.search(entry.option)
-        }
-        for entry in section.entries:
-            if entry.option in known:
+        after_secret = False
+        for entry in sorted([*section.entries, *section.empty], key=lambda each: each.line):
+            was_after_secret, is_known = after_secret, entry.option in known or cinder.has_option(entry.option)
+            after_secret = (
+                entry.option in secrets or bool(_SECRET.search(entry.option)) or (after_secret and not is_known)
+            )
+            if entry.option in known or not entry.text.strip():
                 continue
             homes = [home for home, theirs in _HOMES.items() if entry.option in theirs]
             place, message = self.at(entry), "unknown option"
@@ -138,8 +140,8 @@ class Reader:
                 message += f"; did you mean {meant}?"
             elif advice := cinder.about_option(entry.option):
                 message = advice
-            elif entry.line in after_secret:
-                # It may be the second half of a password that an editor wrapped.
+            elif was_after_secret:
+                # It may be part of a password that an editor wrapped.
                 place = f"{self.path}, line {entry.line}: in [{section.name}]"
             self.problems.add(ConfigError(f"{place}: {message}"))
 

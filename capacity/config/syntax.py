@@ -41,6 +41,8 @@ class Section:
     #: None if the file lacks it.
     line: int | None = None
     entries: list[Entry] = field(default_factory=list)
+    #: The options that were left out for having no value.
+    empty: list[Entry] = field(default_factory=list)
 
     def get(self, option: str) -> Entry | None:
         return next((entry for entry in self.entries if entry.option == option), None)
@@ -96,6 +98,8 @@ class _Parser(iniparser.BaseParser):
             self.error_no_section_end_bracket(section)
         if earlier := self.sections.get(name.lower()):
             self.current = earlier
+            if earlier.line is None:
+                return
             self.fail(f"[{name}] is given twice, here and on line {earlier.line}; merge the two")
         self.current = self.sections[name.lower()] = Section(name, self.lineno)
 
@@ -107,9 +111,9 @@ class _Parser(iniparser.BaseParser):
     def _assign(self, key: str, value: list[str]) -> None:
         line = self.lineno - len(value)
         if self.current is None:
-            self.current = Section("DEFAULT")
-            self.problems.structure_is_lost = True
-            self.fail("an option stands before the first section; put [DEFAULT] above it", line)
+            self.current = self.sections["default"] = Section("DEFAULT")
+            with self.problems.noting():
+                self.fail("an option stands before the first section; put [DEFAULT] above it", line)
         if not _OPTION.fullmatch(key):
             self.fail(f"in [{self.current.name}]: expected `option = value`", line)
         for number in range(line, self.lineno):
@@ -120,8 +124,8 @@ class _Parser(iniparser.BaseParser):
             self.fail(f"[{self.current.name}] {key}: a value can have at most {MAX_VALUE_CHARS} characters", line)
         if len(self.current.entries) == MAX_SECTION_OPTIONS:
             self.fail(f"[{self.current.name}] can have at most {MAX_SECTION_OPTIONS} options", line)
-        if text.strip():
-            self.current.entries.append(Entry(self.current.name, key.lower().replace("-", "_"), line, text, quote))
+        entry = Entry(self.current.name, key.lower().replace("-", "_"), line, text, quote)
+        (self.current.entries if text.strip() else self.current.empty).append(entry)
 
     def error_invalid_assignment(self, line: str) -> NoReturn:
         where = f"in [{self.current.name}]: " if self.current else ""

@@ -10,6 +10,7 @@ import time
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import sqlalchemy as sa
 
@@ -67,6 +68,9 @@ def parse_url(text: str, place: str) -> sa.URL:
         raise ConfigError(f"{place}: the database must be one of {', '.join(_DRIVERS)}")
     if kind == "sqlite" and url.database in (None, "", ":memory:"):
         raise ConfigError(f"{place}: a SQLite ledger must be a file")
+    if kind == "sqlite":
+        # SQLAlchemy decodes the path only from 2.1.
+        url = url.set(database=unquote(text.partition(":///")[2].partition("?")[0]))
     return url.set(drivername=_DRIVERS[kind][0])
 
 

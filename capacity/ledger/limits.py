@@ -11,6 +11,7 @@ from capacity.ledger.database import Row, chunks
 from capacity.ledger.schema import LIVE, ClaimState, backends, claims, pools, stores
 from capacity.ledger.view import PoolRecord
 from capacity.model import Figures, Resource
+from capacity.model.backend import FULL_BECAUSE
 
 _UNSETTLED = sa.select(
     claims.c.pool_id,
@@ -38,6 +39,8 @@ class Restarts(NamedTuple):
     stores: set[int]
     promises: set[int]
     caps: set[str]
+    #: The pools that did not answer, but went along to another store.
+    moved: set[str]
 
 
 class Answered(NamedTuple):
@@ -71,6 +74,7 @@ def correct(
         work.setdefault(row.pool_id, []).append(row)
     ceilings = _ceilings(tx, [store for store, members in asked.items() if len(members) > 1])
 
+    joined = restarts.moved | {name for name, answer in answered.items() if answer.before is None}
     new_limits: dict[int, int | None] = {}
     updates, changed = [], set()
     for store_id, members in asked.items():
@@ -80,7 +84,7 @@ def correct(
             for m in members
         ]
         ceiling = ceilings.get(store_id)
-        previous = _previous(members, restarts)._replace(ceiling=_standing_ceiling(members, ceiling, answered))
+        previous = _previous(members, restarts)._replace(ceiling=_standing_ceiling(members, ceiling, joined))
         after = accounting.settle(described, previous)
         if differences := _differences(members, after):
             new_limits |= differences
@@ -111,16 +115,15 @@ def _ceilings(tx: sa.Connection, store_ids: Sequence[int]) -> dict[int, accounti
 
 
 def _standing_ceiling(
-    members: Sequence[PoolRecord], stored: accounting.Ceiling | None, answered: Mapping[str, Answered]
+    members: Sequence[PoolRecord], stored: accounting.Ceiling | None, joined: set[str]
 ) -> accounting.Ceiling | None:
     """With none stored, the last round measured every member, and its total is the ceiling."""
     if len(members) == 1 or members[0].state.budgets[Resource.DISK].limit is None:
         return None
     ceiling = stored or accounting.Ceiling(members[0].state.store_total_bytes)
     # What a pool that joins holds was outside the total until now.
-    joined = [m.state for m in members if m.state.name in answered and answered[m.state.name].before is None]
-    if joined:
-        return accounting.Ceiling(ceiling.total + sum(accounting.used_bytes(pool.figures) for pool in joined))
+    if new := [m.state for m in members if m.state.name in joined]:
+        return accounting.Ceiling(ceiling.total + sum(accounting.used_bytes(pool.figures) for pool in new))
     return ceiling
 
 
@@ -149,7 +152,7 @@ def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: Answer
     trimmed = _unwritten(pool.figures) - _unwritten(answer.before) if answer and answer.before else 0
     return accounting.Member(
         pool.name, pool.settings, pool.figures, lo, hi, answer is not None, copies_lo, copies_hi, max(0, trimmed)
-    )
+    )._replace(full=FULL_BECAUSE in pool.capabilities)
 
 
 def _unwritten(figures: Figures) -> int:

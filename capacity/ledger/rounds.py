@@ -171,7 +171,7 @@ class _Folding:
         self._updates: list[dict[str, Any]] = []
         self._retermed: list[PoolRecord] = []
         self.answered: dict[str, limits.Answered] = {}
-        self.restarts = limits.Restarts(set(), set(), set())
+        self.restarts = limits.Restarts(set(), set(), set(), set())
         self.changed: set[int] = set()
         self.left: set[int] = set()
 
@@ -209,6 +209,7 @@ class _Folding:
                 self._tx.execute(_UPDATE, {"pool": record.id, "store_id": store_id, "terms": record.terms + 1})
                 self._retermed.append(record)
                 self.restarts.stores.add(store_id)
+                self.restarts.moved.add(name)
                 self.left.add(record.state.store)
                 self.changed |= {store_id, record.state.store}
 

@@ -46,9 +46,18 @@ def _finish_extend(core: Core, growth: ClaimRow, owner: Owner) -> None:
     except LedgerError:
         raise
     except CapacityError as error:
-        steps.give_up_growth(core, growth, owner, error)
+        # A backend that can't be asked has said nothing about what the interrupted call did or left.
+        steps.give_up_growth(core, growth, owner, error if _answers(core, growth) else OutcomeUnknown())
         raise
     steps.confirm_growth(core, growth, before)
+
+
+def _answers(core: Core, claim: ClaimRow) -> bool:
+    try:
+        steps.listed(core, claim)
+    except CapacityError:
+        return False
+    return True
 
 
 def _finish_delete(core: Core, claim: ClaimRow, owner: Owner) -> str | None:

@@ -148,21 +148,21 @@ def thin_available_is_in_binary_gb(trial: Trial) -> None:
     on_disk = guest.path and guest.path.is_file()
     if guest.path and on_disk:
         disk = os.statvfs(guest.path)
-        for free_blocks in (disk.f_bavail, disk.f_bfree):
-            if _is_decimal(start.available_bytes, free_blocks * disk.f_frsize, 0.002):
-                raise FiguresOff(f"available_gb is 7.4% more than the filesystem has free: {contract}")
+        free = [blocks * disk.f_frsize for blocks in (disk.f_bavail, disk.f_bfree) if blocks]
+        # Of all that it could be, the one that it is nearest to. Bytes, KiB or MiB may have been divided by thousands.
+        guesses = [(abs(start.available_bytes / each / 1.024**n - 1), n) for each in free for n in range(4)]
+        if guesses and min(guesses)[0] < 0.008 and min(guesses)[1]:
+            excess = 1.024 ** min(guesses)[1] - 1
+            raise FiguresOff(f"available_gb is {excess:.1%} more than the filesystem has free: {contract}")
     written_bytes = VOLUME_MB * MIB
     if (start.allocated_bytes + start.available_bytes) // 10_000 > written_bytes // 50:
         if not on_disk:
             raise Unchecked("the pool is too large for a small write to be measured so finely")
         return
     guest.fill(random.randbytes(written_bytes))
-    if _is_decimal(start.available_bytes - trial.settled_figures().available_bytes, written_bytes, 0.025):
+    fallen_bytes = start.available_bytes - trial.settled_figures().available_bytes
+    if abs(fallen_bytes / written_bytes - GIB / 10**9) < 0.025:
         raise FiguresOff(f"available_gb fell by 7.4% more than was written: {contract}")
-
-
-def _is_decimal(reported_bytes: int, true_bytes: int, leeway: float) -> bool:
-    return abs(reported_bytes - true_bytes * GIB / 10**9) < true_bytes * leeway
 
 
 def outside_use_shows(trial: Trial) -> None:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import unquote
 
 from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.errors import VolumeInUse, describe
@@ -21,8 +21,10 @@ from capacity.testing.trial import Broken, Trial, Unchecked, expect, must_succee
 from capacity.units import MIB
 
 _WRITER_PATIENCE_S = 10
-_SECRET_NAME = re.compile(r"(?i)(.*[_.-])?(password|passwd|passphrase|secret|token|key|apikey)")
-_URL_WITH_PASSWORD = re.compile(r"://[^/@\s]*[:%][^/@\s]+@")
+_SECRET_NAME = re.compile(r"(?i).*(password|passwd|passphrase|secret|token|(api|access|auth|private)[_.-]?key)|key")
+_URL_WITH_PASSWORD = re.compile(r"(?i)://[^/@\s]*(:|%3A)[^/@\s]+@")
+_CEPHX_KEY = re.compile(r"\bAQ[A-Za-z0-9+/]{36}==")
+_BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{4}){2,}(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?")
 #: A shorter one could be part of any name by chance.
 _LONG_SECRET_CHARS = 6
 
@@ -115,18 +117,19 @@ def connection_info_leads_to_the_volume(trial: Trial) -> None:
     driver, guest = trial.driver, Guest(trial)
     info, named = driver.connection_info(guest.volume), named_path(trial, guest.volume)
     expect(info != driver.connection_info(trial.create()), "connection_info is the same for two volumes")
+    if type(driver).open_volume is not BaseDriver.open_volume and not driver.supports("open_volume"):
+        raise Unchecked("the driver says that its volumes can't be opened here")
+    if named is None and not trial.hooks.write:
+        raise Unchecked("the kit can't connect to a volume as a guest would: give it the hook `write`")
+    # With a hook, the path may be one that appears only once a guest has connected.
+    if named is not None and (guest.path or not trial.hooks.write):
+        _expect_volume_at(named, info, guest)
     if trial.hooks.write:
         guest.data = random.randbytes(MIB)
         guest.write(guest.data)
         if (found := guest.read()) is None:
             raise Unchecked("without open_volume, the kit can't see where a guest's write went")
         expect(found == guest.data, "a guest's write did not reach the volume; connection_info must lead to it")
-    elif named is None:
-        raise Unchecked("the kit can't connect to a volume as a guest would: give it the hook `write`")
-    elif type(driver).open_volume is not BaseDriver.open_volume and not driver.supports("open_volume"):
-        raise Unchecked("the driver says that its volumes can't be opened here")
-    else:
-        _expect_volume_at(named, info, guest)
 
 
 def _expect_volume_at(named: object, info: Mapping[str, object], guest: Guest) -> None:
@@ -160,18 +163,22 @@ def no_secret_is_handed_out(trial: Trial) -> None:
         for key, text in _texts(value):
             expect(not _SECRET_NAME.fullmatch(key), f"{what} has the key {key!r}; {contract}")
             expect(not _URL_WITH_PASSWORD.search(text), f"{what} has a URL with a password; {contract}")
+            expect(not _CEPHX_KEY.search(text), f"{what} has a cephx key; {contract}")
+            decoded = [base64.b64decode(word).decode(errors="replace") for word in _BASE64.findall(text)]
+            spellings = [text, unquote(text), *decoded]
             for secret, option in secrets.items():
-                found = secret in text if len(secret) >= _LONG_SECRET_CHARS else secret == text
+                found = (
+                    any(secret in each for each in spellings) if len(secret) >= _LONG_SECRET_CHARS else secret == text
+                )
                 expect(not found, f"{what} has the value of the option {option}; {contract}")
 
 
 def _secrets(driver: BaseDriver) -> Iterator[tuple[str, str]]:
-    """Each secret as it may be spelt, with its option."""
+    """Each secret, with its option."""
     for option in driver.options:
         is_secret = option.secret or (_SECRET_NAME.fullmatch(option.dest) and not isinstance(option, PathOpt))
         if is_secret and isinstance(value := driver.conf[option.dest], str) and value:
-            spellings = (value, quote(value, safe=""), base64.b64encode(value.encode()).decode())
-            yield from ((spelling, option.dest) for spelling in spellings)
+            yield value, option.dest
 
 
 def _texts(value: object, key: str = "") -> Iterator[tuple[str, str]]:

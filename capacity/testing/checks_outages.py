@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from capacity.drivers.base import BaseDriver
-from capacity.model import CapacityInfo
+from capacity.model import BackendVolume, CapacityInfo
 from capacity.testing import stand_in
 from capacity.testing.guest import Guest
 from capacity.testing.trial import Trial, Unchecked, expect, reports
@@ -17,7 +17,7 @@ def no_call_succeeds_without_the_storage(trial: Trial) -> None:
     guest = Guest(trial)
     if trial.hooks.cut_off:
         with trial.hooks.cut_off():
-            succeeded = _successes(trial, trial.driver, guest)
+            succeeded = _successes(trial, trial.driver, guest.volume)
     else:
         succeeded = _successes_without_the_folder(trial, guest)
     expect(
@@ -36,15 +36,26 @@ def _successes_without_the_folder(trial: Trial, guest: Guest) -> list[str]:
         link.symlink_to(option.path)
         with stand_in.another(trial.driver, {option.name: str(link)}) as other:
             link.unlink()
-            succeeded = _successes(trial, other, guest)
+            location = guest.volume.location and guest.volume.location.replace(str(option.path), str(link), 1)
+            succeeded = _successes(trial, other, replace(guest.volume, location=location))
+            # As a mount point looks without its filesystem.
+            link.mkdir(exist_ok=True)
+            if trial.first_info.pool_id and _succeeds(lambda: _reports_the_pool(trial, other)):
+                succeeded.append("a report with this pool_id, of an empty folder,")
     if not guest.path.exists():
         # It had found the real folder, and the delete was a true one.
         raise Unchecked(_NO_WAY)
     return succeeded
 
 
-def _successes(trial: Trial, driver: BaseDriver, guest: Guest) -> list[str]:
-    volume = guest.volume
+def _reports_the_pool(trial: Trial, driver: BaseDriver) -> bool:
+    return getattr(reports(driver).get(trial.pool), "pool_id", None) == trial.first_info.pool_id
+
+
+def _successes(trial: Trial, driver: BaseDriver, volume: BackendVolume) -> list[str]:
+    def fence() -> bool:
+        with driver.fence_volume(volume) as untouched:
+            return bool(untouched())
 
     def read() -> None:
         with driver.open_volume(volume, "rb") as stream:
@@ -60,6 +71,7 @@ def _successes(trial: Trial, driver: BaseDriver, guest: Guest) -> list[str]:
         "list_volumes": lambda: list(driver.list_volumes(trial.pool)),
         "is_in_use": lambda: driver.is_in_use(volume) is False,
         "open_volume": read,
+        "fence_volume": fence,
         "adopt_volume": lambda: driver.adopt_volume(volume),
         "extend_volume": lambda: driver.extend_volume(replace(volume, size_bytes=2 * volume.size_bytes)),
         "delete_volume": lambda: driver.delete_volume(volume),

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from capacity.drivers.base import BaseDriver
 from capacity.model import CapacityInfo
-from capacity.testing import stand_in
+from capacity.testing import restart, stand_in
 from capacity.testing.checks_figures import VOLUME_MB, WRITTEN_BYTES
 from capacity.testing.guest import Guest
-from capacity.testing.trial import FiguresOff, Trial, Unchecked, expect, reports
+from capacity.testing.trial import Broken, FiguresOff, Trial, Unchecked, expect, reports
 from capacity.units import GIB
 
 _MAX_POOLS_LISTED = 8
@@ -44,13 +44,13 @@ def _neighbours(trial: Trial, guest: Guest, same_disk: bool = False) -> Iterator
     with ExitStack() as stack:
         drivers = {f"neighbour {number} ({each.name})": each for number, each in enumerate(trial.hooks.neighbours, 1)}
         if option := stand_in.folder_option(trial.driver, guest.path):
-            # There may be no such place, or the driver may need more than an empty folder.
+            scratch = stack.enter_context(stand_in.scratch_folder(option.path))
+            (folder := scratch / "pool").mkdir()
+            # The driver may need more than an empty folder.
             with suppress(Exception):
-                folder = stack.enter_context(stand_in.scratch_folder(option.path if same_disk else None))
-                other = stack.enter_context(stand_in.another(trial.driver, {option.name: str(folder)}, True))
+                other = stack.enter_context(stand_in.another(trial.driver, {option.name: str(folder)}, scratch))
                 reports(other)
-                # Or it may have mounted the same storage there.
-                if not any(folder.rglob(f"*{guest.volume.backend_name}*")):
+                if not same_disk or stand_in.same_filesystem(folder, option.path):
                     drivers["a pool on an empty folder"] = other
         yield drivers
 
@@ -76,6 +76,19 @@ def identity_never_changes(trial: Trial) -> None:
     compare(trial.info(), "with a create")
     with stand_in.another(trial.driver) as other:
         compare(reports(other).get(trial.pool), "in a second instance of the driver")
+
+
+def identity_survives_a_restart(trial: Trial) -> None:
+    own, guest = trial.info(), Guest(trial, filled=False)
+    seen = restart.ask(trial.driver, trial.pool)
+    if (seen.pool_id, seen.store_id) == (own.pool_id, own.store_id):
+        return
+    if not guest.path and guest.volume.backend_name not in (seen.names or ()):
+        raise Unchecked("a new process may not reach the same storage, as with a fake one in memory")
+    raise Broken(
+        f"pool_id and store_id went from {own.pool_id!r} and {own.store_id!r} to {seen.pool_id!r} and"
+        f" {seen.store_id!r} in a new process; they must be the storage's own"
+    )
 
 
 def pools_have_ids_of_their_own(trial: Trial) -> None:

@@ -29,6 +29,7 @@ CHECKS: Mapping[str, Callable[[Trial], None]] = {
         checks_figures.thin_available_is_in_binary_gb,
         checks_figures.outside_use_shows,
         checks_pools.identity_never_changes,
+        checks_pools.identity_survives_a_restart,
         checks_pools.pools_have_ids_of_their_own,
         checks_pools.shared_space_is_one_store,
         checks_pools.listing_keeps_to_its_pool,

@@ -17,13 +17,14 @@ from capacity.units import MIB
 
 _PATIENCE_S = 60
 # Another process, since locks don't bind their own. It takes the byte locks of QEMU, which reach other hosts too.
-_HOLD = """
-import fcntl, sys
+# It lets go in the end, in case the driver waits for that.
+_HOLD = f"""
+import fcntl, select, sys
 with open(sys.argv[1], "r+b", 0) as volume:
     for byte in (100, 101, 201):
         fcntl.lockf(volume, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, byte)
     print(flush=True)
-    sys.stdin.read()
+    select.select([sys.stdin], [], [], {_PATIENCE_S})
 """
 _WRITE = """
 import os, sys

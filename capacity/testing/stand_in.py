@@ -1,11 +1,15 @@
 """Further instances of a driver: on the same storage, or with its folder swapped for one that the kit controls."""
 
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from oslo_config import cfg
 
 from capacity.drivers.base import BaseDriver
 from capacity.drivers.file.mounts import mounts
@@ -29,36 +33,48 @@ class FolderOption(NamedTuple):
 
 @contextmanager
 def another(
-    driver: BaseDriver, changes: Mapping[str, object] | None = None, first_contact: bool = False
+    driver: BaseDriver, changes: Mapping[str, object] | None = None, new_state_path: Path | None = None
 ) -> Iterator[BaseDriver]:
+    """With a new state path it has first contact, as on a new ledger."""
     other = type(driver)(driver.name, OtherSettings(driver.conf, changes) if changes else driver.conf)
-    other.state_path, other.first_contact = driver.state_path, first_contact
+    other.state_path, other.first_contact = new_state_path or driver.state_path, bool(new_state_path)
     other.setup()
     with closing(other):
         yield other
 
 
 def folder_option(driver: BaseDriver, volume_path: Path | None) -> FolderOption | None:
-    """The option that names the folder which this file lies in or under."""
+    """The option that names the folder which this file lies in or under, if no other option could lead to the storage.
+
+    Otherwise an instance on another folder might mark the real storage anew, or drop its records of other volumes.
+    """
     if not volume_path or not volume_path.is_file():
         return None
-    values = {option.dest: driver.conf[option.dest] for option in driver.options}
-    named = (FolderOption(name, Path(value)) for name, value in values.items() if isinstance(value, str))
-    found = [each for each in named if each.path in volume_path.parents]
-    return found[0] if len(found) == 1 else None
+    leads = [option.dest for option in driver.options if _could_name_storage(option, driver.conf[option.dest])]
+    if len(leads) == 1 and isinstance(value := driver.conf[leads[0]], str) and Path(value) in volume_path.parents:
+        return FolderOption(leads[0], Path(value))
+    return None
+
+
+def _could_name_storage(option: cfg.Opt, value: object) -> bool:
+    if not value or isinstance(value, int | float):
+        return False
+    return bool(re.search(r"[/:]|\d\.\d", str(value))) or not (option.secret or value == option.default)
 
 
 @contextmanager
-def scratch_folder(on_disk_of: Path | None = None) -> Iterator[Path]:
-    places = [Path(tempfile.gettempdir())]
-    if on_disk_of:
-        places = [each for each in (*places, on_disk_of.parent) if each.stat().st_dev == on_disk_of.stat().st_dev]
-    if not places:
-        raise FileNotFoundError(f"no folder but {on_disk_of} is known on its filesystem")
-    folder = Path(tempfile.mkdtemp(prefix=".capacity-check-", dir=places[0])).resolve()
+def scratch_folder(near: Path | None = None) -> Iterator[Path]:
+    """On that folder's filesystem, if the temporary folder or its own parent is, and can be written."""
+    places = [Path(tempfile.gettempdir()), *([near.parent] if near and os.access(near.parent, os.W_OK) else [])]
+    place = next((each for each in places if near and same_filesystem(each, near)), places[0])
+    folder = Path(tempfile.mkdtemp(prefix=".capacity-check-", dir=place)).resolve()
     try:
         yield folder
     finally:
         # The driver may have mounted its real storage there.
         if not any(Path(mount.point).is_relative_to(folder) for mount in mounts().values()):
             shutil.rmtree(folder)
+
+
+def same_filesystem(one: Path, other: Path) -> bool:
+    return one.stat().st_dev == other.stat().st_dev

@@ -143,6 +143,8 @@ class FileDriver(BaseDriver):
             free = self._free(folder).usable_bytes
             if growth > free:
                 raise BackendError(f"{folder.path}: needs {show_gb(growth)} GB, has {show_gb(free)} free")
+            if folder.disk.mount.kind == "btrfs" and folder.reserves and not btrfs.is_nocow(fd):
+                _require_room_to_rewrite(folder, growth, free)
             try:
                 os.posix_fallocate(fd, before, growth)
             except OSError:
@@ -269,6 +271,17 @@ class FileDriver(BaseDriver):
             raise AccessDenied(f"{subject}: {error.strerror}; user {os.geteuid()} needs {right}") from error
         except OSError as error:
             raise BackendError(f"{subject}: {error.strerror}") from error
+
+
+def _require_room_to_rewrite(folder: Folder, growth: int, free: int) -> None:
+    """The ledger has claimed the growth once, and a file that is copied on write needs it twice."""
+    provisioned, allocated = space.use(folder)
+    needed = 2 * growth + space.rewrite_bytes(folder) + provisioned - allocated
+    if needed > free:
+        raise BackendError(
+            f"{folder.path}: the volume is copied on write, so it needs {show_gb(needed)} GB, and {show_gb(free)} are "
+            "free; a move to another pool and back ends that"
+        )
 
 
 def _listed(folder: Folder, pool: str, name: str, found: os.stat_result) -> BackendVolume | None:

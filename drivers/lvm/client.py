@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from capacity.drivers.command import CommandFailed, Runner
-from capacity.drivers.lvm.report import REPORT_ARGS, Group, LogicalVolume, Pool, lvm_tags
+from capacity.drivers.lvm.report import REPORT_ARGS, Extents, Group, LogicalVolume, Pool, lvm_tags
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, VolumeInUse
 from capacity.model import BackendVolume
 
@@ -115,12 +116,20 @@ class Client:
         )
         raise BackendError(f"volume group {group.name} has no thin pool {named}: {remedy}")
 
-    def create(self, pool: Pool, name: str, volume: BackendVolume, size_bytes: int, stripes: int = 1) -> None:
+    def create(
+        self,
+        pool: Pool,
+        name: str,
+        volume: BackendVolume,
+        size_bytes: int,
+        stripes: int = 1,
+        on: Iterable[Extents] = (),
+    ) -> None:
         """The volume and its tags appear in one step."""
         pool.require_room()
         tags = [word for tag in sorted(lvm_tags(volume.tags)) for word in ("--addtag", tag)]
         size = pool.size_arg(size_bytes)
-        thick = ["--size", size, "--stripes", str(stripes), pool.label]
+        thick = ["--size", size, "--stripes", str(stripes), pool.label, *(each.argument for each in on)]
         where = ["--virtualsize", size, "--thinpool", pool.label] if pool.thin else thick
         self.run("lvcreate", "--yes", "--name", name, *tags, *where)
 

@@ -1,6 +1,7 @@
 """One reading of a volume group, and the capacity that follows from it."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import NamedTuple
@@ -151,6 +152,25 @@ class Group:
     def extents(self, lv: LogicalVolume) -> list[Extents]:
         """Where a linear or striped volume lies on the disks."""
         return self._extents_of(lv.uuid)
+
+    def room_near(self, lv: LogicalVolume, stripes: int, size_bytes: int) -> list[Extents]:
+        """Where LVM itself would extend it: right behind its extents, or else on its disks. Empty without room."""
+        data = self.beneath_cache(lv)
+        images = [
+            each for name, each in self.volumes.items() if re.fullmatch(rf"{re.escape(data.name)}_.image_\d+", name)
+        ]
+        own = [extents for part in (data, *images) for extents in self.extents(part)]
+        disks = {each.disk for each in own} & {pv["pv_name"] for pv in self._rows["pv"] if pv["pv_allocatable"] == "1"}
+        free, stripe_bytes = [each for each in self._extents_of("") if each.disk in disks], size_bytes // stripes
+        ends = {(each.disk, each.end) for each in own}
+        behind = {f.disk: f for f in free if (f.disk, f.start) in ends and f.end - f.start >= stripe_bytes}
+        if len(behind) >= stripes:
+            return list(behind.values())
+        by_disk = [sum(each.end - each.start for each in free if each.disk == disk) for disk in disks]
+        enough = (
+            sum(by_disk) >= size_bytes if stripes == 1 else sum(each >= stripe_bytes for each in by_disk) >= stripes
+        )
+        return free if enough else []
 
     def are_free(self, wanted: Iterable[Extents]) -> bool:
         free = self._extents_of("")

@@ -31,6 +31,7 @@ class Zeroing:
         #: The UUIDs of the scratch volumes that this call has zeroed.
         self._zeroed: set[str] = set()
         self._clean_extents: list[Extents] = []
+        self._was_making = False
 
     def create(self, pool: Pool) -> Pool:
         return self._run(self._create_step, pool)
@@ -42,8 +43,12 @@ class Zeroing:
                 return True
             self._client.remove(scratch.name)
         elif not scratch:
+            if self._was_making:
+                raise BackendError(f"{self._client.spec(self._name)} was deleted while it was being made")
             self._client.create(pool, _MAKING + self._digest, self._volume, self._volume.size_bytes)
+            self._was_making = True
         else:
+            self._was_making = True
             with self._held_and_zeroed(pool, scratch):
                 self._client.run("lvrename", self._client.spec(scratch.name), self._name)
         return False
@@ -52,12 +57,13 @@ class Zeroing:
         """LVM can't join two volumes, so the zeroed scratch one is removed, and the volume extended onto its place."""
         try:
             self._run(self._grow_step, pool)
-        except OutcomeUnknown:
-            raise
-        except BackendError:
-            with suppress(BackendError, VolumeInUse):
+        except BackendError as error:
+            try:
                 if scratch := self._scratch(self._client.read(self._volume), _GROWING):
                     self._client.remove(scratch.name)
+            except (BackendError, VolumeInUse):
+                # So that the space stays claimed, and the call is repeated.
+                raise OutcomeUnknown(f"{error}; its scratch volume may remain") from error
             raise
 
     def _grow_step(self, pool: Pool) -> bool:
@@ -80,7 +86,8 @@ class Zeroing:
             self._client.run("lvextend", "--size", size, self._client.spec(self._name), *places)
         else:
             self._clean_extents = []
-            self._client.create(pool, _GROWING + self._digest, self._volume, size_bytes, stripes)
+            near = pool.group.room_near(lv, stripes, size_bytes)
+            self._client.create(pool, _GROWING + self._digest, self._volume, size_bytes, stripes, near)
         return False
 
     def set_aside(self, lv: LogicalVolume) -> None:
@@ -121,7 +128,10 @@ class Zeroing:
 
     def _scratch(self, pool: Pool, prefix: str) -> LogicalVolume | None:
         name = prefix + self._digest
-        return pool.own(self._volume, name) if name in pool.volumes else None
+        # One for growth holds no data, and may be from before the volume was adopted under other tags.
+        if prefix == _GROWING or name not in pool.volumes:
+            return pool.volumes.get(name)
+        return pool.own(self._volume, name)
 
     def _run(self, step: Callable[[Pool], bool], pool: Pool) -> Pool:
         """Take steps until one finds nothing left to do, and give the reading that it saw."""
@@ -134,8 +144,6 @@ class Zeroing:
                 if waited_s > self._client.runner.timeout_s:
                     raise OutcomeUnknown(f"{self._client.spec(self._name)} is still being zeroed: {error}") from error
                 waited_s += _pause()
-            except OutcomeUnknown:
-                raise
             except BackendError:
                 upsets += 1
                 if upsets > _MAX_UPSETS or self._client.read(self._volume).group.version == pool.group.version:

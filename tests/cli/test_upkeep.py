@@ -58,19 +58,22 @@ def test_driver_list_needs_no_configuration(shell):
 
 def test_driver_check_passes_a_right_driver_and_fails_a_wrong_one(shell):
     shell.site.write(a=100, wrong={"volume_driver": "tests.cli.drivers.Indiscreet", "password": "sesame-42"})
-    assert " 0 failed" in shell.text("driver check a")
+    shown = shell.text("driver check a")
+    assert " 0 failed" in shown
+    assert shown.splitlines()[-1].startswith("NOT CHECKED: ")
     assert shell.site.storage("a").volumes() == []
     for words in ("", "--json"):
         shown = shell.text(f"driver check wrong {words}", status=1)
         assert "login with *** refused" in shown
 
 
-def test_driver_check_removes_its_volumes_when_it_is_terminated(cli):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=["TERM", "HUP"])
+def test_driver_check_removes_its_volumes_when_it_is_terminated(cli, number):
     cli.text("pool list")
     storage = cli.site.storage("a")
     with storage.pause("create_volume", "after") as gate, cli.start("driver check a") as process:
         gate.wait_reached(120)
-        process.terminate()
+        process.send_signal(number)
         process.communicate(timeout=120)
     assert (process.returncode, storage.volumes()) == (130, [])
 

@@ -82,8 +82,26 @@ def test_a_mistake_that_every_backend_inherits_is_named_once(problems):
     assert len(problems(text + "[a]\n[b]\n")) == 1
 
 
-def test_options_without_a_section_bring_no_guesses(problems):
-    assert len(problems("enabled_backends = a\nclaim_lease = 5\n[a]\nvolume_driver = file\npath = .\n")) == 1
+def test_an_option_above_the_first_section_hides_nothing(problems):
+    found = problems("enabled_backends = a\n[DEFAULT]\nclaim_lease = x\n[a]\nvolume_driver = file\npath = .\n")
+    assert (sorted(by_line(found)), len(found)) == ([1, 3], 2)
+
+
+def test_one_mistake_in_a_backends_section_hides_no_other(problems):
+    text = "[DEFAULT]\nenabled_backends = a, b, c\n[a]\nreserved_percentage = 500\n"
+    text += "[b]\nvolume_driver = file\npath = missing\nmax_volumes = x\ngoodness_function = 1 +\n"
+    text += "[c]\nvolume_driver = cinder.volume.drivers.rbd.RBDDriver\nmax_over_subscription_ratio = auto\n"
+    found = problems(text)
+    assert (sorted(by_line(found)), len(found)) == ([3, 4, 8, 9, 11, 12], 7)
+
+
+@pytest.mark.parametrize(
+    "start", ["password =", "password = a\n", "password = a\n# b", "password = a\nb=c", "auth_token = a"]
+)
+def test_the_rest_of_a_password_that_an_editor_wrapped_is_never_shown(problems, start):
+    found = problems(one_backend(f"{start}\nSeKrEt9xQ=="))
+    assert found
+    assert "sekret" not in " ".join(found).lower()
 
 
 def test_a_file_of_junk_is_not_read_to_its_end(problems):

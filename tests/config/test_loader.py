@@ -4,10 +4,10 @@ import sys
 
 import pytest
 from oslo_config import cfg
-from sqlalchemy import make_url
 
 from capacity import config
 from capacity.errors import ConfigError
+from capacity.ledger.engines import parse_url
 from tests.config.conftest import ARRAY, one_backend
 from tests.config.plugins import Collector
 
@@ -73,7 +73,7 @@ def test_paths_start_at_the_files_folder_whatever_it_is_called(tmp_path, monkeyp
     found = config.load(f"{folder.name}/c.conf")
     backend = found.backends["fast"].conf
     assert (found.state_path, backend.path, backend.cache) == (folder / "var", f"{folder}/p", f"{folder}/var/cache")
-    assert make_url(found.database_url).database == f"{folder}/var/ledger.db"
+    assert parse_url(found.database_url, "").database == f"{folder}/var/ledger.db"
     assert found.conf.api.policy_file == "/home/op/p.yaml"
 
 

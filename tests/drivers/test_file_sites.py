@@ -208,6 +208,10 @@ class TestBtrfs:
         assert driver.get_capacity_info().unbacked_gb == 0
         driver.adopt_volume(volume("old", 64))
         assert driver.get_capacity_info().unbacked_gb * GIB == 64 * MIB
+        with pytest.raises(errors.BackendError, match="copied on write"):
+            driver.extend_volume(volume("old", 364))
+        driver.extend_volume(volume("old", 164))
+        assert driver.get_capacity_info().unbacked_gb * GIB == 164 * MIB
 
     @pytest.mark.parametrize("folder", ["disk/limited", "disk/limited/volumes"])
     @pytest.mark.parametrize("options", [{}, THIN], ids=["thick", "thin"])

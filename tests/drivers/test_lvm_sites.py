@@ -18,7 +18,7 @@ from tests.drivers.test_lvm import SECRET, create, on_disk
 from tests.support.filesystems import layer
 from tests.support.guest import ROOT
 from tests.support.lvm import loop_group, planned
-from tests.support.site import at_once
+from tests.support.site import at_once, let_leases_run_out
 
 pytestmark = pytest.mark.storage
 
@@ -113,6 +113,51 @@ def test_a_call_that_dies_while_zeroing_shows_no_old_data_and_leaves_nothing(dri
         assert starts_of_extents(lvm, volume.backend_name) == [ZEROS] * 2
         assert list(lvm.sizes("vg")) == [volume.backend_name]
     driver.delete_volume(volume)
+    assert lvm.sizes("vg") == {}
+
+
+@pytest.mark.parametrize("policy", ["normal", "cling", "contiguous"])
+def test_a_volume_grows_on_its_own_disk_under_any_allocation_policy(driver, lvm, policy):
+    if policy != "normal":
+        lvm.run("vgchange", "--alloc", policy, "vg")
+    lvm.run("lvcreate", "--name", "placed", "--size", "40m", "vg", f"{lvm.disks[1]}:60-69")
+    driver.adopt_volume(volume := planned(48, "placed"))
+    driver.extend_volume(volume)
+    assert lvm.run("lvs", "--noheadings", "-o", "seg_pe_ranges", "vg").split() == [f"{lvm.disks[1]}:60-71"]
+
+
+def test_an_extend_that_was_killed_is_finished_though_the_group_was_away_at_first(lvm, site):
+    manager = site.start(bulk={"volume_driver": "lvm", **lvm.options("vg")})
+    made = manager.create_volume(0.125)
+    with mock.patch.object(device, "zero", side_effect=SystemExit), pytest.raises(SystemExit):
+        manager.extend_volume(made, 0.875)
+    with lvm.hidden():
+        let_leases_run_out(manager)
+        manager.reconcile()
+    manager.refresh()
+    let_leases_run_out(manager)
+    manager.reconcile()
+    assert (manager.get_volume(made).size_gb, list(lvm.sizes("vg").values())) == (0.875, [896 * MIB])
+
+
+def test_what_an_extend_left_under_older_tags_does_not_keep_the_volume(driver, lvm):
+    volume = create(driver, planned(4))
+    with mock.patch.object(device, "zero", side_effect=SystemExit), pytest.raises(SystemExit):
+        driver.extend_volume(replace(volume, size_bytes=8 * MIB))
+    driver.adopt_volume(volume := replace(volume, tags=planned().tags))
+    driver.delete_volume(volume)
+    assert lvm.sizes("vg") == {}
+
+
+def test_a_create_that_a_delete_overtakes_does_not_start_again(driver, lvm):
+    volume, make = planned(), Client.create
+
+    def make_and_lose(*args):
+        make(*args)
+        driver.delete_volume(volume)
+
+    with mock.patch.object(Client, "create", make_and_lose), pytest.raises(BackendError, match="was deleted while"):
+        driver.create_volume(volume)
     assert lvm.sizes("vg") == {}
 
 

@@ -38,13 +38,16 @@ def test_pools_with_a_name_in_common_promise_once_also_when_they_start_at_once(a
     assert sum(at_once(*(lambda manager=manager: fill(manager, 10) for manager in managers))) == 100
 
 
-def test_a_pool_that_links_two_stores_brings_along_those_that_are_not_asked(any_site):
-    any_site.start(a=pool("one")).create_volume(30)
-    any_site.start(b=pool("two")).create_volume(30)
+@pytest.mark.parametrize("thin", [False, True], ids=["thick", "thin"])
+def test_a_pool_that_links_two_stores_brings_along_those_that_are_not_asked(any_site, thin):
+    for name, store in (("a", "one"), ("b", "two")):
+        manager = any_site.start(**{name: pool(store, thin_provisioning=thin)})
+        manager.create_volume(30)
+        manager.refresh()
     linking = any_site.start(c=pool("one, two"))
     assert fill(linking, 10) == 40
     for name, store in (("a", "one"), ("b", "two")):
-        assert fill(any_site.start(**{name: pool(store)}), 10) == 0
+        assert fill(any_site.start(**{name: pool(store, thin_provisioning=thin)}), 10) == 0
     assert sql(linking, "SELECT count(*) FROM stores") == [(1,)]
     assert admin.recount_ledger(linking.config) == 0
 
@@ -76,5 +79,5 @@ def test_a_pool_that_calls_itself_full_says_why_limits_no_other_and_can_be_empti
     for call in (lambda: manager.create_volume(1, pools="a"), lambda: manager.extend_volume(made, 11)):
         with pytest.raises(errors.NoValidPool, match="is full: no licence"):
             call()
-    assert [each.room_gb for each in manager.list_pools()] == [0, 90]
+    assert [(each.total_gb, each.room_gb) for each in manager.list_pools()] == [(100, 0), (100, 90)]
     manager.delete_volume(manager.move_volume(made, "b"))

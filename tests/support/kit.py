@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from capacity.testing import Hooks
 
 _CALLS = (
-    *("get_capacity_info", "list_volumes", "is_in_use", "open_volume"),
+    *("get_capacity_info", "list_volumes", "is_in_use", "open_volume", "fence_volume"),
     *("create_volume", "extend_volume", "adopt_volume", "delete_volume"),
 )
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+from base64 import b64encode
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -116,6 +117,11 @@ class MakesItsFolder(FileDriver):
         return super().create_volume(replace(volume, pool_id=None))
 
 
+class HashesItsPath(FileDriver):
+    def get_capacity_info(self):
+        return replace(super().get_capacity_info(), store_id=str(hash(self.conf.path)))
+
+
 def no_names(*_):
     return ()
 
@@ -136,6 +142,17 @@ ON_FILES = {
         reporting(FileDriver, store_id=lambda _, info: info.pool_id, store_aliases=no_names),
         "shared_space_is_one_store",
         "moves with",
+    ),
+    "an id for each process": (HashesItsPath, "identity_survives_a_restart", "in a new process"),
+    "a secret in base64": (
+        connecting(lambda *_: {"auth": "Basic " + b64encode(b"me:open sesame").decode()}),
+        "no_secret_is_handed_out",
+        "option san_login",
+    ),
+    "a secret in camel case": (
+        connecting(lambda *_: {"chapSecret": "sesame"}),
+        "no_secret_is_handed_out",
+        "chapSecret",
     ),
     "never in use": (NeverInUse, "open_volume_is_in_use", "gave False"),
     "deletes what is open": (deleting(Path.unlink), "open_volume_is_not_deleted", "succeeded"),
@@ -225,6 +242,36 @@ def test_someone_elses_file_that_a_driver_leads_to_is_never_written(folder):
     results = run_checks(started(connecting(lambda _, info: {"path": str(theirs), "name": info["path"]}), path=folder))
     assert "is not this volume" in shortcomings(results)["connection_info_leads_to_the_volume"]
     assert theirs.read_bytes() == data
+
+
+@pytest.mark.storage
+def test_a_driver_with_another_way_to_its_storage_is_never_set_up_on_another_folder(folder):
+    paths = set()
+
+    class Mounting(FileDriver):
+        options = [*FileDriver.options, cfg.StrOpt("share")]
+
+        def setup(self):
+            paths.add(self.conf.path)
+            super().setup()
+
+    results = run_checks(started(Mounting, path=folder, share="filer"))
+    assert paths == {str(folder)}
+    assert "`cut_off`" in shortcomings(results)["no_call_succeeds_without_the_storage"]
+
+
+@pytest.mark.storage
+@pytest.mark.parametrize("thousands", [1, 2, 3])
+def test_each_way_to_mix_thousands_into_the_free_space_is_caught(folder, thousands):
+    cls = reporting(FileDriver, available_gb=lambda _, info: info.available_gb * 1.024**thousands)
+    result = run_check(started(cls, path=folder, thin_provisioning=True), "thin_available_is_in_binary_gb", "")
+    assert result.status == "failed"
+
+
+def test_names_that_only_look_like_secrets_pass(tmp_path):
+    harmless = {"pool_key": "gold", "url": "ssh://svc%40corp@array/x", "secret_uuid": str(uuid.uuid4())}
+    driver = started(connecting(lambda *_: harmless), path=tmp_path)
+    assert run_check(driver, "no_secret_is_handed_out", "").status == "passed"
 
 
 class ListsEveryPool(SimulatedDriver):
