@@ -1,4 +1,4 @@
-"""Asks a driver for its ids from a new interpreter, as after a restart. Run as a module, it is that interpreter."""
+"""Asks a driver for its ids from a new interpreter, as after a restart."""
 
 import json
 import os
@@ -15,6 +15,8 @@ from capacity.testing.stand_in import OtherSettings
 from capacity.testing.trial import Unchecked, reports
 
 _PATIENCE_S = 120
+# Not through PYTHONPATH, which would reach the driver's own programs too.
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import answer; answer()"
 
 
 class Seen(NamedTuple):
@@ -29,18 +31,17 @@ def ask(driver: BaseDriver, pool: str) -> Seen:
     if cls.__module__ == "__main__" or "<locals>" in cls.__qualname__:
         raise Unchecked("a new process can't import the driver's class")
     env = {key: value for key, value in os.environ.items() if key != "PYTHONHASHSEED"}
-    env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     try:
         # On stdin, since the options may hold secrets.
         question = (f"{cls.__module__}:{cls.__qualname__}", driver.name, dict(driver.conf), driver.state_path, pool)
-        command = [sys.executable, "-P", "-m", __name__]
+        command = [sys.executable, "-c", _PROGRAM, *sys.path]
         done = subprocess.run(command, input=pickle.dumps(question), env=env, capture_output=True, timeout=_PATIENCE_S)
         return Seen(*json.loads(done.stdout.splitlines()[-1]))
     except Exception as error:
         raise Unchecked("the driver gave no report in a new process") from error
 
 
-def _answer() -> Seen:
+def _look() -> Seen:
     path, name, options, state_path, pool = pickle.load(sys.stdin.buffer)
     driver = pkgutil.resolve_name(path)(name, OtherSettings(SimpleNamespace(), options))
     driver.state_path = state_path
@@ -55,7 +56,8 @@ def _answer() -> Seen:
         driver.close()
 
 
-if __name__ == "__main__":
+def answer() -> None:
+    """Runs in the new interpreter."""
     with redirect_stdout(sys.stderr):
-        seen = _answer()
+        seen = _look()
     print(json.dumps(seen))

@@ -41,6 +41,7 @@ class FileDriver(BaseDriver):
         ),
         cfg.StrOpt(
             "filesystem_name",
+            regex=r"^[A-Za-z0-9_.-]{1,100}$",
             help="Pools with the same name share one free space, and no others do. By default the driver finds out.",
         ),
     ]
@@ -69,7 +70,7 @@ class FileDriver(BaseDriver):
             unbacked = 0 if thin else min(available, provisioned - allocated + rewrites)
             quota = None if free.own_bytes is None else allocated + free.own_bytes - rewrites - space.SLACK_BYTES
             named = self.conf.filesystem_name
-            store = Store(f"file:{named}") if named else store_of(folder.disk, folder.pool_id, disk_bytes)
+            store = Store(f"file:{named.lower()}") if named else store_of(folder.disk, folder.pool_id, disk_bytes)
             return CapacityInfo(
                 provisioned_gb=to_gb(provisioned),
                 allocated_gb=to_gb(allocated),
