@@ -122,15 +122,19 @@ def test_client_that_never_reads_holds_no_thread(serve):
 
 
 def test_client_that_never_reads_is_cut_off(site):
-    with impatient(), served(site) as api, connect(api) as deaf:
-        deaf.sendall(large_answers(api))
-        assert deaf.recv(12) == b"HTTP/1.1 200"
-        eventually(lambda: not is_held(deaf), 20)
+    with impatient(), served(site) as api:
+        # Before connecting, or the time that this takes counts as the client's silence.
+        requests = large_answers(api)
+        with connect(api) as deaf:
+            deaf.sendall(requests)
+            assert deaf.recv(12) == b"HTTP/1.1 200"
+            eventually(lambda: not is_held(deaf), 20)
 
 
 def test_operation_may_take_longer_than_a_client_may(site):
-    with impatient(), served(site, only=1) as api, connect(api) as waiting:
+    with impatient(), served(site, only=1) as api, ExitStack() as stack:
         with site.storage("only").pause("create_volume") as gate:
+            waiting = stack.enter_context(connect(api))
             waiting.sendall(create_request(api))
             gate.wait_reached()
             with connect(api) as later:
