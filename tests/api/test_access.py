@@ -14,6 +14,7 @@ from capacity.ledger.database import Database
 from capacity.testing.simulated_backend import ERRORS
 from tests.api.conftest import made
 from tests.support.service import Client
+from tests.support.site import eventually
 
 pytestmark = pytest.mark.servers
 
@@ -123,7 +124,8 @@ def test_no_backends_fault_tells_a_tenant_of_the_storage(site, serve):
     secrets += [volume.backend_name for volume in storage.volumes()]
     seen = "".join(f"{reply.headers}{reply.text}" for reply in [*replies, listed])
     assert [secret for secret in secrets if secret in seen] == []
-    assert api.admin.create(1).fault["verdicts"][0]["pool"] == "hidden"
+    # On a busy machine, the report that takes the pool down comes in the background.
+    assert eventually(lambda: api.admin.create(1).fault.get("verdicts"))[0]["pool"] == "hidden"
 
 
 def test_every_error_class_has_a_status_and_keeps_its_detail_for_admins(api, caplog):
