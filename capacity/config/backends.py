@@ -26,6 +26,7 @@ from capacity.errors import ConfigError
 from capacity.model import PoolSettings
 from capacity.units import GIB
 
+_OPTIONAL = [opt for opt in BACKEND_OPTIONS if not opt.required]
 _VOLUME_DRIVER = next(opt for opt in BACKEND_OPTIONS if opt.dest == "volume_driver")
 
 
@@ -47,7 +48,7 @@ def read_backends(reader: Reader) -> dict[str, BackendConfig]:
     _check_defaults(reader, drivers)
     for section in sections:
         if section not in names:
-            reader.set(section, [opt for opt in BACKEND_OPTIONS if not opt.required], f"backend:{section}")
+            reader.set(section, _OPTIONAL, f"backend:{section}")
     backends = {}
     for section, name in names.items():
         with reader.problems.noting():
@@ -157,7 +158,7 @@ def _check_defaults(reader: Reader, drivers: Mapping[str, _Driver]) -> None:
         known = spellings(opts)
         defaults = Section(defaults.name, entries=[each for each in defaults.entries if _is_typo(each.option, known)])
     reader.refuse_unknown(defaults, opts)
-    reader.set(BACKEND_DEFAULTS, [opt for opt in BACKEND_OPTIONS if not opt.required], BACKEND_DEFAULTS)
+    reader.set(BACKEND_DEFAULTS, _OPTIONAL, BACKEND_DEFAULTS)
 
 
 def _read_backend(reader: Reader, section: str, driver_name: str, driver: _Driver) -> BackendConfig:

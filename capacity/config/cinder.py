@@ -27,7 +27,7 @@ _OPTIONS = frozenset(
 )
 _FAMILIES = (
     *("backup_", "chap_", "cinder_internal_", "glance_", "image_", "iscsi_", "log_", "logging_", "nas_", "nfs_"),
-    *("nova_", "rabbit_", "rados_", "replication_", "san_", "target_"),
+    *("nova_", "quota_", "rabbit_", "rados_", "replication_", "san_", "target_"),
 )
 _COUNTERPARTS = {
     "lvm_max_over_subscription_ratio": "max_over_subscription_ratio",
@@ -57,7 +57,7 @@ def has_option(name: str) -> bool:
 def about_option(name: str) -> str | None:
     if name in _COUNTERPARTS:
         return f"is Cinder's; here it is {_COUNTERPARTS[name]}"
-    return _CAN_GO if name in _OPTIONS or name.startswith((*_FAMILIES, "quota_")) else None
+    return _CAN_GO if name in _OPTIONS or name.startswith(_FAMILIES) else None
 
 
 def our_driver(name: str) -> str | None:

@@ -19,12 +19,19 @@ from capacity.config.text import prepare
 from capacity.drivers.base import PathOpt
 from capacity.errors import ConfigError, describe
 
+
+def spellings(opts: Iterable[cfg.Opt]) -> set[str]:
+    """The names under which a file may set these options."""
+    names = (name for opt in opts for name in (opt.dest, *(old.name for old in opt.deprecated_opts)))
+    return {name.lower().replace("-", "_") for name in names if name}
+
+
 _SECRET = re.compile("pass|secret|token|key$|transport_url|connection$")
 _HOMES = {
-    "[DEFAULT]": {opt.dest for opt in options.DEFAULT_OPTIONS},
-    "a backend's section or [backend_defaults]": {opt.dest for opt in options.BACKEND_OPTIONS},
-    "[policy:NAME]": {opt.dest for opt in options.POLICY_OPTIONS},
-    **{f"[{name}]": {opt.dest for opt in opts} for name, opts in options.SECTIONS.items()},
+    "[DEFAULT]": spellings(options.DEFAULT_OPTIONS),
+    "a backend's section or [backend_defaults]": spellings(options.BACKEND_OPTIONS),
+    "[policy:NAME]": spellings(options.POLICY_OPTIONS),
+    **{f"[{name}]": spellings(opts) for name, opts in options.SECTIONS.items()},
     # Those that Cinder also takes in [DEFAULT].
     "an lvm backend's section": {"volume_group", "volume_clear", "lvm_type", "lvm_conf_file"},
     "an rbd backend's section": {"rbd_pool", "rbd_user", "rbd_ceph_conf", "rbd_cluster_name", "rbd_secret_uuid"},
@@ -168,12 +175,6 @@ class Reader:
             return
         # Raised out here, so that the type's own error, which may quote a secret, isn't chained to it.
         raise ConfigError(f"{self.at(entries[0])}: {problem}")
-
-
-def spellings(opts: Iterable[cfg.Opt]) -> set[str]:
-    """The names under which a file may set these options."""
-    names = (name for opt in opts for name in (opt.dest, *(old.name for old in opt.deprecated_opts)))
-    return {name.lower().replace("-", "_") for name in names if name}
 
 
 def with_plugin_options(common: Sequence[cfg.Opt], plugin: type[Any]) -> list[cfg.Opt]:

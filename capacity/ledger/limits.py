@@ -150,9 +150,10 @@ def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: Answer
         elif state != ClaimState.RELEASED and not reported:
             copies_lo -= copy_bytes
     trimmed = _unwritten(pool.figures) - _unwritten(answer.before) if answer and answer.before else 0
+    answered, full = answer is not None, FULL_BECAUSE in pool.capabilities
     return accounting.Member(
-        pool.name, pool.settings, pool.figures, lo, hi, answer is not None, copies_lo, copies_hi, max(0, trimmed)
-    )._replace(full=FULL_BECAUSE in pool.capabilities)
+        pool.name, pool.settings, pool.figures, lo, hi, answered, copies_lo, copies_hi, max(0, trimmed), full
+    )
 
 
 def _unwritten(figures: Figures) -> int:

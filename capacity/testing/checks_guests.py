@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.errors import VolumeInUse, describe
-from capacity.testing.guest import Guest, named_path, size_of
+from capacity.testing.guest import Guest, named_path, size_of, start_of
 from capacity.testing.trial import Broken, Trial, Unchecked, expect, must_succeed
 from capacity.units import MIB
 
@@ -138,8 +138,7 @@ def _expect_volume_at(named: object, info: Mapping[str, object], guest: Guest) -
     path, wanted = Path(str(named)), stat.S_IFBLK if info["kind"] == "block" else stat.S_IFREG
     try:
         expect(stat.S_IFMT(path.stat().st_mode) == wanted, f"{said}, which is no {info['kind']} volume")
-        with path.open("rb") as file:
-            start = file.read(MIB)
+        start = start_of(path)
     except PermissionError:
         raise Unchecked(f"this user may not read {path}") from None
     except OSError as error:

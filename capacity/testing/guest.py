@@ -41,8 +41,11 @@ def named_path(trial: Trial, volume: BackendVolume) -> object:
     if not driver.supports("connection_info"):
         return volume.location if os.path.isabs(volume.location or "") else None
     info = driver.connection_info(volume)
-    here = (None, "localhost", socket.gethostname(), socket.getfqdn(), driver.conf.backend_host)
-    return info.get("path", "") if info.get("kind") in ("file", "block") and info.get("host") in here else None
+    if info.get("kind") not in ("file", "block"):
+        return None
+    here = (None, "localhost", socket.gethostname(), driver.conf.backend_host)
+    # The full name last, since it may take a DNS query.
+    return info.get("path", "") if info.get("host") in here or info["host"] == socket.getfqdn() else None
 
 
 class Guest:
@@ -68,7 +71,7 @@ class Guest:
         path = Path(named)
         if stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFBLK):
             return None
-        return path if self.volume.backend_name in named or _start_of(path) == self.data else None
+        return path if self.volume.backend_name in named or start_of(path) == self.data else None
 
     @property
     def is_raw(self) -> bool:
@@ -86,7 +89,7 @@ class Guest:
         """Its first MiB. None if there is no way to tell."""
         if self._opens:
             return self._trial.read(self.volume, MIB)
-        return _start_of(self.path) if self.path and self.is_raw else None
+        return start_of(self.path) if self.path and self.is_raw else None
 
     def write(self, data: bytes) -> None:
         with self.writing(data) as ended:
@@ -137,7 +140,7 @@ def _python(program: str, path: Path | None) -> list[str]:
     return [sys.executable, "-I", "-S", "-c", program, str(path)]
 
 
-def _start_of(path: Path) -> bytes:
+def start_of(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(MIB)
 

@@ -109,7 +109,7 @@ class FileDriver(BaseDriver):
             try:
                 if folder.stat(name) or os.fstat(fd).st_nlink > 1:
                     return False
-                if folder.reserves and folder.disk.mount.kind == "btrfs" and not self.conf.thin_provisioning:
+                if folder.needs_nocow and not self.conf.thin_provisioning:
                     btrfs.set_nocow(fd)
                 folder.give(fd, int(self.conf.volume_mode, 8), self._group_id())
                 tagging.write(folder, name, fd, volume.tags)
@@ -144,7 +144,7 @@ class FileDriver(BaseDriver):
             free = self._free(folder).usable_bytes
             if growth > free:
                 raise BackendError(f"{folder.path}: needs {show_gb(growth)} GB, has {show_gb(free)} free")
-            if folder.disk.mount.kind == "btrfs" and folder.reserves and not btrfs.is_nocow(fd):
+            if folder.needs_nocow and not btrfs.is_nocow(fd):
                 _require_room_to_rewrite(folder, growth, free)
             try:
                 os.posix_fallocate(fd, before, growth)

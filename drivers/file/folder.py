@@ -54,6 +54,11 @@ class Folder:
         """Whether preallocation is known to keep a file's space for it."""
         return self.mount.traits.local and self.disk.mount.traits.reserves
 
+    @property
+    def needs_nocow(self) -> bool:
+        """Whether that holds only for files that are NOCOW."""
+        return self.reserves and self.disk.mount.kind == "btrfs"
+
     def whole_disk(self) -> os.statvfs_result:
         """The filesystem's figures. Those of a folder may be a project quota's, but a file's never are."""
         return os.statvfs(self.at(MARKER))

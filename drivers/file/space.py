@@ -62,17 +62,17 @@ def free(folder: Folder, state_path: Path | None, group_id: int) -> Free:
         # Until a transaction commits, btrfs counts neither written nor preallocated space.
         btrfs.commit(folder.disk)
     disk, limits = folder.whole_disk(), list(quotas(folder, group_id))
-    headroom = LEDGER_HEADROOM_BYTES if state_path and disk_holding(state_path).key == folder.disk.key else 0
+    ledger = disk_holding(state_path) if state_path else None
+    headroom = LEDGER_HEADROOM_BYTES if ledger and ledger.key == folder.disk.key else 0
     shared = min([disk.f_bavail * disk.f_frsize, *(each.left_bytes for each in limits if not each.alone)]) - headroom
     own = min((each.left_bytes for each in limits if each.alone), default=None)
-    if own is not None and state_path and headroom and _shares_quota(folder, state_path):
+    if own is not None and ledger and headroom and _shares_quota(folder, ledger.path):
         own -= headroom
     return Free(max(0, shared), None if own is None else max(0, own), disk)
 
 
-def _shares_quota(folder: Folder, path: Path) -> bool:
+def _shares_quota(folder: Folder, there: str) -> bool:
     """A subvolume has a device number of its own, and a project a size of its own."""
-    there = disk_holding(path).path
     same_size = os.statvfs(there).f_blocks == os.fstatvfs(folder.fd).f_blocks
     return same_size and os.stat(there).st_dev == os.fstat(folder.fd).st_dev
 

@@ -156,9 +156,8 @@ class Group:
     def room_near(self, lv: LogicalVolume, stripes: int, size_bytes: int) -> list[Extents]:
         """Where LVM itself would extend it: right behind its extents, or else on its disks. Empty without room."""
         data = self.beneath_cache(lv)
-        images = [
-            each for name, each in self.volumes.items() if re.fullmatch(rf"{re.escape(data.name)}_.image_\d+", name)
-        ]
+        image_name = re.compile(rf"{re.escape(data.name)}_.image_\d+")
+        images = [each for name, each in self.volumes.items() if image_name.fullmatch(name)]
         own = [extents for part in (data, *images) for extents in self.extents(part)]
         disks = {each.disk for each in own} & {pv["pv_name"] for pv in self._rows["pv"] if pv["pv_allocatable"] == "1"}
         free, stripe_bytes = [each for each in self._extents_of("") if each.disk in disks], size_bytes // stripes

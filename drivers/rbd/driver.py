@@ -273,4 +273,4 @@ class RbdDriver(BaseDriver):
 def _require_room(pool: Any) -> None:
     # Ceph doesn't refuse a write to a full pool: it lets it wait.
     if report.is_full(pool):
-        raise BackendError(f"Ceph pool {pool['pool_name']} is full, or has reached its quota")
+        raise BackendError(str(report.full_because(pool)))

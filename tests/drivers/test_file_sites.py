@@ -138,11 +138,16 @@ class TestOneDisk:
             assert (driver.get_capacity_info().thin, driver.is_in_use(volume("a"))) == (False, False)
 
     @on_ext4
-    def test_is_one_store_for_a_container_with_a_machine_id_of_its_own(self, site, disk):
+    @pytest.mark.parametrize(
+        ("id_file", "other_id"),
+        [("/etc/machine-id", "0" * 32), ("/proc/sys/kernel/random/boot_id", "0" * 36)],
+        ids=["in a container with its own machine id", "after a reboot"],
+    )
+    def test_is_one_store_for_a_new_pool_that_reports_alone(self, site, disk, id_file, other_id):
         site.start(a=site.files("disk/a", **THIN)).create_volume(300 / 1024)
-        (site.folder / "machine-id").write_text("0" * 32)
-        config = site.write(file="container.conf", b=site.files("disk/b", **THIN))
-        setup = f"mount --bind {site.folder}/machine-id /etc/machine-id"
+        (site.folder / "id").write_text(other_id)
+        config = site.write(file="other.conf", b=site.files("disk/b", **THIN))
+        setup = f"mount --bind {site.folder}/id {id_file}"
         assert float(in_container(config, setup, "print(manager.get_pool('b').room_gb * 1024)")) < 130
 
     @on_ext4
@@ -158,14 +163,6 @@ class TestOneDisk:
             sides.pop(first)()
             sides.popitem()[1]()
             assert sum(claimed(site.manager()).values()) == 300 / 1024
-
-    @on_ext4
-    def test_stays_one_store_after_a_reboot_though_a_new_pool_reports_first(self, site, disk):
-        site.start(a=site.files("disk/a", **THIN)).create_volume(300 / 1024)
-        (site.folder / "boot-id").write_text("0" * 36)
-        config = site.write(file="later.conf", b=site.files("disk/b", **THIN))
-        setup = f"mount --bind {site.folder}/boot-id /proc/sys/kernel/random/boot_id"
-        assert float(in_container(config, setup, "print(manager.get_pool('b').room_gb * 1024)")) < 130
 
     @on_ext4
     def test_and_another_of_its_size_stay_apart_where_an_overlay_shows_which_it_is_on(self, site, disk):
