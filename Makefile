@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/pip" install --quiet --disable-pip-version-check --editable
+# The quick tests wait for a third of their time, so one more than the cores pays. The slow ones keep every core busy.
+WORKERS ?= $(if $(CAPACITY_SLOW_TESTS),auto,$(shell expr $$(nproc) + 1))
 
 .PHONY: demo test lint bench
 
@@ -8,7 +10,7 @@ demo: .venv/.base
 	PATH="$(BIN):$$PATH" sh examples/demo.sh
 
 test: .venv/.dev
-	"$(BIN)/pytest" --numprocesses auto --maxprocesses 4 $(ARGS)
+	"$(BIN)/pytest" --numprocesses $(WORKERS) --maxprocesses 4 $(ARGS)
 
 lint: .venv/.dev
 	"$(BIN)/ruff" check .

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from capacity.errors import InvalidRequest
 from capacity.model import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Resource
-from capacity.model.backend import FULL_BECAUSE
+from capacity.model.backend import FULL_BECAUSE, GROWTH_NEEDS_TWICE
 from capacity.model.pool import STORE_RESOURCES
 from capacity.units import GIB, MAX_VOLUME_BYTES, round_up, show_gb, to_gb
 
@@ -106,7 +106,7 @@ def legs(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], from_
     size_bytes = round_up(size_bytes, pool.figures.step_bytes)
     growth = size_bytes - from_bytes
     amounts = space_amounts(pool.settings, pool.figures, growth)
-    reserve = reserve_bytes(pool)
+    reserve = reserve_bytes(pool) + (growth if from_bytes and pool.capabilities.get(GROWTH_NEEDS_TWICE) else 0)
     r = ratio(pool.settings, pool.figures)
     # A thin claim takes nothing from the disk budget, but needs its share to be physically free.
     backing = -(-growth * r.denominator // r.numerator)
@@ -143,6 +143,8 @@ def shortfall(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], 
     growth = wanted[Resource.SPACE].amount
     if growth > min(_bounds(pool)):
         return _too_little_space(pool, growth)
+    if from_bytes and any(wanted[resource].need > _left(pool.budgets[resource]) for resource in STORE_RESOURCES):
+        return f"copies volumes on write, so growth counts twice: {_too_little_space(pool, 2 * growth)}"
     for resource, unit in _UNITS.items():
         budget = pool.budgets[resource]
         if resource in wanted and wanted[resource].need > _left(budget):

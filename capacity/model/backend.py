@@ -16,6 +16,8 @@ CLAIM_TAG = "claim_id"
 WRITTEN_FOR = "written_for"
 #: The capability that carries `CapacityInfo.full_because`.
 FULL_BECAUSE = "full_because"
+#: The capability of a pool whose driver keeps back as much again as a volume grows by.
+GROWTH_NEEDS_TWICE = "growth_needs_twice"
 
 
 def digest(name: str | None) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from capacity import accounting
 from capacity.accounting import Limits, Member
 from capacity.model import Budget, PoolSettings, PoolState, Resource
+from capacity.model.backend import FULL_BECAUSE
 
 
 def with_settings(store: Sequence[PoolState], settings: Mapping[str, PoolSettings]) -> list[PoolState]:
@@ -48,5 +49,6 @@ def _limits(store: Sequence[PoolState]) -> Limits:
     members = []
     for pool in store:
         seen_bytes = min(pool.claimed_bytes, pool.figures.provisioned_bytes)
-        members.append(Member(pool.name, pool.settings, pool.figures, seen_bytes, seen_bytes))
+        full = FULL_BECAUSE in pool.capabilities
+        members.append(Member(pool.name, pool.settings, pool.figures, seen_bytes, seen_bytes, full=full))
     return accounting.settle(members, Limits())

@@ -21,7 +21,7 @@ from capacity.testing.trial import Broken, Trial, Unchecked, expect, must_succee
 from capacity.units import MIB
 
 _WRITER_PATIENCE_S = 10
-_SECRET_NAME = re.compile(r"(?i).*(password|passwd|passphrase|secret|token|(api|access|auth|private)[_.-]?key)|key")
+_SECRET_NAME = re.compile(r"(?i)(?!(pool|volume|public|host)[_.-]?key$).*(password|passwd|passphrase|secret|token|key)")
 _URL_WITH_PASSWORD = re.compile(r"(?i)://[^/@\s]*(:|%3A)[^/@\s]+@")
 _CEPHX_KEY = re.compile(r"\bAQ[A-Za-z0-9+/]{36}==")
 _BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{4}){2,}(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?")

@@ -1,5 +1,6 @@
 """Checks that no call succeeds while the storage can't be reached."""
 
+import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,7 +37,9 @@ def _successes_without_the_folder(trial: Trial, guest: Guest) -> list[str]:
         link.symlink_to(option.path)
         with stand_in.another(trial.driver, {option.name: str(link)}) as other:
             link.unlink()
-            location = guest.volume.location and guest.volume.location.replace(str(option.path), str(link), 1)
+            # A location may be any JSON value.
+            real, linked = (json.dumps(str(path))[1:-1] for path in (option.path, link))
+            location = json.loads(json.dumps(guest.volume.location, default=str).replace(real, linked))
             succeeded = _successes(trial, other, replace(guest.volume, location=location))
             # As a mount point looks without its filesystem.
             link.mkdir(exist_ok=True)

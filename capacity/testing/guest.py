@@ -39,7 +39,7 @@ def named_path(trial: Trial, volume: BackendVolume) -> object:
     """Where the driver says that the volume is, if that is a path on this host."""
     driver = trial.driver
     if not driver.supports("connection_info"):
-        return volume.location if os.path.isabs(volume.location or "") else None
+        return volume.location if os.path.isabs(str(volume.location)) else None
     info = driver.connection_info(volume)
     if info.get("kind") not in ("file", "block"):
         return None

@@ -57,7 +57,7 @@ def folder_option(driver: BaseDriver, volume_path: Path | None) -> FolderOption 
 
 
 def _could_name_storage(option: cfg.Opt, value: object) -> bool:
-    if not value or isinstance(value, int | float):
+    if not value or isinstance(value, int | float) or str(value).isdecimal() or getattr(option.type, "choices", None):
         return False
     return bool(re.search(r"[/:]|\d\.\d", str(value))) or not (option.secret or value == option.default)
 

@@ -79,10 +79,9 @@ def disk_of(fd: int, mount: Mount) -> Disk:
 
 def _upper_device(mount: Mount) -> str | None:
     """That of the folder which an overlay writes to, if that folder can be seen from here."""
-    for option in mount.options:
-        if option.startswith("upperdir=/"):
-            with suppress(OSError), _reached(option.removeprefix("upperdir=")) as fd:
-                return mount_of(fd).device
+    if mount.upper_folder:
+        with suppress(OSError), _reached(mount.upper_folder) as fd:
+            return mount_of(fd).device
     return None
 
 

@@ -16,7 +16,7 @@ from capacity.drivers.file.disk import Store, store_of
 from capacity.drivers.file.folder import Folder, is_volume_name, partial_name
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, VolumeInUse
 from capacity.model import VOLUME_TAG, BackendVolume, CapacityInfo
-from capacity.model.backend import is_for_another_name
+from capacity.model.backend import GROWTH_NEEDS_TWICE, is_for_another_name
 from capacity.units import MIB, show_gb, to_gb
 
 _MAX_CREATE_ROUNDS = 100
@@ -69,6 +69,7 @@ class FileDriver(BaseDriver):
             # A hole in a thick file, as a guest's trim leaves it, is still promised.
             unbacked = 0 if thin else min(available, provisioned - allocated + rewrites)
             quota = None if free.own_bytes is None else allocated + free.own_bytes - rewrites - space.SLACK_BYTES
+            traits = {"shared": folder.mount.traits.shared, GROWTH_NEEDS_TWICE: rewrites > 0}
             named = self.conf.filesystem_name
             store = Store(f"file:{named.lower()}") if named else store_of(folder.disk, folder.pool_id, disk_bytes)
             return CapacityInfo(
@@ -84,7 +85,7 @@ class FileDriver(BaseDriver):
                 store_aliases=store.aliases,
                 store_resembles=store.resembles,
                 full_because=space.full_because(folder, free.disk),
-                capabilities={"shared": True} if folder.mount.traits.shared else {},
+                capabilities={name: True for name, holds in traits.items() if holds},
             )
 
     def create_volume(self, volume: BackendVolume) -> str:

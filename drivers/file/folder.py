@@ -5,7 +5,7 @@ import os
 import stat
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property
 
 from capacity.drivers.file.disk import Disk, disk_of
@@ -102,6 +102,15 @@ class Folder:
 
     def open(self, name: str, flags: int) -> int:
         return os.open(self.at(name), flags | os.O_NOFOLLOW, 0o600)
+
+    def open_lowest(self, name: str, flags: int) -> int:
+        """On an overlay, the file in its upper folder: only a lease there sees the openers of both paths."""
+        if upper := self.mount.upper_folder:
+            inside = os.path.relpath(os.readlink(f"/proc/self/fd/{self.fd}"), self.mount.point)
+            with suppress(OSError, BackendError), closing(Folder(os.path.join(upper, inside))) as beneath:
+                if beneath.pool_id == self.pool_id:
+                    return beneath.open(name, flags)
+        return self.open(name, flags)
 
     def files(self) -> list[tuple[str, os.stat_result]]:
         """The regular files that hold data."""

@@ -59,7 +59,7 @@ def alone(folder: Folder, name: str, flags: int, kind: int) -> Iterator[tuple[in
     """
     deadline = time.monotonic() + _PATIENCE_S
     while True:
-        with open(folder.open(name, flags), "rb", buffering=0) as file:
+        with open(folder.open_lowest(name, flags), "rb", buffering=0) as file:
             leased = _lease(folder, name, file.fileno(), kind)
             if leased or (leased is None and not _locked_by_a_user(file.fileno())):
                 yield file.fileno(), bool(leased)

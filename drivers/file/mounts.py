@@ -44,6 +44,11 @@ class Mount(NamedTuple):
         return _TRAITS.get(self.kind, Traits())
 
     @property
+    def upper_folder(self) -> str | None:
+        """Where an overlay keeps the files that were written through it."""
+        return next((_unescaped(each[9:]) for each in self.options if each.startswith("upperdir=/")), None)
+
+    @property
     def read_only(self) -> bool:
         # After an error, newer ext4 refuses writes but still calls itself rw.
         return not {"ro", "emergency_ro", "shutdown"}.isdisjoint(self.options)

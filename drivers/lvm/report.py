@@ -19,7 +19,7 @@ REPORT_ARGS = (  # noqa: SIM905
     " --configreport lv -o lv_uuid,lv_name,lv_size,lv_tags,lv_role,lv_layout,lv_permissions,lv_active_locally"
     ",lv_device_open,lv_health_status,lv_check_needed,origin,pool_lv,data_lv,data_percent,metadata_percent"
     ",lv_metadata_size"
-    " --configreport seg -o lv_uuid,seg_start,chunk_size,zero,stripes,data_stripes,data_copies"
+    " --configreport seg -o lv_uuid,seg_start,seg_pe_ranges,chunk_size,zero,stripes,data_stripes,data_copies"
     " --configreport pvseg -o pv_uuid,lv_uuid,pvseg_start,pvseg_size"
 ).split()
 
@@ -161,7 +161,8 @@ class Group:
         own = [extents for part in (data, *images) for extents in self.extents(part)]
         disks = {each.disk for each in own} & {pv["pv_name"] for pv in self._rows["pv"] if pv["pv_allocatable"] == "1"}
         free, stripe_bytes = [each for each in self._extents_of("") if each.disk in disks], size_bytes // stripes
-        ends = {(each.disk, each.end) for each in own}
+        last = {word for part in (data, *images) for word in re.split("[ ,]", self.segment(part)["seg_pe_ranges"])}
+        ends = {(each.disk, each.end) for each in own if each.argument in last}
         behind = {f.disk: f for f in free if (f.disk, f.start) in ends and f.end - f.start >= stripe_bytes}
         if len(behind) >= stripes:
             return list(behind.values())

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import click
+import pytest
 
 from capacity.cli.program import root
 
@@ -70,6 +71,7 @@ def test_every_command_that_a_doc_or_message_names_exists():
         assert set(re.findall(r"--[a-z-]+", line)) <= options, line
 
 
+@pytest.mark.slow
 def test_the_demo_refuses_then_fits_and_leaves_nothing(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "TMPDIR": str(tmp_path)}

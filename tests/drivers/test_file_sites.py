@@ -137,6 +137,17 @@ class TestOneDisk:
             assert os.stat(driver.create_volume(volume("a", 8))).st_blocks * 512 >= 8 * MIB
             assert (driver.get_capacity_info().thin, driver.is_in_use(volume("a"))) == (False, False)
 
+    @pytest.mark.parametrize("way", ["top", "disk/upper"])
+    def test_a_volume_on_an_overlay_stays_while_it_is_open_by_either_path(self, site, disk, way):
+        with overlay(disk, site.folder / "top"):
+            manager = site.start(a=site.files("top/a"), b=site.files("b"))
+            made = manager.create_volume(8 / 1024, pools="a")
+            with open(site.folder / way / "a" / made.backend_name, "r+b"):
+                for call in (manager.move_volume, manager.delete_volume):
+                    with pytest.raises(errors.VolumeInUse):
+                        call(made)
+            assert manager.move_volume(made).pool == "b"
+
     @on_ext4
     @pytest.mark.parametrize(
         ("id_file", "other_id"),
@@ -209,6 +220,16 @@ class TestBtrfs:
             driver.extend_volume(volume("old", 364))
         driver.extend_volume(volume("old", 164))
         assert driver.get_capacity_info().unbacked_gb * GIB == 164 * MIB
+
+    def test_growth_that_is_copied_on_write_takes_nothing_promised_to_another_pool(self, site, disk):
+        manager = site.start(a=site.files("disk/a"), b=site.files("disk/b", **THIN))
+        (disk / "a/old").write_bytes(os.urandom(16 * MIB))
+        old = manager.adopt_volume("a", "old")
+        manager.create_volume((room_mb(manager, "b") - 200) / 1024, pools="b")
+        with pytest.raises(errors.NoValidPool, match="growth counts twice"):
+            manager.extend_volume(old, (16 + 190) / 1024)
+        manager.extend_volume(old, (16 + 80) / 1024)
+        assert room_mb(manager, "b") == pytest.approx(40, abs=8)
 
     @pytest.mark.parametrize("folder", ["disk/limited", "disk/limited/volumes"])
     @pytest.mark.parametrize("options", [{}, THIN], ids=["thick", "thin"])

@@ -120,10 +120,11 @@ def test_a_call_that_dies_while_zeroing_shows_no_old_data_and_leaves_nothing(dri
 def test_a_volume_grows_on_its_own_disk_under_any_allocation_policy(driver, lvm, policy):
     if policy != "normal":
         lvm.run("vgchange", "--alloc", policy, "vg")
-    lvm.run("lvcreate", "--name", "placed", "--size", "40m", "vg", f"{lvm.disks[1]}:60-69")
-    driver.adopt_volume(volume := planned(48, "placed"))
+    lvm.run("lvcreate", "--name", "placed", "--size", "8m", "vg", first := f"{lvm.disks[0]}:0-1")
+    lvm.run("lvextend", "--alloc", "normal", "--size", "48m", "vg/placed", f"{lvm.disks[1]}:60-69")
+    driver.adopt_volume(volume := planned(56, "placed"))
     driver.extend_volume(volume)
-    assert lvm.run("lvs", "--noheadings", "-o", "seg_pe_ranges", "vg").split() == [f"{lvm.disks[1]}:60-71"]
+    assert lvm.run("lvs", "--noheadings", "-o", "seg_pe_ranges", "vg").split() == [first, f"{lvm.disks[1]}:60-71"]
 
 
 def test_an_extend_that_was_killed_is_finished_though_the_group_was_away_at_first(lvm, site):

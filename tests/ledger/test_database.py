@@ -69,16 +69,15 @@ def test_a_connection_that_drops_at_any_commit_changes_no_result(any_site, commi
 def test_a_deadlock_is_tried_again(any_site):
     manager = any_site.start(a=10)
     manager.set_quota("blue", gb=1)
-    both_hold_one = threading.Barrier(2)
+    both_hold_one, waited = threading.Barrier(2), set()
 
     def crosswise(tx, first, second):
         for resource in (first, second):
             tx.execute(sa.text("UPDATE budgets SET claimed = claimed + 1 WHERE id = :id"), {"id": resource})
             # SQLite has one writer at a time, and so no deadlock.
-            if resource == first and any_site.url and not both_hold_one.broken:
+            if resource == first and any_site.url and first not in waited:
+                waited.add(first)
                 both_hold_one.wait(60)
-            if resource == second:
-                both_hold_one.abort()
 
     with closing(Database(manager.config)) as one, closing(Database(manager.config)) as other:
         at_once(lambda: one.write(crosswise, 1, 2), lambda: other.write(crosswise, 2, 1))

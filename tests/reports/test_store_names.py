@@ -79,5 +79,6 @@ def test_a_pool_that_calls_itself_full_says_why_limits_no_other_and_can_be_empti
     for call in (lambda: manager.create_volume(1, pools="a"), lambda: manager.extend_volume(made, 11)):
         with pytest.raises(errors.NoValidPool, match="is full: no licence"):
             call()
+    assert manager.explain(1, pools="a").suggestions == ()
     assert [(each.total_gb, each.room_gb) for each in manager.list_pools()] == [(100, 0), (100, 90)]
     manager.delete_volume(manager.move_volume(made, "b"))

@@ -183,6 +183,7 @@ ON_FILES = {
         "no_secret_is_handed_out",
         "chap_password",
     ),
+    "a key": (connecting(lambda *_: {"luks_key": "sesame"}), "no_secret_is_handed_out", "luks_key"),
     "a secret in a URL": (connecting(lambda *_: {"url": "iscsi://me:sesame@san/1"}), "no_secret_is_handed_out", "URL"),
     "deleted, as it is not there": (
         forgiving("delete_volume", None),
@@ -352,3 +353,13 @@ def test_what_could_not_be_checked_is_told_from_what_does_not_apply(tmp_path):
     ]:
         assert results[check].unchecked
         assert f"`{hook}`" in results[check].message
+
+
+@pytest.mark.parametrize("wrap", [str, Path, lambda path: {"path": path}], ids=["text", "path", "mapping"])
+def test_an_outage_is_tried_whatever_the_location_and_the_file_mode(tmp_path, wrap):
+    class Wrapping(FileDriver):
+        def create_volume(self, volume):
+            return wrap(super().create_volume(volume))
+
+    driver = started(Wrapping, path=tmp_path, volume_mode="0660")
+    assert run_check(driver, "no_call_succeeds_without_the_storage", "").status == "passed"

@@ -119,6 +119,7 @@ def test_ten_thousand_decisions_by_four_processes_with_faults_replay_alike(tmp_p
     assert (simulation.changed, simulation.skipped, simulation.simulated) == (0, {}, simulation.recorded)
 
 
+@pytest.mark.slow
 def test_a_simulation_keeps_the_same_books_as_the_ledger(tmp_path):
     path = write_conf(tmp_path, "capacity.conf")
     work(path, 7, 400, faults=False)
