@@ -100,7 +100,7 @@ class AccessDenied(BackendError):
 
 
 class OutcomeUnknown(CapacityError):
-    """The call timed out and may still take effect. `reconcile` settles it."""
+    """The call timed out and may still take effect. `reconcile` finishes or undoes it."""
 
     code = "outcome_unknown"
     summary = "The storage did not answer in time. The work will be finished later."

@@ -1,4 +1,4 @@
-"""One taskflow flow for each operation. The ledger is their durable state.
+"""One module for each operation: its checks, its taskflow flow, and how `reconcile` resumes it.
 
-`steps` and `copying` hold what they share with `reconcile`, and don't import taskflow.
+The ledger is their only durable state. `manager/wiring.py` gives each the parts that it names.
 """

@@ -1,148 +1,242 @@
-"""Create: claim, create on the backend, confirm; on the next best pool if the backend fails."""
+"""Create: claim, create on the backend, confirm. If the backend fails, clean up and try the next best pool."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
-import sqlalchemy as sa
-from taskflow import retry
-from taskflow.patterns import linear_flow
-from taskflow.types.failure import Failure
-
-from capacity.core import Core
+from capacity import units
+from capacity.backends import calls
+from capacity.config.values import Config
 from capacity.errors import (
     BackendBusy,
     CapacityError,
+    Conflict,
     CreateFailed,
     CreateRejected,
     InvalidRequest,
     LedgerError,
+    NotFound,
     NoValidPool,
-    OutcomeUnknown,
     QuotaExceeded,
 )
-from capacity.flows import engine, steps
-from capacity.ledger import holds, lifecycle, volumes
-from capacity.ledger.claims import Bid, ClaimRow, Owner
-from capacity.ledger.volumes import NewVolume
-from capacity.model import Volume
-from capacity.placement import Want
-from capacity.shares import Slot
+from capacity.flows.cleanup import Cleanup, cause_of
+from capacity.flows.common import engine, fingerprint
+from capacity.flows.common.claimer import Claimer
+from capacity.flows.common.lookup import Arguments, Lookup
+from capacity.flows.common.runs import Run, Runs
+from capacity.flows.common.steps import AttemptsFailed, Retry, Step
+from capacity.ledger import lifecycle, unused_claims, volumes
+from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.database import Database
+from capacity.ledger.proposals import RetryCreate
+from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
+from capacity.model import Status, Volume
+from capacity.model.text import DEFAULT_TENANT
+from capacity.placement.placer import Placed
+from capacity.placement.request import ClaimRequest
+from capacity.pools.cache import PoolCache
+from capacity.pools.inventory import Scanner
+from capacity.pools.storage import Storage
+from capacity.recovery.reconciler import Reconciler, Resumer
+from capacity.trace.events import Events
 
 
-@dataclass
-class _Job:
-    core: Core
-    owner: Owner
-    touched: set[str]
-    slot: Slot
-    want: Want
-    #: None where the volume is on record, in `error`.
-    new: NewVolume | None
-    held: ClaimRow | None
-    #: Of the attempt under way.
-    claim: ClaimRow | None = None
-    decision_id: str | None = None
-    failures: list[tuple[ClaimRow, BaseException]] = field(default_factory=list)
-    #: The newest failure of any step.
-    error: BaseException | None = None
-    volume: Volume | None = None
+class _DriverFailed(Exception):
+    """An attempt whose create call failed."""
+
+    def __init__(self, claim: ClaimRow, error: Exception) -> None:
+        self.claim, self.error = claim, error
 
 
-class _Reschedule(retry.Retry):  # type: ignore[misc]
-    """Tries again only where the backend failed, and another pool might do better."""
-
-    def __init__(self, job: _Job) -> None:
-        super().__init__("reschedule")
-        self._job = job
-
-    def execute(self, history: Any, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def on_failure(self, history: Any, *args: Any, **kwargs: Any) -> Any:
-        ((step, failure),) = history[-1][1].items()
-        self._job.error = failure.exception
-        hopeless = step != _Make.__name__ or isinstance(failure.exception, InvalidRequest | LedgerError)
-        last = len(history) >= self._job.core.config.conf.scheduler_max_attempts
-        return retry.REVERT if hopeless or last else retry.RETRY
+class _Reschedule(_DriverFailed):
+    """One after which another pool might do better."""
 
 
-class _Claim(engine.Step[_Job]):
-    def execute(self) -> None:
-        job, core = self.job, self.job.core
-        if job.held and job.new and not job.failures:
-            job.slot.take(job.held.backend)
-            zone = core.board.record(job.held.pool).state.settings.availability_zone
-            job.claim = core.db.write(holds.use, job.held, job.new, zone, job.owner)
-            core.note("use", job.claim)
-            return
-        want = job.want._replace(attempt=len(job.failures) + 1, on_record=bool(job.failures) or not job.new)
-        if job.failures:
-            request = want.request._replace(excluded=tuple(claim.pool for claim, _ in job.failures))
-            want = want._replace(request=request, wishes=want.wishes._replace(subject=want.volume_id))
-        (placed,) = core.placer.place([want], job.owner, job.owner.lease_s, self._record_volume, job.slot)
-        job.claim, job.decision_id = placed.bid.claim, placed.decision_id
+@dataclass(frozen=True)
+class Create:
+    _config: Config
+    _db: Database
+    _cache: PoolCache
+    _storage: Storage
+    _events: Events
+    _runs: Runs
+    _lookup: Lookup
+    _claimer: Claimer
+    _cleanup: Cleanup
+    _reconciler: Reconciler
 
-    def _record_volume(self, tx: sa.Connection, bid: Bid) -> None:
-        job, zone = self.job, bid.pool.state.settings.availability_zone
-        if job.new and not job.failures:
-            volumes.insert(tx, job.new, bid.claim, zone, job.owner)
-        else:
-            lifecycle.reclaim(tx, bid.claim, zone, job.owner, after_error=not job.failures)
-
-
-class _Make(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        assert job.claim
-        job.touched.add(job.claim.pool)
-        job.claim = steps.make(job.core, job.claim, just_placed=job.decision_id is not None)
-
-    def revert(self, result: Any, **kwargs: Any) -> None:
-        # Where only the confirm failed, it may have committed: a finished volume is never undone.
-        job = self.job
-        if not isinstance(result, Failure) or isinstance(result.exception, LedgerError):
-            return
-        assert job.claim
-        job.failures.append((job.claim, result.exception))
-        cause = steps.cause_of(job.claim, result.exception)
-        job.core.note_failure(job.decision_id, cause)
-        if job.decision_id is None:
-            job.core.note("delete", job.claim)
-        with engine.reverting(f"the cleanup of {job.claim.backend_name} on {job.claim.pool}"):
-            steps.give_up(job.core, job.claim, job.owner, cause, isinstance(result.exception, OutcomeUnknown))
-
-
-class _Confirm(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        assert job.claim
-        job.volume = job.core.db.write(lifecycle.confirm, job.claim, job.claim.location)
-
-
-def create(core: Core, want: Want, new: NewVolume | None, held: ClaimRow | None = None) -> Volume:
-    """Raises Superseded if another owner has taken the volume over, and AlreadyExists if a twin came first."""
-    with core.reporting() as touched, core.leases.operation() as owner, core.shares.slot() as slot:
-        job = _Job(core, owner, touched, slot, want, new, held)
+    def run(self, given: Arguments, new: NewVolume, claim_id: str | None, id_is_callers: bool) -> Volume:
+        """With the caller's own id, the volume may exist already, or a duplicate request may be making it now."""
+        new = new._replace(fingerprint=fingerprint.of(given.size_bytes, new, claim_id, given.placement))
+        row = self._db.read(volumes.get, new.id) if id_is_callers else None
         try:
-            engine.run(linear_flow.Flow("create", retry=_Reschedule(job)).add(_Claim(job), _Make(job), _Confirm(job)))
-        except Exception:
-            # Taskflow wraps the errors of different attempts into one of its own.
-            if job.error is None:
+            if row is None and claim_id:
+                held = self._unused_claim(given, claim_id)
+                return self._flow(ClaimRequest.from_spec(held.spec, held.tenant, given.size_bytes, new.id), new, held)
+            if row is None:
+                return self._flow(self._lookup.claim_request(given, new.id), new)
+            self._require_same_request(row, given, new, claim_id)
+            if row.volume.status is Status.ERROR:
+                return self._flow(ClaimRequest.from_spec(row.spec, row.volume.tenant, given.size_bytes, new.id), None)
+        except (AlreadyExists, Superseded):
+            if row := self._db.read(volumes.get, new.id):
+                self._require_same_request(row, given, new, claim_id)
+        except (NoValidPool, QuotaExceeded, NotFound):
+            # A duplicate may have taken the last room, or the claim, for this very volume.
+            theirs = self._db.read(volumes.get, new.id) if id_is_callers else None
+            if theirs is None or (row and theirs.volume.status is Status.ERROR):
                 raise
-        if job.volume:
-            return job.volume
-        assert job.error
-        if job.failures and isinstance(job.error, CapacityError) and not isinstance(job.error, LedgerError):
-            raise _failed(job, job.error) from job.failures[-1][1]
-        raise job.error
+            self._require_same_request(theirs, given, new, claim_id)
+        return self._result_of_other_owner(new.id)
+
+    # The flow
+
+    def _flow(self, asked: ClaimRequest, new: NewVolume | None, held: ClaimRow | None = None) -> Volume:
+        """`new` is None where the volume is on record, in error."""
+        steps = [
+            Step(self._claim, provides="placed"),
+            Step(self._create_on_backend, provides="created", revert=self._clean_up),
+            Step(self._confirm, provides="volume"),
+        ]
+        retry = Retry(_Reschedule, self._config.conf.scheduler_max_attempts)
+        with self._runs.begin() as run:
+            try:
+                volume: Volume = engine.run("create", steps, retry, run=run, asked=asked, new=new, held=held)
+                return volume
+            except AttemptsFailed as failed:
+                errors = failed.errors
+            self._fail(str(asked.volume_id), run.owner, errors)
+
+    def _claim(
+        self, run: Run, asked: ClaimRequest, new: NewVolume | None, held: ClaimRow | None, failures: list[_DriverFailed]
+    ) -> Placed:
+        """The volume's row is written in the same transaction as its claim."""
+        if failures:
+            request = asked.request._replace(excluded=tuple(each.claim.pool for each in failures))
+            affinity = asked.affinity._replace(subject=asked.volume_id)
+            asked = asked._replace(request=request, affinity=affinity, attempt=len(failures) + 1)
+        elif held and new:
+            run.slot.take(held.backend)
+            pool = self._cache.record(held.pool).state
+            claim = self._db.write(unused_claims.use, held, new, pool.settings.availability_zone, run.owner)
+            self._events.record("use", claim)
+            return Placed(claim, pool)
+        change = new if new and not failures else RetryCreate(after_error=not failures)
+        return self._claimer.place([asked._replace(volume_change=change)], run.owner, run.slot)[0]
+
+    def _create_on_backend(self, run: Run, placed: Placed) -> ClaimRow:
+        run.report_on(placed.claim.pool)
+        try:
+            return self._storage.create(placed.claim, just_taken=placed.decision_id is not None)
+        except LedgerError:
+            raise
+        except Exception as error:
+            raise (_DriverFailed if isinstance(error, InvalidRequest) else _Reschedule)(placed.claim, error) from None
+
+    def _clean_up(self, run: Run, placed: Placed, error: Exception) -> None:
+        # Where only the confirm failed, it may have committed: a finished volume is never undone.
+        if not isinstance(error, _DriverFailed):
+            return
+        claim = placed.claim
+        self._events.record_failure(placed.decision_id, cause_of(claim, error.error))
+        if placed.decision_id is None:
+            self._events.record("delete", claim)
+        with engine.best_effort(f"the cleanup of {claim.backend_name} on {claim.pool}"):
+            self._cleanup.run(claim, run.owner, error.error)
+
+    def _confirm(self, created: ClaimRow) -> Volume:
+        return self._db.write(lifecycle.confirm_create, created)
+
+    def _fail(self, volume_id: str, owner: Owner, errors: Sequence[Exception]) -> NoReturn:
+        """Leave the volume in error if a driver has failed on it, and raise."""
+        attempts = [each for each in errors if isinstance(each, _DriverFailed)]
+        last = errors[-1].error if isinstance(errors[-1], _DriverFailed) else errors[-1]
+        if not attempts or not isinstance(last, CapacityError) or isinstance(last, LedgerError):
+            raise last
+        refusal = str(last) if isinstance(last, NoValidPool | QuotaExceeded | BackendBusy) else None
+        self._db.write(lifecycle.fail_create, volume_id, owner.token, refusal)
+        causes = [cause_of(each.claim, each.error) for each in attempts]
+        text = f"volume {volume_id} was not created: {'; '.join(causes)}" + (f"; and then {refusal}" if refusal else "")
+        kind = CreateRejected if isinstance(last, InvalidRequest) else CreateFailed
+        raise kind(text, volume_id=volume_id, causes=causes) from attempts[-1].error
+
+    # Checks for a request that names a claim, or repeats an earlier one
+
+    def _unused_claim(self, given: Arguments, claim_id: str) -> ClaimRow:
+        if (held := self._db.read(unused_claims.find, claim_id, given.tenant)) is None:
+            raise unused_claims.gone(claim_id)
+        if units.round_up(given.size_bytes, self._cache.record(held.pool).state.figures.step_bytes) != held.size_bytes:
+            raise InvalidRequest(
+                f"claim {claim_id} is for {units.show_gb(held.size_bytes)} GB, not {units.show_gb(given.size_bytes)}"
+            )
+        # Repeating the claim's own keywords is harmless; any other would be ignored in silence.
+        if differing := self._differing(given, held.tenant, held.spec, only_given=True):
+            raise InvalidRequest(f"claim {claim_id} was not taken with this {differing[0]}=; give that when claiming")
+        return held
+
+    def _require_same_request(self, row: VolumeRow, given: Arguments, new: NewVolume, claim_id: str | None) -> None:
+        tenant = row.volume.tenant
+        # A create from a claim may leave its tenant to the claim.
+        if tenant == (given.tenant or (tenant if claim_id else DEFAULT_TENANT)):
+            # The same arguments are not looked up again, since by now that might find other volumes, or none.
+            if row.fingerprint in (new.fingerprint, fingerprint.of_0001(given.size_bytes, new, claim_id, given.placement)):
+                return
+            with suppress(NotFound):
+                same_volume = fingerprint.asks_for_the_same(row.fingerprint, new.fingerprint)
+                if same_volume and not self._differing(given, tenant, row.spec, only_given=claim_id is not None):
+                    return
+        raise Conflict(f"the volume id {new.id} was used for a different request")
+
+    def _differing(self, given: Arguments, tenant: str, spec: Mapping[str, Any], only_given: bool) -> list[str]:
+        """The keywords that mean something else than a stored spec does, once their names are looked up."""
+        words = [word for word, value in given.placement.items() if value or not only_given]
+        if not words:
+            return []
+        asked, stored = map(fingerprint.meaning, (self._lookup.claim_request(given._replace(tenant=tenant)).spec(), spec))
+        return [word for word in words if asked.get(word) != stored.get(word)]
+
+    def _result_of_other_owner(self, volume_id: str) -> Volume:
+        volume = self._reconciler.wait(volume_id, lambda volume: volume.status is Status.CREATING)
+        if volume is None or volume.status is Status.DELETING:
+            raise Conflict(f"volume {volume_id} was deleted meanwhile")
+        if volume.status is Status.ERROR:
+            text = f"volume {volume_id} was not created: {'; '.join(volume.causes)}"
+            raise CreateFailed(text, volume_id=volume_id, causes=volume.causes)
+        return volume
 
 
-def _failed(job: _Job, last: CapacityError) -> CreateFailed:
-    """Leave the volume in `error`."""
-    volume_id = str(job.want.volume_id)
-    refusal = str(last) if isinstance(last, NoValidPool | QuotaExceeded | BackendBusy) else None
-    job.core.db.write(lifecycle.fail_create, volume_id, job.owner.token, refusal)
-    causes = [steps.cause_of(claim, error) for claim, error in job.failures]
-    ending = f"; and then {refusal}" if refusal else ""
-    kind = CreateRejected if isinstance(last, InvalidRequest) else CreateFailed
-    return kind(f"volume {volume_id} was not created: {'; '.join(causes)}{ending}", volume_id=volume_id, causes=causes)
+@dataclass(frozen=True)
+class CreateResumer(Resumer):
+    """An interrupted create is finished where it was. It is not rescheduled, since its caller has gone."""
+
+    _db: Database
+    _storage: Storage
+    _scanner: Scanner
+    _events: Events
+    _cleanup: Cleanup
+
+    def resume(self, claim: ClaimRow, owner: Owner) -> None:
+        can_list = self._storage.supports(calls.LIST, claim)
+        if can_list and not self._storage.listed(claim):
+            # Or an empty volume would stand in for the real one.
+            self._scanner.require_nowhere_else(claim)
+        try:
+            created = self._storage.create(claim)
+        except LedgerError:
+            raise
+        except CapacityError as error:
+            # In a ledger from a backup, this may be a volume that was acknowledged since, and holds data.
+            if not can_list or self._storage.listed(claim):
+                raise
+            self._events.record("delete", claim)
+            try:
+                self._cleanup.run(claim, owner, error)
+            finally:
+                self._db.write(lifecycle.fail_create, str(claim.volume_id), owner.token, None)
+            raise
+        self._db.write(lifecycle.confirm_create, created)
+
+    def resume_without_claim(self, row: VolumeRow) -> str:
+        self._db.write(lifecycle.fail_create, row.volume.id, row.owner, "its create was interrupted")
+        return "end an interrupted create"

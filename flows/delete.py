@@ -1,86 +1,162 @@
-"""Delete: mark, delete on the backend, release."""
+"""Delete: mark the volume, delete it on the backend, release its claim."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 
-from taskflow.patterns import linear_flow
-
-from capacity import survey
-from capacity.core import Core
-from capacity.errors import BackendBusy, BackendError, OutcomeUnknown
-from capacity.flows import engine, steps
-from capacity.ledger import claims, lifecycle
+from capacity.backends import calls, tags
+from capacity.errors import BackendBusy, BackendError, CapacityError, Conflict, InvalidRequest, OutcomeUnknown, VolumeInUse
+from capacity.flows.cleanup import Cleanup
+from capacity.flows.common import engine
+from capacity.flows.common.runs import Run, Runs
+from capacity.flows.common.steps import Step
+from capacity.ledger import claims, lifecycle, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
-from capacity.ledger.schema import ClaimState
+from capacity.ledger.database import Database
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Status
-from capacity.shares import Slot
+from capacity.model.states import ClaimState
+from capacity.pools.inventory import Scanner
+from capacity.pools.storage import Storage
+from capacity.recovery.reconciler import Reconciler, Resumer
+from capacity.trace.events import Events
+
+LOG = logging.getLogger(__name__)
 
 
-@dataclass
-class _Job:
-    core: Core
-    owner: Owner
-    touched: set[str]
-    slot: Slot
-    row: VolumeRow
-    #: The claim of the copy that was found to be unused.
-    unused: str | None = None
-    claim: ClaimRow | None = None
+@dataclass(frozen=True)
+class Delete:
+    _db: Database
+    _storage: Storage
+    _scanner: Scanner
+    _runs: Runs
+    _cleanup: Cleanup
+    _reconciler: Reconciler
+    _tail: "DeleteResumer"
 
+    def run(self, row: VolumeRow) -> None:
+        """Nothing is reverted: a failure leaves it `deleting`, unless it was in use and nothing was touched."""
+        steps = [Step(self._mark, provides="claim"), Step(self._delete_on_backend), Step(self._release)]
+        try:
+            with self._runs.begin() as run:
+                engine.run("delete", steps, run=run, volume_id=row.volume.id, unused_id=self._check(run, row))
+        except Superseded:
+            if volume := self._reconciler.wait(row.volume.id, lambda volume: volume.status is Status.DELETING):
+                raise volumes.busy(volume, "deleted") from None
+            ended = self._db.read(claims.get, row.claim_id)
+            if row.claim_id and (ended is None or ended.state is not ClaimState.RELEASED):
+                raise Conflict(f"volume {row.volume.id} was forgotten meanwhile, and its data is still there") from None
 
-def delete(core: Core, row: VolumeRow) -> None:
-    """A failure leaves it `deleting`, unless it was in use and nothing was touched."""
-    with core.reporting() as touched, core.leases.operation() as owner, core.shares.slot() as slot:
-        job = _Job(core, owner, touched, slot, row)
-        engine.run(linear_flow.Flow("delete").add(_Mark(job), _Delete(job), _Release(job)))
+    def _check(self, run: Run, row: VolumeRow) -> str | None:
+        """Returns the claim's id if its copy was found to be unused.
 
+        It comes before the mark, so that a backup of the ledger seldom holds a delete that was then refused.
+        """
+        if (claim := self._db.read(claims.get, row.claim_id)) is None:
+            return None
+        run.slot.take(claim.backend)
+        if row.volume.status is Status.AVAILABLE:
+            with suppress(BackendError, OutcomeUnknown):
+                copy = self._storage.locate(claim)
+                if copy.found_unused():
+                    return claim.id
+                if copy.backend.supports(calls.LIST) and not self._storage.listed(claim):
+                    # Deleting a name that is gone would succeed, and leave the data wherever it is now.
+                    self._scanner.require_nowhere_else(claim)
+        return None
 
-class _Mark(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        if job.row.claim_id and (claim := job.core.db.read(claims.get, job.row.claim_id)):
-            job.slot.take(claim.backend)
-            # Before the mark, so that a backup of the ledger seldom holds a delete that was then refused.
-            if job.row.volume.status is Status.AVAILABLE:
-                with suppress(BackendError, OutcomeUnknown):
-                    self._check(claim)
-        job.claim = job.core.db.write(lifecycle.begin_delete, job.row.volume.id, job.owner)
+    def _mark(self, run: Run, volume_id: str) -> ClaimRow | None:
+        return self._db.write(lifecycle.begin_delete, volume_id, run.owner)
 
-    def _check(self, claim: ClaimRow) -> None:
-        core = self.job.core
-        backend, volume = core.reach(claim)
-        if steps.found_unused(backend, volume):
-            self.job.unused = claim.id
-        elif backend.supports("list_volumes") and not steps.listed(core, claim):
-            # Deleting a name that is gone would succeed, and leave the data.
-            survey.require_nowhere_else(core, claim)
-
-
-class _Delete(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        if job.claim:
-            job.touched.add(job.claim.pool)
-            steps.delete(job.core, job.claim, job.owner, found_idle=job.unused == job.claim.id)
+    def _delete_on_backend(self, run: Run, volume_id: str, claim: ClaimRow | None, unused_id: str | None) -> None:
+        if claim:
+            run.report_on(claim.pool)
+            self._tail.delete_or_restore(claim, run.owner, found_unused=unused_id == claim.id)
         else:
-            _remove_discarded(job)
+            self._clean_up_leftovers(run, volume_id)
+
+    def _release(self, run: Run, volume_id: str, claim: ClaimRow | None) -> None:
+        # The source of an earlier move goes with the volume.
+        if self._tail.release(volume_id, claim):
+            with engine.best_effort(f"the old copy of {volume_id}"):
+                self._clean_up_leftovers(run, volume_id)
+
+    def _clean_up_leftovers(self, run: Run, volume_id: str) -> None:
+        """One whose create may still land is left until its lease has run out."""
+        for claim in self._db.read(claims.of_volume, volume_id):
+            if claim.state is ClaimState.CLEANUP and claim.expired:
+                with suppress(Superseded, BackendBusy):
+                    run.slot.take(claim.backend)
+                    run.report_on(claim.pool)
+                    self._cleanup.resume(self._db.write(claims.take_over, claim, run.owner), run.owner)
 
 
-class _Release(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        # The source of an earlier move is discarded with the volume.
-        if steps.finish_delete(job.core, job.row.volume.id, job.claim):
-            with engine.reverting(f"the old copy of {job.row.volume.id}"):
-                _remove_discarded(job)
+@dataclass(frozen=True)
+class DeleteResumer(Resumer):
+    """The steps after the mark, which the flow and `reconcile` share. Any of them may be repeated."""
+
+    _db: Database
+    _storage: Storage
+    _events: Events
+
+    def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
+        found = self._storage.listed(claim)
+        self._storage.require_tagged(claim, found)
+        # In a ledger from a backup, the volume may have gone back into use since.
+        if found and tags.delete_was_cancelled(found.tags, claim):
+            self._db.write(lifecycle.cancel_delete, claim)
+            return "keep a volume whose delete was called off"
+        if claim.disputed and (found or not self._storage.supports(calls.LIST, claim)):
+            raise BackendError(f"the delete of volume {claim.volume_id} may have been called off; see `capacity audit`")
+        self.delete_or_restore(claim, owner)
+        self.release(str(claim.volume_id), claim)
+        return None
+
+    def resume_without_claim(self, row: VolumeRow) -> str | None:
+        if self._db.read(claims.of_volume, row.volume.id):
+            return None
+        self.release(row.volume.id, None)
+        return ClaimState.DELETING.rule.repair
+
+    def delete_or_restore(self, claim: ClaimRow, owner: Owner, found_unused: bool = False) -> None:
+        """A volume that turns out to be in use becomes available again."""
+        try:
+            delete_data(self._db, self._storage, claim, owner, found_unused)
+        except VolumeInUse:
+            if restored := self._db.write(lifecycle.undo_delete, claim):
+                mark_cancelled(self._storage, restored)
+            raise
+        except OutcomeUnknown:
+            self._db.write(claims.defer_to_reconcile, claim, owner.lease_s)
+            raise
+
+    def release(self, volume_id: str, claim: ClaimRow | None) -> bool:
+        """Returns whether that has left a move's source to be cleaned up."""
+        left = self._db.write(lifecycle.finish_delete, volume_id, claim)
+        if claim:
+            self._events.record("delete", claim)
+        return left
 
 
-def _remove_discarded(job: _Job) -> None:
-    """One whose create may still land waits out its lease."""
-    for claim in job.core.db.read(claims.of_volume, job.row.volume.id):
-        if claim.state is ClaimState.CLEANUP and claim.expired:
-            with suppress(Superseded, BackendBusy):
-                job.slot.take(claim.backend)
-                job.touched.add(claim.pool)
-                steps.clean_up(job.core, job.core.db.write(claims.take_over, claim, job.owner))
+def delete_data(db: Database, storage: Storage, claim: ClaimRow, owner: Owner, found_unused: bool = False) -> None:
+    """Delete a copy that has been the volume. The call is on record in the ledger until it has answered."""
+    copy = storage.locate(claim)
+    # Where this can't tell, the driver's delete must itself refuse a volume in use.
+    if not found_unused:
+        copy.found_unused()
+    db.write(lifecycle.count_delete_call, claim, owner)
+    try:
+        storage.call(calls.DELETE, claim, copy)
+    except (VolumeInUse, BackendError, InvalidRequest) as error:
+        db.write(lifecycle.count_failed_delete, claim, untouched=isinstance(error, VolumeInUse))
+        raise
+
+
+def mark_cancelled(storage: Storage, claim: ClaimRow) -> None:
+    """Tag the volume with its deletes that were called off, so that a ledger restored from before won't resume one."""
+    try:
+        if (found := storage.listed(claim)) and storage.locate(claim).volume.owns(found.tags):
+            ids = claims.join_delete_ids(found.tags.get(tags.CANCELLED_DELETES), claim.delete_ids)
+            storage.write_tags(claim, {tags.CANCELLED_DELETES: ids or "0"})
+    except CapacityError as error:
+        LOG.warning("the cancelled delete of %s on %s was not tagged: %s", claim.backend_name, claim.pool, error)

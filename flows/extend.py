@@ -1,75 +1,140 @@
-"""Extend: claim the growth, extend on the backend, confirm."""
+"""Extend: claim the growth, extend on the backend, merge the growth into the volume's claim."""
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import sqlalchemy as sa
-from taskflow.patterns import linear_flow
-from taskflow.types.failure import Failure
-
-from capacity.core import Core
-from capacity.errors import LedgerError, NoValidPool
-from capacity.flows import engine, steps
-from capacity.ledger import lifecycle
-from capacity.ledger.claims import Bid, ClaimRow, Owner
+from capacity.backends import calls
+from capacity.backends.shares import ThreadShares
+from capacity.errors import BackendError, CapacityError, InvalidRequest, LedgerError, NoValidPool, OutcomeUnknown
+from capacity.flows.common import engine
+from capacity.flows.common.claimer import Claimer
+from capacity.flows.common.lookup import claim_of
+from capacity.flows.common.runs import Run, Runs
+from capacity.flows.common.steps import Step
+from capacity.ledger import claims, lifecycle, volumes
+from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.database import Database
+from capacity.ledger.proposals import BeginOperation
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Status, Volume
+from capacity.model.states import Operation
+from capacity.pools.cache import PoolCache
+from capacity.pools.storage import Storage
+from capacity.recovery.reconciler import Reconciler, Resumer
+from capacity.trace.events import Events
+from capacity.units import round_up, show_gb
 
 
-@dataclass
-class _Job:
-    core: Core
-    owner: Owner
-    touched: set[str]
-    row: VolumeRow
-    claim: ClaimRow
-    size_bytes: int
-    growth: ClaimRow | None = None
-    volume: Volume | None = None
+@dataclass(frozen=True)
+class Extend:
+    _db: Database
+    _cache: PoolCache
+    _storage: Storage
+    _shares: ThreadShares
+    _runs: Runs
+    _claimer: Claimer
+    _reconciler: Reconciler
+    _tail: "ExtendResumer"
 
+    def run(self, row: VolumeRow, size_bytes: int) -> Volume:
+        volumes.require_idle(row.volume, Operation.EXTEND)
+        claim, volume_id = claim_of(self._db, row), row.volume.id
+        if size_bytes <= claim.size_bytes:
+            if round_up(size_bytes, self._cache.record(claim.pool).state.figures.step_bytes) < claim.size_bytes:
+                raise InvalidRequest(f"volume {volume_id} has {show_gb(claim.size_bytes)} GB, and can't shrink")
+            with self._shares.slot(claim.backend):
+                found = self._storage.listed(claim)
+            # It has this size already, unless someone has cut it down on the backend.
+            if found is None or found.size_bytes >= claim.size_bytes:
+                return row.volume
+            size_bytes = claim.size_bytes
+        self._storage.locate(claim).backend.require(calls.EXTEND, "extend volumes")
+        try:
+            return self._flow(row, claim, size_bytes)
+        except Superseded:
+            volume = self._reconciler.wait(volume_id, lambda v: v.status is Status.EXTENDING and v.size_bytes < size_bytes)
+        if volume is None:
+            raise volumes.not_found(volume_id)
+        if volume.size_bytes < size_bytes:
+            raise BackendError(f"the extend of volume {volume_id} was taken over, and failed")
+        return volume
 
-def extend(core: Core, row: VolumeRow, claim: ClaimRow, size_bytes: int) -> Volume:
-    with core.reporting() as touched, core.leases.operation() as owner, core.shares.slot(claim.backend):
-        job = _Job(core, owner, touched, row, claim, size_bytes)
-        engine.run(linear_flow.Flow("extend").add(_Claim(job), _Grow(job), _Confirm(job)))
-    assert job.volume
-    return job.volume
+    def _flow(self, row: VolumeRow, claim: ClaimRow, size_bytes: int) -> Volume:
+        steps = [
+            Step(self._claim_growth, provides="growth"),
+            Step(self._tail.extend_on_backend, provides="parent", revert=self._give_up),
+            Step(self._tail.confirm, provides="volume"),
+        ]
+        with self._runs.begin() as run:
+            run.slot.take(claim.backend)
+            volume: Volume = engine.run("extend", steps, run=run, row=row, claim=claim, size_bytes=size_bytes)
+        return volume
 
-
-class _Claim(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        grow = partial(job.core.placer.grow, job.claim, job.size_bytes, job.owner, self._mark)
+    def _claim_growth(self, run: Run, row: VolumeRow, claim: ClaimRow, size_bytes: int) -> ClaimRow:
+        grow = partial(self._claimer.grow, claim, size_bytes, run.owner, BeginOperation(row, Operation.EXTEND))
         try:
             # With no growth, it only brings the copy on the backend up to the size that is claimed already.
-            job.growth = grow(taken=job.size_bytes == job.claim.size_bytes)
+            growth = grow(unchecked=size_bytes == claim.size_bytes)
         except NoValidPool:
             # An extend that failed after its work was done counts as outside use, and would stand in its own way.
-            if (steps.listed_bytes(job.core, job.claim) or 0) < job.size_bytes:
+            if (found := self._storage.listed(claim)) is None or found.size_bytes < size_bytes:
                 raise
-            job.growth = grow(taken=True)
+            growth = grow(unchecked=True)
+        run.report_on(growth.pool)
+        return growth
 
-    def _mark(self, tx: sa.Connection, _: Bid) -> None:
-        lifecycle.begin(tx, self.job.row, Status.EXTENDING)
-
-
-class _Grow(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        assert job.growth
-        job.touched.add(job.growth.pool)
-        steps.grow(job.core, job.growth)
-
-    def revert(self, result: Any, **kwargs: Any) -> None:
-        job = self.job
-        if job.growth and isinstance(result, Failure) and not isinstance(result.exception, LedgerError):
-            with engine.reverting(f"the failed extend of {job.row.volume.id}"):
-                steps.give_up_growth(job.core, job.growth, job.owner, result.exception)
+    def _give_up(self, run: Run, growth: ClaimRow, result: ClaimRow | None, error: Exception) -> None:
+        # Once the backend has extended it, only `confirm` is left to do.
+        if result is None and not isinstance(error, LedgerError):
+            with engine.best_effort(f"the failed extend of {growth.volume_id}"):
+                self._tail.give_up(growth, run.owner, may_land=isinstance(error, OutcomeUnknown))
 
 
-class _Confirm(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        assert job.growth
-        job.volume = steps.confirm_growth(job.core, job.growth, job.claim)
+@dataclass(frozen=True)
+class ExtendResumer(Resumer):
+    """The steps after the claim, which the flow and `reconcile` share. Any of them may be repeated."""
+
+    _db: Database
+    _storage: Storage
+    _events: Events
+
+    def resume(self, claim: ClaimRow, owner: Owner) -> None:
+        try:
+            parent = self.extend_on_backend(claim)
+        except LedgerError:
+            raise
+        except CapacityError as error:
+            # A backend that can't be asked has said nothing about what the interrupted call did or left.
+            self.give_up(claim, owner, may_land=isinstance(error, OutcomeUnknown) or not self._answers(claim))
+            raise
+        self.confirm(claim, parent)
+
+    def extend_on_backend(self, growth: ClaimRow) -> ClaimRow:
+        """Returns the volume's own claim, as it was before."""
+        parent = self._db.read(claims.get, growth.parent_id)
+        # Read second: if the growth is still ours, it had not been merged into the parent that was read first.
+        still = self._db.read(claims.get, growth.id)
+        if parent is None or still is None or (still.state, still.owner) != (growth.state, growth.owner):
+            raise Superseded
+        grown = self._storage.locate(parent._replace(size_bytes=parent.size_bytes + growth.size_bytes))
+        self._storage.call(calls.EXTEND, growth, grown)
+        return parent
+
+    def confirm(self, growth: ClaimRow, parent: ClaimRow) -> Volume:
+        volume = self._db.write(lifecycle.confirm_growth, growth)
+        size_bytes = parent.size_bytes + growth.size_bytes
+        self._events.record("extend", parent, from_bytes=parent.size_bytes, size_bytes=size_bytes)
+        return volume
+
+    def give_up(self, growth: ClaimRow, owner: Owner, may_land: bool) -> None:
+        if may_land:
+            self._db.write(claims.defer_to_reconcile, growth, owner.lease_s)
+        else:
+            self._db.write(lifecycle.drop_growth, growth)
+
+    def _answers(self, claim: ClaimRow) -> bool:
+        try:
+            self._storage.listed(claim)
+        except CapacityError:
+            return False
+        return True

@@ -1,210 +1,391 @@
-"""Move: claim the target, fence the source, claim its data, create, copy, verify, switch. Then the source goes."""
+"""Move: claim the target, fence the source, claim room for its data, create, copy, verify, switch, remove the source."""
 
+import glob
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
 
-from taskflow.patterns import linear_flow
-
-from capacity.core import Core
-from capacity.errors import BackendBusy, BackendError, CapacityError, NoValidPool, OutcomeUnknown, VolumeInUse, describe
-from capacity.flows import copying, engine, leftovers, steps
-from capacity.ledger import claims, copies, lifecycle
+from capacity.backends import calls, copying, tags
+from capacity.backends.registry import Registry
+from capacity.errors import (
+    BackendBusy,
+    BackendError,
+    CapacityError,
+    Conflict,
+    InvalidRequest,
+    NoValidPool,
+    OutcomeUnknown,
+    VolumeInUse,
+    describe,
+)
+from capacity.flows.cleanup import Cleanup, cause_of
+from capacity.flows.common import engine
+from capacity.flows.common.claimer import Claimer
+from capacity.flows.common.lookup import claim_of
+from capacity.flows.common.runs import Run, Runs
+from capacity.flows.common.steps import Step
+from capacity.flows.delete import delete_data
+from capacity.ledger import claims, lifecycle, move_space, volumes
+from capacity.ledger.affinity import Affinity
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.database import Database
+from capacity.ledger.proposals import BeginOperation
 from capacity.ledger.volumes import VolumeRow
-from capacity.model import Status, Verdict, VerdictKind
-from capacity.placement import Placed, Want
+from capacity.model import CLAIM_TAG, BackendVolume, PoolState, Request, Status, Verdict, VerdictKind, Volume
+from capacity.model.states import ClaimState, Operation
+from capacity.placement.placer import Placed, reasons
+from capacity.placement.request import ClaimRequest
+from capacity.pools.cache import PoolCache
+from capacity.pools.inventory import is_resized
+from capacity.pools.reporter import Reporter
+from capacity.pools.storage import Storage
+from capacity.recovery.reconciler import Resumer
+from capacity.scheduler.filters import matches
+from capacity.trace.events import Events
 from capacity.units import MIB, show_gb
 
 LOG = logging.getLogger(__name__)
 
+#: Called with a volume's id, the bytes done, and the bytes in all. Each pass over the data is an equal part.
+Progress = Callable[[str, int, int], object]
 # A copy to a thin pool tells the ledger how far it has got in at most so many steps, of at least 4 MiB.
 _SENDING_STEPS = 32
 
 
-class TooLittlePhysicalSpace(NoValidPool):
-    """The target was chosen by the volume's size, and has turned out to have no room for its data."""
+class MoveOptions(NamedTuple):
+    #: The operator knows that nothing has the volume open, where its driver can't tell.
+    assume_idle: bool
+    rate_limit_mb: float | None
+    progress: Progress | None
 
 
-class Options(NamedTuple):
-    #: The operator vouches that nothing has the volume open, where its driver can't tell.
-    assume_idle: bool = False
-    rate_mb: float | None = None
-    #: Called with the bytes done and the bytes in all. Each pass over the data is an equal part.
-    progress: Callable[[int, int], object] | None = None
+class _NoRoomForData(NoValidPool):
+    """The target was chosen by the volume's size, and has turned out to have too little physical space."""
 
 
-@dataclass
-class _Job:
-    core: Core
-    owner: Owner
-    touched: set[str]
-    fence: ExitStack
-    row: VolumeRow
-    source: ClaimRow
-    want: Want
-    options: Options
-    placed: Placed = field(init=False)
-    target: ClaimRow | None = None
-    #: None where the driver has no fence.
-    intact: Callable[[], bool] | None = None
-    digest: str = ""
-    #: On a thin target: what the copy may write, and how much of that the ledger knows to be on its way.
-    data_bytes: int = 0
-    sent_bytes: int = 0
-    passes_done: int = 0
+class _Fenced(NamedTuple):
+    """A source that writers are kept out of while it is read."""
 
-    @property
-    def claims_data(self) -> bool:
-        """A thin claim is no promise of physical space, and a full pool would stall its other volumes."""
-        figures = self.placed.bid.pool.state.figures
-        return figures.thin and figures.measured
+    claim: ClaimRow
+    #: Turns false once a writer has come. None where the driver has no fence.
+    intact: Callable[[], bool] | None
+    options: MoveOptions
+    #: A thin claim is no promise of physical space, so for a thin target the data is first counted and claimed.
+    claims_data: bool
 
-    def next_pass(self) -> copying.Tick:
-        wait, size, done = copying.throttle(self.options.rate_mb), self.source.size_bytes, self.passes_done
-        self.passes_done += 1
+    def require_no_writer(self) -> None:
+        if self.intact and not self.intact():
+            raise VolumeInUse(f"volume {self.claim.volume_id} was opened while it was being copied, so it stays")
+
+    def tick(self, passes_left: int) -> copying.Tick:
+        """For one pass over the data, which has so many others after it."""
+        wait, size = copying.throttle(self.options.rate_limit_mb), self.claim.size_bytes
+        passes = 3 + self.claims_data
 
         def tick(offset: int, count: int) -> None:
             self.require_no_writer()
             if self.options.progress:
-                self.options.progress((done * size + offset) // (3 + self.claims_data), size)
+                done_bytes = ((passes - 1 - passes_left) * size + offset) // passes
+                self.options.progress(str(self.claim.volume_id), done_bytes, size)
             wait(count)
 
         return tick
 
-    def require_no_writer(self) -> None:
-        if self.intact and not self.intact():
-            raise VolumeInUse(f"volume {self.row.volume.id} was opened while it was being copied, so it stays")
+    def written_to(self) -> VolumeInUse:
+        return VolumeInUse(f"volume {self.claim.volume_id} was written to while it was being copied, so it stays")
 
 
-def move(core: Core, row: VolumeRow, source: ClaimRow, want: Want, options: Options) -> None:
-    """Returns once the volume is on its target, even if the source still awaits its removal."""
-    steps.require_unused(*core.reach(source), vouched=options.assume_idle)
-    with core.reporting() as touched, core.leases.operation() as owner, ExitStack() as fence:
-        job = _Job(core, owner, touched, fence, row, source, want, options)
-        tasks = (_Claim, _Fence, _ClaimData, _Make, _Copy, _Verify, _Switch)
-        engine.run(linear_flow.Flow("move").add(*(each(job) for each in tasks)))
-        # Nothing is undone from here on: it is only ever tried again.
-        try:
-            unchanged = job.intact and job.intact()
+@dataclass(frozen=True)
+class Move:
+    _db: Database
+    _cache: PoolCache
+    _registry: Registry
+    _reporter: Reporter
+    _storage: Storage
+    _events: Events
+    _runs: Runs
+    _claimer: Claimer
+    _cleanup: Cleanup
+    _tail: "MoveResumer"
+
+    def run(self, row: VolumeRow, target: str | None, options: MoveOptions, by_hand: bool = False) -> Volume:
+        """To the named pool, or to the best other one. A pool named `by_hand` needn't be on the volume's host."""
+        volume = row.volume
+        self._reporter.ensure_fresh([name.partition("#")[0] for name in (volume.pool, target) if name])
+        if target is None:
+            # Until a backend has answered, nothing is known of whether it can take a copy.
+            self._reporter.ensure_contact()
+        elif self._cache.record(target).state.name == volume.pool and volume.status is not Status.MOVING:
+            return volume
+        volumes.require_idle(volume, Operation.MOVE)
+        source = claim_of(self._db, row)
+        request, too_full = self._request(row, source, target, by_hand), list[Verdict]()
+        while True:
+            change = BeginOperation(row, Operation.MOVE)
+            try:
+                self._flow(source, ClaimRequest(request, Affinity(volume.id), ClaimState.COPYING, volume.id, change), options)
+                return self._db.read(volumes.find, volume.id, None).volume
+            except Superseded:
+                raise Conflict(f"the move of volume {volume.id} stalled past its lease, and was taken over") from None
+            except _NoRoomForData as refusal:
+                too_full += refusal.verdicts
+                request = request._replace(excluded=(*request.excluded, refusal.verdicts[0].pool))
+                if target is not None:
+                    break
+            except NoValidPool as refusal:
+                if not too_full:
+                    raise
+                tried = {verdict.pool for verdict in too_full}
+                too_full += [verdict for verdict in refusal.verdicts if verdict.pool not in tried]
+                break
+        raise NoValidPool(f"no pool can take volume {volume.id}: {reasons(too_full)}", verdicts=too_full)
+
+    def no_copy_reasons(self, pools: Iterable[PoolState]) -> dict[str, str]:
+        """Of these pools, those that are up, but that this process can't copy from or to."""
+        found = {}
+        for pool in (pool for pool in pools if not pool.reason):
+            if pool.backend not in self._registry.local:
+                found[pool.name] = (
+                    "only its agent can reach it, and volume data doesn't travel over the message bus; "
+                    "move it from a process that has both pools' sections"
+                )
+            elif not self._registry[pool.backend].supports(calls.OPEN):
+                found[pool.name] = "its driver has no open_volume"
+        return found
+
+    def _request(self, row: VolumeRow, source: ClaimRow, target: str | None, by_hand: bool) -> Request:
+        volume, pools = row.volume, self._cache.states()
+        no_copy = self.no_copy_reasons(pool for pool in pools if target is None or pool.name in (source.pool, target))
+        for name in (source.pool, target):
+            if name in no_copy:
+                text = f"volume {volume.id} can't be moved: {name}: {no_copy[name]}"
+                raise InvalidRequest(text, public="It can't be moved.")
+        request = ClaimRequest.from_spec(row.spec, volume.tenant, volume.size_bytes, volume.id).request
+        patterns = None if target is None else (glob.escape(target),)
+        # A name also matches the same section on other hosts.
+        namesakes = [pool.name for pool in pools if patterns and pool.name != target and matches(pool, patterns)]
+        excluded = (source.pool, *no_copy, *namesakes)
+        return request._replace(pools=patterns, excluded=excluded, host=None if by_hand else request.host)
+
+    # The flow
+
+    def _flow(self, source: ClaimRow, asked: ClaimRequest, options: MoveOptions) -> None:
+        """Returns once the volume is on its target, even if the source still awaits its removal."""
+        self._storage.locate(source).require_unused(options.assume_idle)
+        steps = [
+            Step(self._claim_target, provides="placed", revert=self._clean_up),
+            Step(self._fence_source, provides="fenced", revert=self._lift_fence),
+            Step(self._claim_data, provides="data_bytes"),
+            Step(self._create_target, provides="target", revert=self._record_location),
+            Step(self._copy, provides="digest"),
+            Step(self._verify),
+            Step(self._switch, provides="retiring"),
+        ]
+        with self._runs.begin() as run, ExitStack() as fence:
+            retiring: _Fenced = engine.run("move", steps, run=run, source=source, asked=asked, options=options, fence=fence)
+            # Nothing is undone from here on: removing the source is only ever tried again.
+            try:
+                unchanged = retiring.intact and retiring.intact()
+                fence.close()
+                (self._tail.delete_source if unchanged else self._tail.remove_source)(retiring.claim, run.owner)
+            except (CapacityError, Superseded) as error:
+                LOG.warning("the old copy of %s on %s is left for reconcile: %s", source.volume_id, source.pool, describe(error))
+                with engine.best_effort(f"the old copy of {source.volume_id}"):
+                    self._db.write(claims.set_leases, [run.owner.token], 0)
+
+    def _claim_target(self, run: Run, asked: ClaimRequest) -> Placed:
+        (placed,) = self._claimer.place([asked], run.owner)
+        run.report_on(placed.claim.pool)
+        return placed
+
+    def _clean_up(self, run: Run, result: Placed | None, error: Exception) -> None:
+        # The cleanup begins with a swap from `copying`, so a switch that did commit is never undone.
+        if result:
+            self._events.record_failure(result.decision_id, cause_of(result.claim, error))
+            with engine.best_effort(f"the cleanup of {result.claim.backend_name} on {result.claim.pool}"):
+                self._cleanup.run(result.claim, run.owner, error)
+
+    def _fence_source(self, source: ClaimRow, options: MoveOptions, fence: ExitStack, placed: Placed) -> _Fenced:
+        intact = fence.enter_context(copying.fenced(self._storage.locate(source)))
+        return _Fenced(source, intact, options, claims_data=placed.pool.figures.thin and placed.pool.figures.measured)
+
+    def _lift_fence(self, source: ClaimRow, fence: ExitStack) -> None:
+        with engine.best_effort(f"the failed move of {source.volume_id}"):
             fence.close()
-            (leftovers.remove_unchanged_source if unchanged else leftovers.remove_source)(core, job.source, owner)
-        except (CapacityError, Superseded) as error:
-            LOG.warning(
-                "the old copy of %s on %s is left for reconcile: %s", row.volume.id, source.pool, describe(error)
-            )
-            with engine.reverting(f"the old copy of {row.volume.id}"):
-                core.db.write(claims.set_leases, [owner.token], 0)
 
-
-class _Claim(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        (job.placed,) = job.core.placer.place(
-            [job.want], job.owner, job.owner.lease_s, lambda tx, _: lifecycle.begin(tx, job.row, Status.MOVING)
-        )
-        job.target = job.placed.bid.claim
-        job.touched.add(job.target.pool)
-
-    def revert(self, flow_failures: Any, **kwargs: Any) -> None:
-        # Begins with a swap from `copying`, so a switch that did commit is never undone.
-        job = self.job
-        if job.target:
-            (error,) = (failure.exception for failure in flow_failures.values())
-            cause = steps.cause_of(job.target, error)
-            job.core.note_failure(job.placed.decision_id, cause)
-            with engine.reverting(f"the failed move of {job.row.volume.id}"):
-                job.fence.close()
-            with engine.reverting(f"the cleanup of {job.target.backend_name} on {job.target.pool}"):
-                steps.give_up(job.core, job.target, job.owner, cause, isinstance(error, OutcomeUnknown))
-
-
-class _Fence(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        backend, volume = job.core.reach(job.source)
-        if backend.supports("fence_volume"):
-            intact = job.fence.enter_context(copying.entered(backend, "fence_volume", volume))
-            job.intact = backend.translated()(intact)
-
-
-class _ClaimData(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        assert job.target
-        if not job.claims_data:
-            return
-        pool = job.placed.bid.pool.state
-        job.data_bytes = copying.data_bytes(*job.core.reach(job.source), job.next_pass(), pool.figures.step_bytes)
-        # The count may have taken hours, and guests have gone on writing.
+    def _claim_data(self, run: Run, placed: Placed, fenced: _Fenced) -> int:
+        """Returns the physical space that the copy may take on a thin target."""
+        if not fenced.claims_data:
+            return 0
+        pool = placed.pool
+        data_bytes = copying.data_bytes(self._storage.locate(fenced.claim), fenced.tick(3), pool.figures.step_bytes)
+        # The count may have taken hours, and other guests have gone on writing.
         with suppress(BackendBusy):
-            job.core.reporter.refresh([pool.backend])
-        if refusal := self._claim(job.target):
-            job.core.placer.look_again([refusal], [job.source.tenant])
-            if refusal := self._claim(job.target):
-                raise TooLittlePhysicalSpace(str(refusal.reason), verdicts=[refusal])
-
-    def _claim(self, target: ClaimRow) -> Verdict | None:
-        job = self.job
+            self._reporter.refresh([pool.backend])
+        with suppress(move_space.NoPhysicalRoom):
+            self._db.write(move_space.claim_data, placed.claim, data_bytes, run.owner)
+            return data_bytes
+        self._claimer.look_again([pool.backend], [placed.claim.tenant])
         try:
-            job.core.db.write(copies.claim_data, target, job.data_bytes, job.owner)
-        except copies.NoPhysicalRoom as full:
-            reason = f"its data needs {show_gb(job.data_bytes)} GB, and {show_gb(full.room_bytes)} is physically free"
-            return Verdict(target.pool, VerdictKind.FULL, reason=reason)
-        return None
+            self._db.write(move_space.claim_data, placed.claim, data_bytes, run.owner)
+        except move_space.NoPhysicalRoom as full:
+            reason = f"its data needs {show_gb(data_bytes)} GB, and {show_gb(full.room_bytes)} is physically free"
+            raise _NoRoomForData(reason, verdicts=[Verdict(pool.name, VerdictKind.FULL, reason=reason)]) from None
+        return data_bytes
 
+    def _create_target(self, placed: Placed) -> ClaimRow:
+        return self._storage.create(placed.claim)
 
-class _Make(engine.Step[_Job]):
-    def execute(self) -> None:
-        assert self.job.target
-        self.job.target = steps.make(self.job.core, self.job.target)
+    def _record_location(self, run: Run, result: ClaimRow | None) -> None:
+        """So that the cleanup can hand it to the driver."""
+        if result and result.location is not None:
+            with engine.best_effort(f"the failed move of {result.volume_id}"):
+                self._db.write(claims.swap, result, result.state, run.owner.lease_s, location=result.location)
 
+    def _copy(self, run: Run, fenced: _Fenced, target: ClaimRow, data_bytes: int) -> str:
+        recorded_bytes = 0
 
-class _Copy(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        assert job.target
-        source, target = job.core.reach(job.source), job.core.reach(job.target)
-        job.digest = copying.copy(source, target, job.next_pass(), self._before_write)
-        if job.claims_data:
-            job.core.db.write(copies.note_copied, job.target, job.data_bytes, job.owner)
+        def before_write(sent_bytes: int) -> None:
+            nonlocal recorded_bytes
+            if not fenced.claims_data or sent_bytes <= recorded_bytes:
+                return
+            if sent_bytes > data_bytes:
+                raise fenced.written_to()
+            recorded_bytes = min(data_bytes, recorded_bytes + max(4 * MIB, data_bytes // _SENDING_STEPS))
+            self._db.write(move_space.record_sending, target, recorded_bytes, run.owner)
 
-    def _before_write(self, sent_bytes: int) -> None:
-        job = self.job
-        assert job.target
-        if not job.claims_data or sent_bytes <= job.sent_bytes:
-            return
-        if sent_bytes > job.data_bytes:
-            raise VolumeInUse(f"volume {job.row.volume.id} was written to while it was being copied, so it stays")
-        job.sent_bytes = min(job.data_bytes, job.sent_bytes + max(4 * MIB, job.data_bytes // _SENDING_STEPS))
-        job.core.db.write(copies.note_sending, job.target, job.sent_bytes, job.owner)
+        locate = self._storage.locate
+        digest = copying.copy_data(locate(fenced.claim), locate(target), fenced.tick(2), before_write)
+        if fenced.claims_data:
+            self._db.write(move_space.record_copied, target, data_bytes, run.owner)
+        return digest
 
-
-class _Verify(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        assert job.target
-        backend, volume = job.core.reach(job.target)
-        if copying.digest(backend, replace(volume, size_bytes=job.source.size_bytes), job.next_pass()) != job.digest:
-            raise BackendError(f"{job.target.pool}: the copy's checksum differs from the source's")
+    def _verify(self, fenced: _Fenced, target: ClaimRow, digest: str) -> None:
+        copied_part = self._storage.locate(target._replace(size_bytes=fenced.claim.size_bytes))
+        if copying.digest(copied_part, fenced.tick(1)) != digest:
+            raise BackendError(f"{target.pool}: the copy's checksum differs from the source's")
         # No fence stops every writer, on every host.
-        backend, volume = job.core.reach(job.source)
-        if copying.digest(backend, volume, job.next_pass(), exact=True) != job.digest:
-            raise VolumeInUse(f"volume {job.row.volume.id} was written to while it was being copied, so it stays")
-        if job.intact is None:
-            steps.require_unused(backend, volume)
+        source = self._storage.locate(fenced.claim)
+        if copying.digest(source, fenced.tick(0), exact=True) != digest:
+            raise fenced.written_to()
+        if fenced.intact is None:
+            source.require_unused()
+
+    def _switch(self, run: Run, placed: Placed, fenced: _Fenced, target: ClaimRow, digest: str) -> _Fenced:
+        # From here on the target may be the live copy, so its tags must no longer call it unfinished.
+        target = self._storage.write_tags(target)
+        fenced.require_no_writer()
+        zone = placed.pool.settings.availability_zone
+        source = self._db.write(lifecycle.switch, fenced.claim, target, zone, digest, run.owner)
+        run.report_on(source.pool)
+        self._events.record("move", target, source=source.pool)
+        return fenced._replace(claim=source)
 
 
-class _Switch(engine.Step[_Job]):
-    def execute(self) -> None:
-        job = self.job
-        assert job.target
-        # From here on the target may be the live copy, and must not pass for an unfinished one.
-        job.target = steps.write_tags(job.core, job.target)
-        job.require_no_writer()
-        zone = job.placed.bid.pool.state.settings.availability_zone
-        job.source = job.core.db.write(lifecycle.switch, job.source, job.target, zone, job.digest, job.owner)
-        job.touched.add(job.source.pool)
-        job.core.note("move", job.target, source=job.source.pool)
+@dataclass(frozen=True)
+class MoveResumer(Resumer):
+    """Removes the copy that a move leaves behind, but only when the backend shows that no data goes with it.
+
+    The ledger may be an old backup, in which a move that has long since ended is still under way.
+    """
+
+    _db: Database
+    _cache: PoolCache
+    _storage: Storage
+    _cleanup: Cleanup
+
+    def resume(self, claim: ClaimRow, owner: Owner) -> None:
+        (self._remove_target if claim.state is ClaimState.COPYING else self.remove_source)(claim, owner)
+
+    def _remove_target(self, target: ClaimRow, owner: Owner) -> None:
+        """Undo a move that was interrupted before its switch."""
+        if found := self._find(target):
+            source = self._copy_that_stays(target)
+            if tags.UNFINISHED not in found.tags:
+                with self._reading(target):
+                    # Without the claim in its tags, or a way to change them, it never was tagged as unfinished.
+                    finished = CLAIM_TAG in found.tags and self._storage.supports(calls.ADOPT, target)
+                    if self._is_resized(target, found) or not self._is_copy(target, source, finished):
+                        self._dispute(target)
+        self._cleanup.run(target, owner, None)
+
+    def remove_source(self, source: ClaimRow, owner: Owner) -> None:
+        """Finish a move whose source may have been written to since the switch."""
+        if found := self._find(source):
+            target = self._copy_that_stays(source)
+            with self._reading(source):
+                if self._is_resized(source, found):
+                    unchanged = False
+                elif source.digest:
+                    unchanged = copying.digest(self._storage.locate(source)) == source.digest
+                else:
+                    # Ledger version 0001 dropped the digest once a delete had begun.
+                    unchanged = self._is_copy(source, target, finished=True)
+                if not unchanged:
+                    self._dispute(source)
+        self.delete_source(source, owner)
+
+    def delete_source(self, source: ClaimRow, owner: Owner) -> None:
+        """Only for one that is known to be unchanged."""
+        try:
+            delete_data(self._db, self._storage, source, owner)
+        except (VolumeInUse, BackendError, OutcomeUnknown):
+            self._db.write(claims.defer_to_reconcile, source)
+            raise
+        self._db.write(claims.release, source)
+
+    def _find(self, claim: ClaimRow) -> BackendVolume | None:
+        """What stands under the claim's name. Raises where that can't be known."""
+        copy = self._storage.locate(claim)
+        if copy.backend.supports(calls.LIST):
+            return self._storage.listed(claim)
+        with copying.opened(copy):
+            return copy.volume
+
+    def _copy_that_stays(self, claim: ClaimRow) -> ClaimRow:
+        """The volume's copy on record, once its backend has shown it to be whole."""
+        row = self._db.read(volumes.get, str(claim.volume_id))
+        other = self._db.read(claims.get, row and row.claim_id)
+        found = self._find(other) if other and other.id != claim.id else None
+        if other and found and found.size_bytes < other.size_bytes and claim.state is ClaimState.RETIRING:
+            # For good: growing the other again would not bring its data back.
+            self._db.write(claims.defer_to_reconcile, claim, disputed=True)
+        if not (other and found and found.size_bytes >= other.size_bytes and not self._storage.is_foreign(other, found)):
+            raise BackendError(f"{_named(claim)} may be the only whole copy, and is kept; see `capacity audit`")
+        return other
+
+    @contextmanager
+    def _reading(self, claim: ClaimRow) -> Iterator[None]:
+        """Keep writers out while it is compared, and raise at the end of the block if one came."""
+        if claim.disputed:
+            raise _disputed(claim)
+        copy = self._storage.locate(claim)
+        if not copy.backend.supports(calls.OPEN):
+            raise BackendError(f"{_named(claim)} must be read first; run `capacity reconcile` on the host that has it")
+        with copying.fenced(copy) as intact:
+            yield
+            if intact and not intact():
+                raise VolumeInUse(f"{_named(claim)} was opened while it was being read")
+
+    def _is_resized(self, claim: ClaimRow, found: BackendVolume) -> bool:
+        return is_resized(claim, found, self._cache.record(claim.pool))
+
+    def _is_copy(self, part: ClaimRow, whole: ClaimRow, finished: bool) -> bool:
+        original = self._storage.locate(whole)
+        if not original.backend.supports(calls.OPEN):
+            raise BackendError(f"{_named(part)} must be compared first; run `capacity reconcile` where the move was run")
+        return copying.is_copy(self._storage.locate(part), original, finished)
+
+    def _dispute(self, claim: ClaimRow) -> NoReturn:
+        self._db.write(claims.defer_to_reconcile, claim, disputed=True)
+        raise _disputed(claim)
+
+
+def _disputed(claim: ClaimRow) -> BackendError:
+    return BackendError(f"{_named(claim)} was written to after it was copied, and is kept; see `capacity audit`")
+
+
+def _named(claim: ClaimRow) -> str:
+    return f"{claim.backend_name} on {claim.pool}"

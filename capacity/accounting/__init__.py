@@ -1,6 +1,6 @@
 """The arithmetic of capacity, pure and in one place. docs/accounting.md explains it."""
 
-from capacity.accounting.limits import Ceiling, Limits, Member, settle
+from capacity.accounting.limits import Ceiling, Limits, Member, corrected_limits
 from capacity.accounting.report import checked_figures
 from capacity.accounting.room import (
     Leg,
@@ -34,7 +34,7 @@ __all__ = [
     "physical_room_bytes",
     "reported",
     "room_bytes",
-    "settle",
+    "corrected_limits",
     "shortfall",
     "space_amounts",
     "total_bytes",

@@ -59,7 +59,7 @@ class Limits(NamedTuple):
     ceiling: Ceiling | None = None
 
 
-def settle(members: Sequence[Member], previous: Limits) -> Limits:
+def corrected_limits(members: Sequence[Member], previous: Limits) -> Limits:
     """The limits after a round in which at least one member answered."""
     if not members[0].figures.measured:
         # Without a report the pool is its own store, and the cap is all that is known of it.

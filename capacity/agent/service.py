@@ -9,11 +9,11 @@ from typing import Any
 
 from capacity.agent.endpoint import Endpoint
 from capacity.config.values import Config
-from capacity.core import Core
+from capacity.manager.wiring import Services
 from capacity.errors import CapacityError, ConfigError, LedgerError
 from capacity.ledger import pools
-from capacity.remote import Bus
-from capacity.reports.board import NOT_ASKED
+from capacity.backends.remote import Bus
+from capacity.pools.cache import NOT_ASKED
 
 LOG = logging.getLogger(__name__)
 
@@ -30,19 +30,20 @@ def run(config: Config) -> None:
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
-    with closing(Core(config, use_agents=False)) as core:
-        agent = _Agent(core, Bus(config, core.ledger_id), stop)
+    with closing(Services(config)) as services:
+        agent = _Agent(config, services, Bus(config, services.ledger_id), stop)
         agent.start()
         stop.wait()
         agent.finish()
 
 
 class _Agent:
-    def __init__(self, core: Core, bus: Bus, stop: threading.Event) -> None:
-        self._core = core
+    def __init__(self, config: Config, services: Services, bus: Bus, stop: threading.Event) -> None:
+        self._config = config
+        self._services = services
         self._bus = bus
         self._stop = stop
-        self._down_s: float = core.config.conf.service_down_time
+        self._down_s: float = config.conf.service_down_time
         self._beat_s = self._down_s / _BEATS_PER_DOWN_TIME
         self._servers: dict[str, Any] = {}
         self._faults: dict[str, str | None] = {}
@@ -61,10 +62,10 @@ class _Agent:
         _spawn(self._drain).join(_LONGEST_STOP_S)
 
     def _listen(self) -> None:
-        messaging, config = self._bus.messaging, self._core.config
+        messaging, config, services = self._bus.messaging, self._config, self._services
         for name in [name for name in config.backends if name not in self._servers]:
             target = self._bus.target(name)
-            endpoints = [Endpoint(self._core, name, target)]
+            endpoints = [Endpoint(services.db, services.reporter, services.storage, services.registry[name], target)]
             server = messaging.get_rpc_server(self._bus.transport, target(server=config.conf.host), endpoints)
             # It waits for a broker that is away, and logs why.
             server.start()
@@ -72,15 +73,16 @@ class _Agent:
             LOG.info("serving %s", name)
 
     def _report(self) -> None:
-        self._core.reporter.ask_due()
-        for name, fault in dict(self._core.board.faults).items():
+        self._services.reporter.ask_due()
+        for name in self._config.backends:
+            fault = self._services.cache.fault(name)
             if fault and fault not in (NOT_ASKED, self._faults.get(name)):
                 LOG.error("%s can't be used: %s", name, fault)
             self._faults[name] = fault
 
     def _beat(self, for_s: float) -> None:
-        if serving := [name for name in list(self._servers) if self._core.reporter.is_proven(name)]:
-            self._core.db.write(pools.heartbeat, serving, for_s)
+        if serving := [name for name in list(self._servers) if self._services.reporter.is_verified(name)]:
+            self._services.db.write(pools.heartbeat, serving, for_s)
 
     def _repeat(self, work: Callable[[], None]) -> None:
         while not self._stop.is_set():

@@ -11,14 +11,14 @@ from urllib.parse import unquote
 import falcon
 import orjson
 
-from capacity.admin import Tokens
+from capacity.auth.tokens import Tokens
 from capacity.api import auth, faults
 from capacity.api.counters import Counters
 from capacity.api.dashboard import Dashboard
 from capacity.api.discovery import VERSION, Health, Versions
 from capacity.api.metrics import Metrics
-from capacity.api.mover import Mover
-from capacity.api.policy import Rules
+from capacity.manager.jobs import Jobs
+from capacity.auth.rules import Rules
 from capacity.api.pools import Pools
 from capacity.api.quotas import Projects, Quotas
 from capacity.api.scheduler_actions import SchedulerActions
@@ -46,9 +46,9 @@ Routes = Mapping[str, tuple[object, str | None]]
 
 
 def make_app(
-    manager: VolumeManager, tokens: Tokens, rules: Rules, mover: Mover, counters: Counters
+    manager: VolumeManager, tokens: Tokens, rules: Rules, jobs: Jobs, counters: Counters
 ) -> "falcon.App[Any, Any]":
-    table = routes(manager, tokens, mover, Metrics(manager, counters))
+    table = routes(manager, tokens, jobs, Metrics(manager, counters))
     gate = _Gate(table, tokens, rules, counters, manager.config.conf.api.public_endpoint)
     app = falcon.App(request_type=Request, middleware=[gate])
     app.resp_options.media_handlers[falcon.MEDIA_JSON] = falcon.media.JSONHandler(
@@ -63,21 +63,21 @@ def make_app(
     return app
 
 
-def routes(manager: VolumeManager, tokens: Tokens, mover: Mover, metrics: Metrics) -> Routes:
+def routes(manager: VolumeManager, tokens: Tokens, jobs: Jobs, metrics: Metrics) -> Routes:
     volumes, metadata, types, specs = Volumes(manager), Metadata(manager), Types(manager), ExtraSpecs(manager)
     quotas, projects = Quotas(manager), Projects(manager, tokens)
     actions, dashboard = SchedulerActions(manager), Dashboard(manager)
     return {
         "/": (Versions(), None),
         "/v3": (Versions(), None),
-        "/healthz": (Health(tokens), None),
+        "/healthz": (Health(manager), None),
         "/metrics": (metrics, None),
         "/ui": (dashboard, None),
         "/ui/decisions/{decision_id}": (dashboard, "decision"),
         "/v3/volumes": (volumes, None),
         "/v3/volumes/detail": (volumes, "detail"),
         "/v3/volumes/{volume_id}": (volumes, "one"),
-        "/v3/volumes/{volume_id}/action": (VolumeActions(manager, mover), None),
+        "/v3/volumes/{volume_id}/action": (VolumeActions(manager, jobs), None),
         "/v3/volumes/{volume_id}/metadata": (metadata, None),
         "/v3/volumes/{volume_id}/metadata/{key:path}": (metadata, "one"),
         "/v3/types": (types, None),

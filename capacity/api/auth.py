@@ -5,19 +5,23 @@ from dataclasses import dataclass
 
 import falcon
 
-from capacity.admin import Tokens
-from capacity.api.policy import Rule, Rules
+from capacity.auth.principal import Principal
+from capacity.auth.tokens import Tokens
+from capacity.auth.rules import Rule, Rules
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    tenant: str
-    admin: bool
+    principal: Principal
     rules: Rules
+
+    @property
+    def tenant(self) -> str:
+        return self.principal.project
 
     def may(self, rule: Rule, owner: str | None = None) -> bool:
         """`owner` is the tenant whose thing it is, if not the caller's own."""
-        return self.rules.allow(rule, self.tenant, self.admin, self.tenant if owner is None else owner)
+        return self.rules.allow(rule, self.principal, self.tenant if owner is None else owner)
 
     def require(self, rule: Rule, owner: str | None = None) -> None:
         if not self.may(rule, owner):
@@ -31,12 +35,12 @@ class Caller:
 
 def identify(req: falcon.Request, tokens: Tokens, rules: Rules) -> Caller:
     secret = req.get_header("X-Auth-Token") or _from_authorization(req)
-    if not secret or (token := tokens.find(secret)) is None:
+    if not secret or (principal := tokens.authenticate(secret)) is None:
         raise falcon.HTTPUnauthorized(
             description="Send a valid token: in X-Auth-Token, as a bearer token, or as a basic-auth password.",
             challenges=['Basic realm="capacity"' if req.path.startswith("/ui") else 'Bearer realm="capacity"'],
         )
-    return Caller(token.tenant, token.admin, rules)
+    return Caller(principal, rules)
 
 
 def _from_authorization(req: falcon.Request) -> str | None:

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import falcon
 import jinja2
 
-from capacity.admin import trace_folders
-from capacity.api.policy import Rule
+from capacity.manager.admin import trace_folders
+from capacity.auth.rules import Rule
 from capacity.api.wire import Request, Resource
 from capacity.errors import CapacityError
 from capacity.manager import VolumeManager

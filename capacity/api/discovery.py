@@ -2,8 +2,7 @@
 
 from falcon import Response
 
-from capacity.admin import Tokens
-from capacity.api.wire import Request
+from capacity.api.wire import Request, Resource
 
 VERSION = "3.0"
 
@@ -15,14 +14,11 @@ class Versions:
         resp.status, resp.media = 300 if req.path == "/" else 200, {"versions": [version]}
 
 
-class Health:
+class Health(Resource):
     """Well means that the ledger answers. A pool that is down is no reason to take a service out of use."""
 
-    def __init__(self, tokens: Tokens) -> None:
-        self._tokens = tokens
-
     def on_get(self, req: Request, resp: Response) -> None:
-        self._tokens.ping()
+        self.manager.ping()
         resp.media = {"status": "ok"}
 
     on_head = on_get

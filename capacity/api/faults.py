@@ -6,7 +6,7 @@ from typing import Any
 import falcon
 
 from capacity import errors
-from capacity.api.policy import Rule
+from capacity.auth.rules import Rule
 from capacity.api.wire import Json
 
 LOG = logging.getLogger(__name__)

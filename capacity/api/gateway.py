@@ -5,7 +5,7 @@ import io
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -15,7 +15,7 @@ import orjson
 from aiohttp import HttpVersion11, web
 
 from capacity.api.faults import RETRY_AFTER_S, fault
-from capacity.shares import Shares
+from capacity.backends.shares import ThreadShares
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_HEAD_BYTES = 16 * 1024
@@ -29,7 +29,7 @@ class Gateway:
     """All of its methods are for the event loop's thread."""
 
     def __init__(
-        self, app: WSGIApplication, callers: ThreadPoolExecutor, threads: int, shares: Shares, patience_s: float
+        self, app: WSGIApplication, callers: ThreadPoolExecutor, threads: int, shares: ThreadShares, patience_s: float
     ) -> None:
         """`threads` requests run at once. The rest of `callers` is for those that have stepped aside to wait."""
         self._app = app
@@ -73,22 +73,22 @@ class Gateway:
             return _refusal(408, f"The body did not arrive within {self._patience_s:g} s.")
         environ = _environ(request, body)
         await self._places.acquire()
-        loop, once = asyncio.get_running_loop(), threading.Lock()
+        loop, aside = asyncio.get_running_loop(), Future[None]()
 
-        def step_aside(*_: object) -> None:
-            if once.acquire(blocking=False):
-                # The loop is closed if the service has stopped, and this request's client had left.
-                with suppress(RuntimeError):
-                    loop.call_soon_threadsafe(self._places.release)
+        def free_place(_: object) -> None:
+            # The loop is closed if the service has stopped, and this request's client had left.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(self._places.release)
 
-        # The place is the thread's until it is done, even if the client leaves before.
-        called = self._callers.submit(self._call, environ, step_aside)
-        called.add_done_callback(step_aside)
+        # The place is the thread's until it steps aside or is done, even if the client leaves before.
+        aside.add_done_callback(free_place)
+        called = self._callers.submit(self._call, environ, aside)
+        called.add_done_callback(lambda _: aside.cancel())
         status, headers, data = await asyncio.wrap_future(called)
         return web.Response(status=status, headers=[*headers, *_SERVER.items()], body=data)
 
     def _call(
-        self, environ: WSGIEnvironment, step_aside: Callable[[], None]
+        self, environ: WSGIEnvironment, aside: Future[None]
     ) -> tuple[int, list[tuple[str, str]], bytes]:
         heads, data = [], io.BytesIO()
 
@@ -96,7 +96,7 @@ class Gateway:
             heads.append((int(status[:3]), headers))
             return data.write
 
-        with self._shares.request(step_aside):
+        with self._shares.request(aside):
             data.writelines(self._app(environ, start_response))
         return *heads[-1], data.getvalue()
 

@@ -9,14 +9,13 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from capacity.api.counters import Counters
-from capacity.api.policy import Rule
+from capacity.auth.rules import Rule
 from capacity.api.wire import Request
 from capacity.manager import VolumeManager
 from capacity.model import Pool, PoolStatus, Work
+from capacity.model.states import LEASED, REMOVING
 from capacity.units import GIB
 
-_REMOVALS = ("retiring", "deleting", "cleanup")
-_WORK_STATES = ("held", "creating", "extending", "copying", *_REMOVALS)
 _SIZES: Mapping[str, tuple[Callable[[Pool], float], str]] = {
     "size": (lambda pool: pool.total_gb, "The pool's total size."),
     "limit": (lambda pool: pool.limit_gb, "The most that may be provisioned."),
@@ -90,10 +89,10 @@ def _conditions(pools: Sequence[Pool]) -> Iterator[Metric]:
 
 def _work(work: Sequence[Work]) -> Iterator[Metric]:
     def by_state(some: Sequence[Work]) -> dict[tuple[str, ...], float]:
-        return {(state,): sum(each.state == state for each in some) for state in _WORK_STATES}
+        return {(state.value,): sum(each.state == state for each in some) for state in LEASED}
 
     overdue = [each for each in work if each.overdue]
-    stuck = [each for each in overdue if each.state in _REMOVALS]
+    stuck = [each for each in overdue if each.state in REMOVING]
     yield _gauge("work", "Unused claims, and operations that haven't ended.", ["state"], by_state(work))
     yield _gauge("work_overdue", "Those whose lease has run out.", ["state"], by_state(overdue))
     yield _gauge("stuck_cleanups", "Copies that should be gone, and wait for reconcile.", [], {(): len(stuck)})

@@ -3,7 +3,7 @@
 from falcon import Response
 
 from capacity.api import paging, wire
-from capacity.api.policy import Rule
+from capacity.auth.rules import Rule
 from capacity.api.wire import Json, Request, Resource
 from capacity.model import Pool, PoolStatus
 

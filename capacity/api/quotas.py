@@ -4,13 +4,13 @@ import math
 
 from falcon import Response
 
-from capacity.admin import Tokens
+from capacity.auth.tokens import Tokens
 from capacity.api import paging, wire
-from capacity.api.policy import Rule
+from capacity.auth.rules import Rule
 from capacity.api.wire import Json, Request, Resource
 from capacity.errors import NotFound
 from capacity.manager import VolumeManager
-from capacity.manager.operator import UNLIMITED
+from capacity.manager.inputs import UNLIMITED
 from capacity.model import Quota
 
 #: Cinder's other limits, which clients expect to find.

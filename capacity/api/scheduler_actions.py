@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 from falcon import Response
 
-from capacity.admin import trace_folders
-from capacity.api import paging, placement
-from capacity.api.policy import Rule
+from capacity.manager.admin import trace_folders
+from capacity.api import paging, scheduler_hints
+from capacity.auth.rules import Rule
 from capacity.api.wire import Request, Resource
 from capacity.errors import InvalidRequest
 from capacity.trace import reader
@@ -40,7 +40,7 @@ class SchedulerActions(Resource):
         tenant = req.query("project_id").get("project_id", req.caller.tenant)
         if tenant != req.caller.tenant:
             req.caller.require(Rule.ALL_TENANTS)
-        wanted = placement.read(req.document(), tenant)
+        wanted = scheduler_hints.read(req.document(), tenant)
         resp.media = {"dry_run": self.manager.explain(wanted.size_gb, **wanted.placement)}
 
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
-from capacity.admin import Tokens
+from capacity.auth.tokens import Tokens
 from capacity.api import transport
 from capacity.api.app import make_app
 from capacity.api.counters import Counters
 from capacity.api.listener import Listener, load_tls
-from capacity.api.mover import MAX_MOVES, Mover
-from capacity.api.policy import Rules
+from capacity.manager.jobs import MAX_JOBS, Jobs
+from capacity.auth.rules import Rules
 from capacity.api.signals import Stop
-from capacity.api.slots import Slots
+from capacity.manager.process_slots import ProcessSlots
 from capacity.api.tally import Tally
 from capacity.api.workers import Workers
 from capacity.config import Config
@@ -31,7 +31,7 @@ class _Common:
     rules: Rules
     listener: Listener
     tally: Tally
-    moves: Slots
+    job_slots: ProcessSlots
 
 
 def check(config: Config) -> None:
@@ -80,9 +80,9 @@ def _common(config: Config, host: str | None, port: int | None, workers: int) ->
     api, rules, tls = config.conf.api, Rules(config), load_tls(config)
     with (
         closing(Listener(host or api.host, api.port if port is None else port, tls)) as listener,
-        closing(Slots(MAX_MOVES)) as moves,
+        closing(ProcessSlots(MAX_JOBS)) as job_slots,
     ):
-        yield _Common(config, rules, listener, Tally(workers), moves)
+        yield _Common(config, rules, listener, Tally(workers), job_slots)
 
 
 @contextmanager
@@ -93,10 +93,10 @@ def _worker(common: _Common, number: int) -> Iterator[Counters]:
         tokens = stack.enter_context(closing(Tokens(config)))
         counters = Counters(common.tally, number, manager.decision_counts)
         stack.callback(counters.share_decisions)
-        mover = stack.enter_context(closing(Mover(manager, common.moves)))
-        app = make_app(manager, tokens, common.rules, mover, counters)
+        jobs = stack.enter_context(closing(Jobs(manager, common.job_slots)))
+        app = make_app(manager, tokens, common.rules, jobs, counters)
         stack.enter_context(transport.serving(app, common.listener, threads, manager.shares))
-        stack.callback(mover.wind_down)
+        stack.callback(jobs.wind_down)
         yield counters
 
 

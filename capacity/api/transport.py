@@ -15,7 +15,7 @@ from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 from capacity.api.gateway import MAX_HEAD_BYTES, Gateway
 from capacity.api.listener import BACKLOG, Listener
-from capacity.shares import ASIDE_PER_THREAD, Shares
+from capacity.backends.shares import ASIDE_PER_THREAD, ThreadShares
 
 LOG = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _LINGER_S = 1
 
 
 @contextmanager
-def serving(app: WSGIApplication, listener: Listener, threads: int, shares: Shares) -> Iterator[None]:
+def serving(app: WSGIApplication, listener: Listener, threads: int, shares: ThreadShares) -> Iterator[None]:
     """Leaving it closes the listener, and waits for the requests in flight however long they take."""
     started: Future[None] = Future()
     stop: Future[None] = Future()

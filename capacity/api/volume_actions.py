@@ -1,10 +1,10 @@
 """What is posted to a volume's /action."""
 
-from falcon import Response
+from falcon import HTTPTooManyRequests, Response
 
 from capacity.api import volumes, wire
-from capacity.api.mover import Mover
-from capacity.api.policy import Rule
+from capacity.manager.jobs import MAX_JOBS, Jobs, TooManyJobs
+from capacity.auth.rules import Rule
 from capacity.api.wire import Request, Resource
 from capacity.errors import InvalidRequest
 from capacity.manager import VolumeManager
@@ -12,9 +12,9 @@ from capacity.model import Volume
 
 
 class VolumeActions(Resource):
-    def __init__(self, manager: VolumeManager, mover: Mover) -> None:
+    def __init__(self, manager: VolumeManager, jobs: Jobs) -> None:
         super().__init__(manager)
-        self._mover = mover
+        self._jobs = jobs
         self._actions = {
             "os-extend": (Rule.EXTEND, self._extend),
             "os-migrate_volume": (Rule.MIGRATE, self._migrate),
@@ -38,7 +38,12 @@ class VolumeActions(Resource):
         fields = wire.mapping("os-migrate_volume", arguments)
         # Every move is copied by this host, and locks the volume.
         wire.only("os-migrate_volume", fields, ("host", "assume_idle", "force_host_copy", "lock_volume"))
-        self._mover.start(volume, fields.get("host"), wire.truth("assume_idle", fields.get("assume_idle")))
+        pool, assume_idle = fields.get("host"), wire.truth("assume_idle", fields.get("assume_idle"))
+        try:
+            self._jobs.start_move(volume, pool, assume_idle)
+        except TooManyJobs:
+            text = f"This service is already making {MAX_JOBS} moves. Try again when one has ended."
+            raise HTTPTooManyRequests(description=text, retry_after=30) from None
 
     def _delete(self, volume: Volume, _: object) -> None:
         """Nothing is forced: a plain delete already takes a volume in error, and one in use must stay."""

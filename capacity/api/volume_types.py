@@ -5,7 +5,7 @@ from contextlib import suppress
 from falcon import Response
 
 from capacity.api import paging, wire
-from capacity.api.policy import Rule
+from capacity.auth.rules import Rule
 from capacity.api.wire import Json, Request, Resource
 from capacity.errors import InvalidRequest, NotFound
 from capacity.model import VolumeType

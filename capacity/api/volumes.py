@@ -10,8 +10,8 @@ from datetime import datetime
 
 from falcon import Response
 
-from capacity.api import paging, placement, wire
-from capacity.api.policy import Rule
+from capacity.api import paging, scheduler_hints, wire
+from capacity.auth.rules import Rule
 from capacity.api.wire import Json, Request, Resource
 from capacity.errors import Conflict, InvalidRequest, NotFound
 from capacity.manager import VolumeManager
@@ -26,7 +26,7 @@ _MAX_KEY_CHARS = 255
 class Volumes(Resource):
     def on_post(self, req: Request, resp: Response) -> None:
         req.caller.require(Rule.CREATE)
-        wanted = placement.read(req.document(), req.caller.tenant)
+        wanted = scheduler_hints.read(req.document(), req.caller.tenant)
         volume = self.manager.create_volume(
             wanted.size_gb,
             wanted.fields.get("name"),

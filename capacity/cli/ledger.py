@@ -14,7 +14,7 @@ db = Group("db", help="Upgrade, back up, restore or recount the ledger.")
 @db.command()
 def upgrade(session: Session) -> None:
     """Make the ledger, or migrate it to this version."""
-    from capacity import admin
+    from capacity.manager import admin
 
     before, after = admin.upgrade_ledger(session.config)
     sentences = {None: f"Made the ledger, at version {after}.", after: f"The ledger is at version {after} already."}
@@ -26,7 +26,7 @@ def upgrade(session: Session) -> None:
 @click.argument("file", type=params.PATH)
 def backup(session: Session, file: Path) -> None:
     """Copy the ledger, even in use, to a new SQLite file."""
-    from capacity import admin
+    from capacity.manager import admin
 
     admin.backup_ledger(session.config, file.absolute())
     session.show({"path": file.absolute()}, f"Copied the ledger to {file}.")
@@ -41,7 +41,7 @@ def restore(session: Session, file: Path, replace: bool, keep_tokens: bool) -> E
 
     It is all or nothing, and touches no volume. Status 4 means that it is restored, and that the audit has findings.
     """
-    from capacity import admin
+    from capacity.manager import admin
 
     restored = admin.restore_ledger(session.config, file.absolute(), replace=replace, keep_tokens=keep_tokens)
     # Said at once, since the audit can take long, or fail.
@@ -70,7 +70,7 @@ def recount(session: Session) -> None:
 
     For a ledger that was edited or damaged. No backend is touched.
     """
-    from capacity import admin
+    from capacity.manager import admin
 
     count = admin.recount_ledger(session.config)
     session.show({"corrected": count}, f"Corrected {formats.count(count, 'figure')}." if count else "All adds up.")

@@ -12,9 +12,10 @@ from capacity.cli.screen import Screen
 from capacity.cli.session import Exit, Group, Session
 from capacity.errors import CapacityError, InvalidRequest
 from capacity.model import MoveResult
+from capacity.model.states import ClaimState
 
 if TYPE_CHECKING:
-    from capacity.manager.moving import Progress
+    from capacity.flows.move import Progress
     from capacity.rebalance.values import Plan
 
 rebalance = Group("rebalance", help="Plan and make the moves that even out the pools.")
@@ -115,7 +116,7 @@ def report(session: Session, results: Sequence[MoveResult]) -> Exit:
     manager = session.manager
     unmoved = {(each.volume_id, each.source) for each in results if each.outcome != "moved"}
     present = {(each.id, pool) for pool in {pool for _, pool in unmoved} for each in manager.list_volumes(pool=pool)}
-    retiring = {(each.volume_id, each.pool) for each in manager.list_work() if each.state == "retiring"}
+    retiring = {(each.volume_id, each.pool) for each in manager.list_work() if each.state == ClaimState.RETIRING}
     behind, copies = unmoved & present, retiring & {(each.volume_id, each.source) for each in results}
     session.show(results, _results)
     if behind:

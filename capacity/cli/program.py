@@ -7,7 +7,7 @@ from contextlib import closing
 import click
 
 from capacity import errors
-from capacity.cli import catalog, explain, ledger, moves, pools, recovery, services, traces, upkeep, volumes
+from capacity.cli import catalog, explain, ledger, moves, pools, recovery, services, traces, admin, volumes
 from capacity.cli.session import Exit, Group, Session, common_options
 
 LOG = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ root = Group(
     params=common_options(hidden=False),
     context_settings={"help_option_names": ["-h", "--help"]},
     commands=[
-        *(upkeep.init, upkeep.config, upkeep.driver, ledger.db, upkeep.token),
+        *(admin.init, admin.config, admin.driver, ledger.db, admin.token),
         *(volumes.volume, pools.pool, catalog.type_, catalog.quota),
         *(explain.explain, traces.trace, moves.rebalance, recovery.audit, recovery.reconcile),
         *(services.serve, services.agent),

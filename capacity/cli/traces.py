@@ -95,7 +95,7 @@ def replay(session: Session, folders: Sequence[Path], other: str | None) -> Exit
 
 
 def _where(session: Session, folders: Sequence[Path]) -> Sequence[Path]:
-    from capacity import admin
+    from capacity.manager import admin
     from capacity.trace import records
 
     for folder in folders:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from capacity import plugins
-from capacity.collectors.base import BaseCollector, Upkeep
+from capacity.collectors.base import BaseCollector, Maintenance
 from capacity.config.values import Config
 from capacity.errors import ConfigError, describe
 from capacity.model.load import SPACE_METRICS, Load
@@ -81,9 +81,14 @@ class Collectors:
         self._closed = threading.Event()
         for name, (kind, section) in config.collectors.items():
             try:
-                self._add(kind(name, section, Upkeep(refresh, reconcile)), section.interval)
+                self._add(kind(name, section, Maintenance(refresh, reconcile)), section.interval)
             except Exception as error:
                 raise ConfigError(f"{config.path}: [collector:{name}] {describe(error)}") from error
+
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        """Raise `ConfigError` for a collector's options, or for a metric of the rebalancer that none measures."""
+        cls(config, refresh=list, reconcile=list).check(config.conf.rebalance.metrics)
 
     def check(self, metrics: Iterable[str]) -> None:
         """Raise `ConfigError` for a metric that no enabled collector measures."""

@@ -14,10 +14,10 @@ import sqlalchemy as sa
 from capacity import private
 from capacity.config.values import Config
 from capacity.errors import ConfigError, Conflict, InvalidRequest, LedgerError, LedgerUnavailable, NotFound
-from capacity.ledger import schema, settings, upkeep
-from capacity.ledger.claims import DISPUTED
+from capacity.ledger import schema, settings, migrate
 from capacity.ledger.database import Database, in_doubt
-from capacity.ledger.schema import ClaimState, backends, changes, claims, ledger, pools, rounds, tokens, volumes
+from capacity.ledger.schema import backends, changes, claims, ledger, pools, rounds, tokens, volumes
+from capacity.model.states import ClaimState, Operation, states_where
 
 #: One statement may have a whole table to get through.
 TIMEOUT_S = 60
@@ -43,7 +43,7 @@ class Restored:
 
 def backup(config: Config, target: Path) -> None:
     with contextlib.closing(Database(config, least_timeout_s=TIMEOUT_S)) as db:
-        if (db.file and not os.path.exists(db.file)) or (version := db.read(upkeep.version)) is None:
+        if (db.file and not os.path.exists(db.file)) or (version := db.read(migrate.version)) is None:
             raise NotFound(f"there is no ledger at {db.where}")
         # Under another name until it is whole, so that a copy that was cut short is never taken for a backup.
         partial = target.with_name(f".{target.name}.{os.getpid()}")
@@ -82,13 +82,13 @@ def restore(config: Config, file: Path, replace: bool, keep_tokens: bool) -> Res
                 return _replace_damaged(config, db.file, source, version, keep_tokens)
             if not replace and (db.file is None or os.path.exists(db.file)) and db.read(_holds_anything):
                 raise _occupied(db)
-            upkeep.upgrade(db)
+            migrate.upgrade(db)
             return Restored(version, *db.write(_load, db, source, replace, keep_tokens))
 
 
 def _copy_from_server(config: Config, db: Database, version: str, file: Path) -> None:
     """At the version that it has, so that a ledger can be backed up before it is upgraded."""
-    upkeep.require_known(db, version)
+    migrate.require_known(db, version)
 
     def copy_tables(copy: sa.Connection) -> None:
         tables = sa.MetaData()
@@ -99,7 +99,7 @@ def _copy_from_server(config: Config, db: Database, version: str, file: Path) ->
                 _copy_rows(source, copy, table)
 
     with contextlib.closing(Database(config, file)) as local:
-        upkeep.upgrade(local, version)
+        migrate.upgrade(local, version)
         local.write(copy_tables)
 
 
@@ -125,10 +125,10 @@ def _current_copy(config: Config, file: Path) -> Iterator[tuple[Database, str]]:
         with contextlib.closing(Database(config, path)) as source:
             source.where = str(file)
             try:
-                if (version := source.read(upkeep.version)) is None:
+                if (version := source.read(migrate.version)) is None:
                     raise InvalidRequest(f"{file} holds no ledger")
-                upkeep.upgrade(source)
-                upkeep.open_ledger(source)
+                migrate.upgrade(source)
+                migrate.open_ledger(source)
             except (ConfigError, LedgerError, sa.exc.InvalidRequestError) as error:
                 raise InvalidRequest(f"{file} can't be restored: {error}") from None
             yield source, version
@@ -137,7 +137,7 @@ def _current_copy(config: Config, file: Path) -> Iterator[tuple[Database, str]]:
 def _is_damaged(db: Database, file: Path) -> bool:
     if not os.path.exists(file):
         return False
-    upkeep.require_rights(file)
+    migrate.require_rights(file)
     try:
         with contextlib.closing(sqlite3.connect(file, timeout=db.timeout_s)) as current:
             return bool(current.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok")
@@ -152,7 +152,7 @@ def _replace_damaged(config: Config, file: Path, source: Database, version: str,
     new, aside = (file.with_name(f"{file.name}.{word}-{time.time_ns()}") for word in ("restored", "damaged"))
     try:
         with contextlib.closing(Database(config, new)) as db:
-            upkeep.upgrade(db)
+            migrate.upgrade(db)
             counts = db.write(_load, db, source, True, keep_tokens)
         os.link(file, aside)
         # Left beside the new file, the log would be taken for that one's.
@@ -185,7 +185,7 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     tx.execute(sa.update(ledger).values(restores=ledger.c.restores + 1))
     if not (replace or in_doubt(tx)) and _holds_anything(tx):
         raise _occupied(db)
-    numbers = (ledger.c.restores, changes.c.id, rounds.c.id, pools.c.terms)
+    numbers = (ledger.c.restores, changes.c.id, rounds.c.id, pools.c.generation)
     before = [_highest(tx, column) for column in numbers]
     decided = settings.decisions(tx)
     with backup.snapshot() as source:
@@ -198,24 +198,24 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     settings.keep_newer(tx, decided)
 
     # Past all that a process which is still running has seen, so that it reads everything again.
-    restores, change, round_number, terms = (
+    restores, change, round_number, generation = (
         max(was, _highest(tx, column)) + 1 for was, column in zip(before, numbers, strict=True)
     )
     tx.execute(sa.update(ledger).values(restores=restores))
     tx.execute(sa.insert(changes).values(id=change, store_id=None, totals_only=False))
     tx.execute(sa.insert(rounds).values(id=round_number, boot_id="", began_us=0))
-    tx.execute(sa.update(pools).values(terms=terms))
+    tx.execute(sa.update(pools).values(generation=generation))
     # The limits know nothing of what was made since the backup, so nothing is claimed before a new report.
     window = sa.select(backends.c.window_round).where(backends.c.name == pools.c.backend).scalar_subquery()
     unreported = {"fault": _UNREPORTED, "window_round": sa.func.coalesce(window, 0)}
     tx.execute(sa.update(pools).where(pools.c.fault.is_(None)).values(unreported))
     # The owners of its work in flight have long gone.
-    in_flight = claims.c.state.in_(schema.LEASED) & (claims.c.state != ClaimState.HELD)
+    in_flight = claims.c.state.in_(states_where(lambda rule: rule.resumed_by))
     tx.execute(sa.update(claims).where(in_flight).values(lease_until_us=0))
-    # Ledger version 0001 left no word on the backend when it called a delete off.
+    # Ledger version 0001 left no mark on the backend when it called a delete off.
     unmarked = (claims.c.state == ClaimState.DELETING) & claims.c.delete_ids.is_(None)
-    tx.execute(sa.update(claims).where(unmarked).values(digest=DISPUTED))
-    tx.execute(sa.update(volumes).where(volumes.c.status == "creating").values(lease_until_us=0))
+    tx.execute(sa.update(claims).where(unmarked).values(disputed=True))
+    tx.execute(sa.update(volumes).where(volumes.c.operation == Operation.CREATE).values(lease_until_us=0))
     if tx.dialect.name == "postgresql":
         _advance_sequences(tx, tables)
     return _count(tx, volumes), _count(tx, tokens), left_out

@@ -19,14 +19,16 @@ _RANK = {resource: rank for rank, resource in enumerate(Resource)}
 _BY_ID = sa.update(budgets).where(budgets.c.id == sa.bindparam("budget"))
 _ADD = _BY_ID.values(claimed=budgets.c.claimed + sa.bindparam("amount"))
 _FITS = budgets.c.ceiling.is_(None) | (budgets.c.claimed + sa.bindparam("need") <= budgets.c.ceiling)
-# Whoever closes a pool or changes its terms holds its store's promises, so the legs after that first one see it.
+# A claim must not land on a pool that has just been disabled, gone down or got a new generation. Whoever makes such a
+# change locks the store's promise budget first, and every claim's first leg is on that row. So the claim waits there,
+# and its later legs see the change and fail.
 _OPEN = sa.exists().where(
     pools.c.id == sa.bindparam("pool"),
-    pools.c.terms == sa.bindparam("terms"),
+    pools.c.generation == sa.bindparam("generation"),
     ~pools.c.disabled,
     pools.c.fault.is_(None),
 )
-_DRAW = Prepared(_ADD.where(_FITS, _OPEN))
+_CHARGE = Prepared(_ADD.where(_FITS, _OPEN))
 _ADD_WITH_LIMIT = _ADD.values(ceiling=budgets.c.ceiling + sa.bindparam("shift"))
 _LOCK = (
     sa.update(budgets)
@@ -46,7 +48,7 @@ _UNUSED = Budget()
 _RESOURCES = {resource.value: resource for resource in Resource}
 
 
-class Draw(NamedTuple):
+class BudgetLeg(NamedTuple):
     """A leg on its budget. It fits if `claimed + need <= limit`."""
 
     budget_id: int
@@ -55,59 +57,63 @@ class Draw(NamedTuple):
     need: int = 0
 
 
-class Holdings(NamedTuple):
+class BudgetSet(NamedTuple):
     """The budgets of one store or one pool."""
 
     ids: dict[Resource, int]
     values: dict[Resource, Budget]
 
 
-def draw(tx: sa.Connection, claims: Iterable[tuple[int, int, Iterable[Draw]]]) -> bool:
-    """The compare-and-swap, for each claim's (pool, terms, legs). After False, the caller must roll back."""
-    wanted = sorted((_order(d), d, pool_id, terms) for pool_id, terms, draws in claims for d in draws)
+def charge_if_room(tx: sa.Connection, claims: Iterable[tuple[int, int, Iterable[BudgetLeg]]]) -> bool:
+    """The compare-and-swap, for each claim's (pool id, generation, legs). After False, the caller must roll back."""
+    ordered = sorted((_lock_order(leg), leg, pool_id, number) for pool_id, number, legs in claims for leg in legs)
     rows = [
-        {"budget": d.budget_id, "amount": d.amount, "need": d.need, "pool": pool_id, "terms": terms}
-        for _, d, pool_id, terms in wanted
+        {"budget": leg.budget_id, "amount": leg.amount, "need": leg.need, "pool": pool_id, "generation": number}
+        for _, leg, pool_id, number in ordered
     ]
-    return _DRAW.run(tx, rows).rowcount == len(rows)
+    return _CHARGE.run(tx, rows).rowcount == len(rows)
 
 
-def add(tx: sa.Connection, draws: Iterable[Draw], move_limits: bool = False) -> None:
-    """Change totals unchecked. `move_limits` is for space that the backend holds both before and after."""
+def add(tx: sa.Connection, claim_legs: Iterable[BudgetLeg], move_limits: bool = False) -> None:
+    """Change totals without checking for room.
+
+    `move_limits` shifts the limits by as much. It is for space that stays taken on the backend and only changes
+    between ours and other people's, as when a volume is adopted or forgotten.
+    """
     rows = [
-        {"budget": d.budget_id, "amount": d.amount, "shift": d.amount if move_limits and d.resource in MEASURED else 0}
-        for d in sorted(draws, key=_order)
-        if d.amount
+        {"budget": leg.budget_id, "amount": leg.amount, "shift": leg.amount if move_limits and leg.resource in MEASURED else 0}
+        for leg in sorted(claim_legs, key=_lock_order)
+        if leg.amount
     ]
     if rows:
         tx.execute(_ADD_WITH_LIMIT, rows)
 
 
 def lock_stores(tx: sa.Connection, store_ids: Iterable[int]) -> None:
-    """Hold these stores' totals still until the commit: every claim's first leg is on its store's promises."""
+    """Keep claims off these stores until the commit, by locking the budget that every claim's first leg is on."""
     for chunk in chunks(sorted(store_ids)):
         tx.execute(_LOCK, {"stores": chunk})
 
 
-def write_legs(tx: sa.Connection, draws: Mapping[str, Iterable[Draw]]) -> None:
+def write_legs(tx: sa.Connection, claim_legs: Mapping[str, Iterable[BudgetLeg]]) -> None:
     rows = [
-        {"claim_id": claim_id, "budget_id": d.budget_id, "resource": d.resource.value, "amount": d.amount}
-        for claim_id, each in draws.items()
-        for d in each
-        if d.amount
+        {"claim_id": claim_id, "budget_id": leg.budget_id, "resource": leg.resource.value, "amount": leg.amount}
+        for claim_id, each in claim_legs.items()
+        for leg in each
+        if leg.amount
     ]
     if rows:
         _INSERT_LEGS.run(tx, rows)
 
 
-def lift_legs(tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None) -> list[Draw]:
+def lift_legs(tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None) -> list[BudgetLeg]:
     """Remove a claim's legs, for the caller to give back or to put on another claim."""
-    found = [Draw(row[0], _RESOURCES[row[1]], row[2]) for row in tx.execute(_LEGS_OF, {"claim": claim_id})]
+    found = [BudgetLeg(row[0], _RESOURCES[row[1]], row[2]) for row in tx.execute(_LEGS_OF, {"claim": claim_id})]
     tx.execute(_DELETE_LEGS, {"claim": claim_id})
     if only is None:
         return found
-    write_legs(tx, {claim_id: [d for d in found if d.resource not in only]})
-    return [d for d in found if d.resource in only]
+    write_legs(tx, {claim_id: [leg for leg in found if leg.resource not in only]})
+    return [leg for leg in found if leg.resource in only]
 
 
 def hand_over(tx: sa.Connection, resource: Resource, from_id: str, to_id: str) -> None:
@@ -118,12 +124,12 @@ def hand_over(tx: sa.Connection, resource: Resource, from_id: str, to_id: str) -
 def give_back(
     tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None, move_limits: bool = False
 ) -> None:
-    add(tx, [d._replace(amount=-d.amount) for d in lift_legs(tx, claim_id, only)], move_limits)
+    add(tx, [leg._replace(amount=-leg.amount) for leg in lift_legs(tx, claim_id, only)], move_limits)
 
 
-def create(tx: sa.Connection, holders: Sequence[Mapping[str, Any]], resources: Sequence[Resource]) -> None:
+def create(tx: sa.Connection, owners: Sequence[Mapping[str, Any]], resources: Sequence[Resource]) -> None:
     for rows in chunks(
-        {**holder, "resource": resource.value, "claimed": 0} for holder in holders for resource in resources
+        {**owner, "resource": resource.value, "claimed": 0} for owner in owners for resource in resources
     ):
         tx.execute(sa.insert(budgets), rows)
 
@@ -133,7 +139,7 @@ def set_limits(tx: sa.Connection, limits: Mapping[int, int | None]) -> None:
         tx.execute(_BY_ID, rows)
 
 
-def of_stores(tx: sa.Connection, store_ids: Sequence[int]) -> dict[tuple[int, int | None], Holdings]:
+def of_stores(tx: sa.Connection, store_ids: Sequence[int]) -> dict[tuple[int, int | None], BudgetSet]:
     """By (store, pool), for at most a chunk of stores. A store's own are under (store, None)."""
     # One store is what a rival's claim changes.
     result = (
@@ -141,19 +147,19 @@ def of_stores(tx: sa.Connection, store_ids: Sequence[int]) -> dict[tuple[int, in
         if len(store_ids) == 1
         else tx.execute(_OF_STORES, {"stores": store_ids})
     )
-    found: dict[tuple[int, int | None], Holdings] = {}
+    found: dict[tuple[int, int | None], BudgetSet] = {}
     for budget_id, store_id, pool_id, word, limit, claimed in result.all():
-        holdings = found.get((store_id, pool_id)) or found.setdefault((store_id, pool_id), Holdings({}, {}))
+        budget_set = found.get((store_id, pool_id)) or found.setdefault((store_id, pool_id), BudgetSet({}, {}))
         resource = _RESOURCES[word]
-        holdings.ids[resource] = budget_id
-        holdings.values[resource] = _UNUSED if limit is None and not claimed else Budget(limit, claimed)
+        budget_set.ids[resource] = budget_id
+        budget_set.values[resource] = _UNUSED if limit is None and not claimed else Budget(limit, claimed)
     return found
 
 
-def of_tenant(tx: sa.Connection, tenant: str) -> Holdings:
+def of_tenant(tx: sa.Connection, tenant: str) -> BudgetSet:
     """Empty for a tenant that the ledger has never seen."""
     rows = tx.execute(sa.select(budgets).where(budgets.c.tenant == tenant)).all()
-    return Holdings(
+    return BudgetSet(
         {Resource(row.resource): row.id for row in rows},
         {Resource(row.resource): Budget(row.ceiling, row.claimed) for row in rows},
     )
@@ -185,6 +191,6 @@ def set_quota(tx: sa.Connection, tenant: str, limits: Mapping[Resource, int | No
     return quota(tx, tenant)
 
 
-def _order(draw: Draw) -> tuple[int, int]:
-    """One order for every transaction, so that two can't wait for each other."""
-    return _RANK[draw.resource], draw.budget_id
+def _lock_order(leg: BudgetLeg) -> tuple[int, int]:
+    """Every transaction locks budgets in this order, so that no two can deadlock on them."""
+    return _RANK[leg.resource], leg.budget_id

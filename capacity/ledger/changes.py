@@ -20,7 +20,7 @@ _SINCE = Prepared(
 )
 
 
-def note(tx: sa.Connection, store_ids: Collection[int] | None, totals_only: bool = False) -> list[int]:
+def record(tx: sa.Connection, store_ids: Collection[int] | None, totals_only: bool = False) -> list[int]:
     """Record a change to these stores, or with None to anything. Returns the new rows' numbers."""
     numbers: list[int] = []
     for store_id in [None] if store_ids is None or len(store_ids) > 200 else store_ids:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from capacity.ledger.database import Row
-from capacity.ledger.schema import LIVE, budgets, claims, legs, pools, volumes
-from capacity.model import Resource, Status
+from capacity.ledger.schema import budgets, claims, legs, pools, volumes
+from capacity.model import Resource
+from capacity.model.states import COUNTED, ClaimState, Operation
 
-COUNTED_LEG = sa.exists().where(claims.c.id == legs.c.claim_id, claims.c.state.in_(LIVE)) | sa.exists().where(
+COUNTED_LEG = sa.exists().where(claims.c.id == legs.c.claim_id, claims.c.state.in_(COUNTED)) | sa.exists().where(
     volumes.c.id == legs.c.claim_id
 )
 
@@ -52,12 +53,15 @@ def wrong_sizes(tx: sa.Connection) -> Sequence[Row]:
     joined = claims.outerjoin(legs, (legs.c.claim_id == claims.c.id) & (legs.c.resource == Resource.SPACE))
     amount = sa.func.coalesce(legs.c.amount, 0)
     query = sa.select(claims.c.id, claims.c.volume_id, claims.c.size_bytes, amount.label("amount")).select_from(joined)
-    return tx.execute(query.where(claims.c.state.in_(LIVE), claims.c.size_bytes != amount)).all()
+    return tx.execute(query.where(claims.c.state.in_(COUNTED), claims.c.size_bytes != amount)).all()
 
 
 def volumes_without_their_claim(tx: sa.Connection) -> Sequence[str]:
-    joined = volumes.outerjoin(claims, (volumes.c.claim_id == claims.c.id) & claims.c.state.in_(LIVE))
+    joined = volumes.outerjoin(claims, (volumes.c.claim_id == claims.c.id) & claims.c.state.in_(COUNTED))
     query = sa.select(volumes.c.id).select_from(joined)
-    at_rest = volumes.c.status.not_in([Status.CREATING, Status.DELETING, Status.ERROR])
+    # One in error has no claim on record and no active one either.
+    has_active = sa.select(claims.c.volume_id).where(claims.c.state == ClaimState.ACTIVE).correlate(None)
+    has_copy = volumes.c.claim_id.is_not(None) | volumes.c.id.in_(has_active)
+    finished = sa.func.coalesce(volumes.c.operation, "").not_in([Operation.CREATE, Operation.DELETE])
     wrong = sa.func.coalesce(claims.c.size_bytes, -1) != volumes.c.size_bytes
-    return tx.execute(query.where(at_rest, wrong)).scalars().all()
+    return tx.execute(query.where(finished, wrong, has_copy)).scalars().all()

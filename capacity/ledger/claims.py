@@ -1,37 +1,21 @@
-"""Claims: taking them, swapping their state, and releasing them."""
+"""Claims: their rows, and the swap that takes one from state to state."""
 
 import functools
 import secrets
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from capacity.errors import LedgerError
 from capacity.ledger import budgets, changes, order
-from capacity.ledger.budgets import Draw
 from capacity.ledger.database import Row, in_doubt
 from capacity.ledger.prepared import Prepared
-from capacity.ledger.schema import (
-    ENDED,
-    LEASED,
-    NEWEST_ROUND,
-    NOW,
-    PASSING,
-    UNSETTLED,
-    ClaimState,
-    claims,
-    pools,
-    to_text,
-    to_us,
-    volumes,
-)
+from capacity.ledger.schema import NEWEST_ROUND, NOT_ENDED, NOW, claims, pools, to_text, to_us, volumes
 from capacity.ledger.view import PoolRecord
-from capacity.model import Resource, Status
-from capacity.model.pool import TENANT_RESOURCES
+from capacity.model.states import COUNTED, LEASED, MAKING, PRUNED, ClaimKind, ClaimState, Content, Operation, may_follow
 
-#: In place of a digest: the backend doesn't bear out that this copy may go, so only an operator removes it.
-DISPUTED = "diverged"
 TOMBSTONE_S = 24 * 3600
 # Longer than any report's window: its timeout and its age.
 _ENDED_KEPT_S = 3600
@@ -46,29 +30,35 @@ class Superseded(Exception):
 
 
 class Owner(NamedTuple):
-    """One operation's token, and how long its hold lasts without a renewal."""
+    """One operation's token, and how long its leases last without a renewal."""
 
     token: str
     lease_s: float
 
 
 class ClaimRow(NamedTuple):
+    """`schema.claims` says what each column means."""
+
     id: str
     state: ClaimState
     pool_id: int
-    volume_id: str | None
+    pool: str
+    store_id: int
     tenant: str
     size_bytes: int
     backend_name: str
-    location: str | None
-    #: The request's type, extra specs and placement wishes.
+    #: The request's type, extra specs and placement keywords.
     spec: Mapping[str, Any]
-    owner: str | None
-    tombstone: bool
-    digest: str | None
-    pool: str
-    store_id: int
+    kind: str = ClaimKind.VOLUME
+    parent_id: str | None = None
+    volume_id: str | None = None
+    location: str | None = None
+    owner: str | None = None
+    #: Its lease has run out. That means nothing in a state that has no lease.
     expired: bool = False
+    tombstone: bool = False
+    digest: str | None = None
+    disputed: bool = False
     copy_bytes: int = 0
     open_deletes: int = 0
     delete_ids: str | None = None
@@ -77,32 +67,19 @@ class ClaimRow(NamedTuple):
     def backend(self) -> str:
         return self.pool.partition("#")[0]
 
-
-class Bid(NamedTuple):
-    """A claim that has been decided on, but not yet taken."""
-
-    claim: ClaimRow
-    pool: PoolRecord
-    draws: Sequence[Draw]
-
     @property
-    def amounts(self) -> dict[Resource, int]:
-        """What it takes from its pool and its store."""
-        return {draw.resource: draw.amount for draw in self.draws if draw.resource not in TENANT_RESOURCES}
+    def in_progress(self) -> bool:
+        """Whether someone may be at work on it now."""
+        return self.state.rule.leased and not self.expired
 
 
-_STORED = ClaimRow._fields[:12]
 _LEASE = NOW + sa.bindparam("lease_us")
 _EXPIRED = claims.c.lease_until_us < NOW
-#: What a new claim has in the columns that only later steps set.
-_LATER = {"copy_bytes": 0, "open_deletes": 0, "delete_ids": None}
-_SELECT = sa.select(
-    *(claims.c[name] for name in _STORED),
-    pools.c.name,
-    pools.c.store_id,
-    _EXPIRED,
-    *(claims.c[name] for name in _LATER),
-).join_from(claims, pools, claims.c.pool_id == pools.c.id)
+_COLUMNS: dict[str, sa.ColumnElement[Any]] = dict(claims.c.items())
+_COLUMNS |= {"pool": pools.c.name, "store_id": pools.c.store_id, "expired": _EXPIRED}
+_SELECT = sa.select(*map(_COLUMNS.__getitem__, ClaimRow._fields)).join_from(
+    claims, pools, claims.c.pool_id == pools.c.id
+)
 _BY_ID = _SELECT.where(claims.c.id == sa.bindparam("claim"))
 _INSERT = Prepared(
     sa.insert(claims).values(
@@ -111,9 +88,93 @@ _INSERT = Prepared(
 )
 
 
-def new_id() -> str:
-    """In order of time, so that new rows go at the end of their indexes and a commit writes fewer pages."""
-    return f"{time.time_ns():016x}{secrets.token_hex(8)}"
+def new(pool: PoolRecord, state: ClaimState, tenant: str, size_bytes: int, spec: Mapping[str, Any]) -> ClaimRow:
+    """A claim that is not yet in the ledger, with a name on the backend that has never been used."""
+    # Ids are in order of time, so that new rows go at the end of their indexes and a commit writes fewer pages.
+    claim_id, name = f"{time.time_ns():016x}{secrets.token_hex(8)}", f"vol-{secrets.token_hex(8)}"
+    return ClaimRow(claim_id, state, pool.id, pool.state.name, pool.state.store, tenant, size_bytes, name, spec)
+
+
+def insert(tx: sa.Connection, new_claims: Iterable[ClaimRow], lease_s: float, ended_round: int) -> None:
+    same = {"lease_us": to_us(lease_s), "ended_round": ended_round, "deletes": 0, "sent_bytes": 0, "copied_round": None}
+    rows = [c._asdict() | same | {"spec": to_text(c.spec), "location": to_text(c.location)} for c in new_claims]
+    _INSERT.run(tx, rows)
+
+
+def swap(
+    tx: sa.Connection,
+    /,
+    claim: ClaimRow,
+    state: ClaimState,
+    lease_s: float = 0,
+    only_if: sa.ColumnElement[bool] | None = None,
+    **values: Any,
+) -> bool:
+    """Move a claim on from the state and owner that `claim` shows, or raise Superseded. No state changes otherwise.
+
+    False means that an earlier run of this transaction did so, and all the rest of it too.
+    """
+    statement = _transition(claim.state, state)
+    match = {"claim": claim.id, "token": claim.owner or "", "lease_us": to_us(lease_s)}
+    if tx.execute(statement if only_if is None else statement.where(only_if), match | values).rowcount:
+        return True
+    now = get(tx, claim.id) if in_doubt(tx) else None
+    if now and (now.state, now.owner) == (state, values.get("owner", claim.owner)):
+        return False
+    raise Superseded
+
+
+@functools.cache
+def _transition(was: ClaimState, state: ClaimState) -> sa.Update:
+    if not may_follow(was, state):
+        raise LedgerError(f"a claim can't go from {was} to {state}: the ledger is damaged, or this is a bug")
+    owner = sa.func.coalesce(claims.c.owner, "") == sa.bindparam("token")
+    return (
+        sa.update(claims)
+        .where(claims.c.id == sa.bindparam("claim"), claims.c.state == was.value, owner)
+        .values(state=state.value, lease_until_us=_LEASE, ended_round=NOT_ENDED if state.rule.leased else NEWEST_ROUND)
+    )
+
+
+def lock(tx: sa.Connection, claim_id: str) -> ClaimRow | None:
+    """Read a claim, and keep others from changing it until the commit."""
+    tx.execute(sa.update(claims).where(claims.c.id == claim_id).values(owner=claims.c.owner))
+    return get(tx, claim_id)
+
+
+def release(tx: sa.Connection, claim: ClaimRow) -> bool:
+    """Give a claim's space back. Only for what is known to be gone from the backend."""
+    if not swap(tx, claim, ClaimState.RELEASED):
+        return False
+    budgets.give_back(tx, claim.id)
+    changes.record(tx, [claim.store_id], totals_only=True)
+    return True
+
+
+def defer_to_reconcile(tx: sa.Connection, /, claim: ClaimRow, after_s: float = 0, **values: Any) -> None:
+    """Leave a claim in its state and without an owner, for `reconcile` to take up after so many seconds."""
+    swap(tx, claim, claim.state, after_s, owner=None, **values)
+
+
+def take_over(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> ClaimRow:
+    """Become the owner of a claim whose lease has run out."""
+    # Its old owner may only be paused, just before its create call, which could then land at any time.
+    tombstone = claim.tombstone or claim.state in MAKING
+    swap(tx, claim, claim.state, owner.lease_s, only_if=_EXPIRED, owner=owner.token, tombstone=tombstone)
+    if claim.state.rule.resumed_by is Operation.CREATE:
+        mine = {"owner": owner.token, "lease_until_us": NOW + to_us(owner.lease_s)}
+        tx.execute(sa.update(volumes).where(volumes.c.id == claim.volume_id).values(mine))
+    if (taken := get(tx, claim.id)) is None:
+        raise Superseded
+    return taken
+
+
+def set_leases(tx: sa.Connection, tokens: Collection[str], lease_s: float) -> None:
+    """Renew all that these operations own; with 0, hand it to `reconcile`."""
+    until = {"lease_until_us": NOW + to_us(lease_s)}
+    tx.execute(sa.update(claims).where(claims.c.state.in_(LEASED), claims.c.owner.in_(tokens)).values(until))
+    creating = volumes.c.operation == Operation.CREATE
+    tx.execute(sa.update(volumes).where(creating, volumes.c.owner.in_(tokens)).values(until))
 
 
 def join_delete_ids(*lists: str | None) -> str:
@@ -122,135 +183,32 @@ def join_delete_ids(*lists: str | None) -> str:
     return ".".join(list(ids)[-14:])
 
 
-def new_backend_name() -> str:
-    return f"vol-{secrets.token_hex(8)}"
-
-
-def take(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, also: Callable[[sa.Connection], object]) -> list[int]:
-    """Take all of the bids, or raise. `also` does the volume's part. Returns the numbers of the changes."""
-    store_ids = {bid.claim.store_id for bid in bids}
-    if in_doubt(tx):
-        budgets.lock_stores(tx, store_ids)
-        if get(tx, bids[0].claim.id):
-            return []
-    insert(tx, bids, lease_s, UNSETTLED)
-    also(tx)
-    numbers = changes.note(tx, store_ids, totals_only=True)
-    # Last, because rivals wait for these rows from here to the commit.
-    if not budgets.draw(tx, [(bid.pool.id, bid.pool.terms, bid.draws) for bid in bids]):
-        raise LostRace
-    return numbers
-
-
-def insert(tx: sa.Connection, bids: Sequence[Bid], lease_s: float, settled_round: int) -> None:
-    same = {
-        "lease_us": to_us(lease_s),
-        "settled_round": settled_round,
-        "deletes": 0,
-        "sent_bytes": 0,
-        "copied_round": None,
-        **_LATER,
-    }
-    rows = [
-        dict(zip(_STORED, claim, strict=False), **same, spec=to_text(claim.spec), location=to_text(claim.location))
-        for claim, _, _ in bids
-    ]
-    _INSERT.run(tx, rows)
-    budgets.write_legs(tx, {bid.claim.id: bid.draws for bid in bids})
-
-
-def swap(tx: sa.Connection, /, claim: ClaimRow, state: ClaimState, lease_s: float = 0, **values: Any) -> bool:
-    """Move a claim on from the state and owner that `claim` shows, or raise Superseded.
-
-    False means that an earlier run of this transaction did so, and all the rest of it too.
-    """
-    match = {"claim": claim.id, "was": claim.state, "token": claim.owner or "", "lease_us": to_us(lease_s)}
-    if tx.execute(_swap_to(state), match | values).rowcount:
-        return True
-    if (
-        in_doubt(tx)
-        and (now := get(tx, claim.id))
-        and (now.state, now.owner) == (state, values.get("owner", claim.owner))
-    ):
-        return False
-    raise Superseded
-
-
-@functools.cache
-def _swap_to(state: ClaimState) -> sa.Update:
-    return (
-        sa.update(claims)
-        .where(
-            claims.c.id == sa.bindparam("claim"),
-            claims.c.state == sa.bindparam("was"),
-            sa.func.coalesce(claims.c.owner, "") == sa.bindparam("token"),
-        )
-        .values(state=state.value, lease_until_us=_LEASE, settled_round=UNSETTLED if state in LEASED else NEWEST_ROUND)
-    )
-
-
-def release(tx: sa.Connection, claim: ClaimRow) -> bool:
-    """Give a claim's space back. Only for what is known to be gone from the backend."""
-    if not swap(tx, claim, ClaimState.RELEASED):
-        return False
-    budgets.give_back(tx, claim.id)
-    changes.note(tx, [claim.store_id], totals_only=True)
-    return True
-
-
-def park(tx: sa.Connection, /, claim: ClaimRow, for_s: float = 0, **values: Any) -> None:
-    """Leave a claim as it is, for `reconcile` to take up after so many seconds."""
-    swap(tx, claim, claim.state, for_s, owner=None, **values)
-
-
-def take_over(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> ClaimRow:
-    """Become the owner of a claim whose lease has run out."""
-    # Its old owner may be only paused, just before its create.
-    tombstone = claim.tombstone or claim.state in (ClaimState.CREATING, ClaimState.COPYING)
-    match = {"claim": claim.id, "was": claim.state, "token": claim.owner or "", "lease_us": to_us(owner.lease_s)}
-    tx.execute(_swap_to(claim.state).where(_EXPIRED), match | {"owner": owner.token, "tombstone": tombstone})
-    taken = get(tx, claim.id)
-    if taken is None or taken.owner != owner.token:
-        raise Superseded
-    if claim.state is ClaimState.CREATING:
-        mine = {"owner": owner.token, "lease_until_us": NOW + to_us(owner.lease_s)}
-        tx.execute(sa.update(volumes).where(volumes.c.id == claim.volume_id).values(mine))
-    return taken
-
-
-def set_leases(tx: sa.Connection, tokens: Collection[str], lease_s: float) -> None:
-    """Renew all that these operations own; with 0, hand it to `reconcile`."""
-    until = {"lease_until_us": NOW + to_us(lease_s)}
-    tx.execute(sa.update(claims).where(claims.c.state.in_(LEASED), claims.c.owner.in_(tokens)).values(until))
-    tx.execute(sa.update(volumes).where(volumes.c.status == Status.CREATING, volumes.c.owner.in_(tokens)).values(until))
-
-
-def get(tx: sa.Connection, claim_id: str) -> ClaimRow | None:
-    row = tx.execute(_BY_ID, {"claim": claim_id}).first()
+def get(tx: sa.Connection, claim_id: str | None) -> ClaimRow | None:
+    row = tx.execute(_BY_ID, {"claim": claim_id}).first() if claim_id else None
     return None if row is None else _claim(row)
 
 
 def of_volume(tx: sa.Connection, volume_id: str) -> list[ClaimRow]:
-    """Those that hold space."""
-    return _where(tx, claims.c.volume_id == volume_id, claims.c.state.not_in(ENDED))
+    """Those that count."""
+    return [claim for claim in _where(tx, claims.c.volume_id == volume_id) if claim.state.rule.counted]
 
 
 def copies_of(tx: sa.Connection, volume_id: str, with_growth: bool = False) -> list[ClaimRow]:
     """Those under whose names the volume's data may be: not what a failed attempt left."""
-    left_out = (ClaimState.CLEANUP,) if with_growth else (ClaimState.CLEANUP, ClaimState.EXTENDING)
-    return [claim for claim in of_volume(tx, volume_id) if claim.state not in left_out]
+    contents = (Content.DATA, Content.PARENTS) if with_growth else (Content.DATA,)
+    return [c for c in of_volume(tx, volume_id) if c.kind == ClaimKind.VOLUME and c.state.rule.content in contents]
 
 
 def on_pool(tx: sa.Connection, pool_id: int, backend_name: str | None = None) -> list[ClaimRow]:
-    """Those that say something of a name on the pool: all but the ones that have ended without a trace."""
-    telling = claims.c.state.not_in(PASSING) | claims.c.tombstone
+    """The claims that have a say about a name on the pool: those that count, forgotten ones, and tombstones."""
+    has_a_say = claims.c.state.not_in(PRUNED) | claims.c.tombstone
     named = sa.true() if backend_name is None else claims.c.backend_name == backend_name
-    return _where(tx, claims.c.pool_id == pool_id, named, telling)
+    return _where(tx, claims.c.pool_id == pool_id, named, has_a_say)
 
 
 def released_since(tx: sa.Connection, pool_id: int, round_number: int) -> set[str]:
     """The names of the claims on a pool that were released since that round began."""
-    recent = (claims.c.state == ClaimState.RELEASED) & (claims.c.settled_round >= round_number)
+    recent = (claims.c.state == ClaimState.RELEASED) & (claims.c.ended_round >= round_number)
     return set(tx.execute(sa.select(claims.c.backend_name).where(claims.c.pool_id == pool_id, recent)).scalars())
 
 
@@ -265,21 +223,19 @@ def expired(tx: sa.Connection) -> list[ClaimRow]:
 
 def tombstones(tx: sa.Connection) -> list[ClaimRow]:
     """Names that must not exist, but under which a create may still land."""
-    waiting = (claims.c.state == ClaimState.CLEANUP) & claims.c.owner.is_(None) & ~_EXPIRED
-    return _where(tx, (claims.c.state == ClaimState.RELEASED) | waiting, claims.c.tombstone)
+    deferred = (claims.c.state == ClaimState.CLEANUP) & claims.c.owner.is_(None) & ~_EXPIRED
+    return _where(tx, (claims.c.state == ClaimState.RELEASED) | deferred, claims.c.tombstone)
 
 
 def prune(tx: sa.Connection) -> None:
-    """Drop the rounds and ended claims that no report's window can reach. Tombstones are `reconcile`'s to drop."""
+    """Drop the rounds and ended claims that are older than any report's window. `reconcile` ends tombstones."""
     cutoff = order.round_before(tx, order.newest_round(tx), _ENDED_KEPT_S)
-    tx.execute(
-        sa.delete(claims).where(claims.c.state.in_(PASSING), claims.c.settled_round < cutoff, ~claims.c.tombstone)
-    )
+    tx.execute(sa.delete(claims).where(claims.c.state.in_(PRUNED), claims.c.ended_round < cutoff, ~claims.c.tombstone))
     order.drop_rounds_before(tx, cutoff)
 
 
 def drop_old_tombstone(tx: sa.Connection, claim_id: str) -> None:
-    # The lease of a released claim ran out when it was released.
+    # A released claim's lease ran out when it was released, and so gives its age.
     old = (claims.c.state == ClaimState.RELEASED) & (claims.c.lease_until_us < NOW - to_us(TOMBSTONE_S))
     tx.execute(sa.update(claims).where(claims.c.id == claim_id, old).values(tombstone=False))
 
@@ -288,9 +244,9 @@ def stores_freed_since(tx: sa.Connection, round_number: int) -> dict[int, int]:
     """The newest round when a claim was last released on each store."""
     return dict(
         tx.execute(
-            sa.select(pools.c.store_id, sa.func.max(claims.c.settled_round))
+            sa.select(pools.c.store_id, sa.func.max(claims.c.ended_round))
             .join_from(claims, pools, claims.c.pool_id == pools.c.id)
-            .where(claims.c.state == ClaimState.RELEASED, claims.c.settled_round >= round_number)
+            .where(claims.c.state == ClaimState.RELEASED, claims.c.ended_round >= round_number)
             .group_by(pools.c.store_id)
         ).all()
     )

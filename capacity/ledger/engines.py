@@ -1,6 +1,6 @@
 """Connections to SQLite, PostgreSQL and MariaDB, set up to behave alike.
 
-On all three a statement sees what was committed when it began, a write holds its rows until the commit,
+On all three a statement sees what was committed when it began, a write locks its rows until the commit,
 and no wait is endless.
 """
 
@@ -114,6 +114,8 @@ def make_engine(url: sa.URL, timeout_s: float, place: str, autocommit: bool = Fa
             # The other engines have no transactions, so a claim that lost its race would stay half taken.
             cursor.execute("SET default_storage_engine = InnoDB")
             cursor.execute(f"SET innodb_lock_wait_timeout = {whole_s}")
+            # A volume's holders are read as one text.
+            cursor.execute("SET group_concat_max_len = 4194304")
             if "MariaDB" in connection.get_server_info():
                 cursor.execute(f"SET idle_write_transaction_timeout = {_IDLE_TRANSACTION_S}")
         cursor.close()

@@ -1,21 +1,22 @@
-"""The steps of create, extend, move and delete: each changes a claim and its volume in one transaction."""
+"""The transactions of create, extend, move and delete. Each changes a claim and its volume together."""
 
 from collections import Counter
 from typing import Any
 
 import sqlalchemy as sa
 
-from capacity.errors import Conflict, VolumeInUse
-from capacity.ledger import affinity, budgets, claims, copies, volumes
-from capacity.ledger.budgets import Draw
+from capacity.errors import Conflict
+from capacity.ledger import affinity, budgets, claims, move_space, volumes
+from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import in_doubt
-from capacity.ledger.schema import NEWEST_ROUND, NOW, ClaimState, to_us
+from capacity.ledger.schema import NOW, to_us
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.schema import volumes as volume_table
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Resource, Status, Volume
 from capacity.model.pool import TENANT_RESOURCES
+from capacity.model.states import ClaimState, Operation
 
 _COUNT_DELETES = (
     sa.update(claim_table)
@@ -27,174 +28,164 @@ _COUNT_DELETES = (
 )
 
 
-def reclaim(tx: sa.Connection, claim: ClaimRow, zone: str | None, owner: Owner, after_error: bool) -> None:
+def retry_create(tx: sa.Connection, claim: ClaimRow, zone: str | None, owner: Owner, after_error: bool) -> None:
     """Put a volume on the claim of its next attempt."""
-    expect = {"status": Status.ERROR} if after_error else {"status": Status.CREATING, "owner": owner.token}
+    expect: dict[str, Any] = {"operation": None} if after_error else {"operation": Operation.CREATE, "owner": owner.token}
     values = {"claim_id": claim.id, "size_bytes": claim.size_bytes, "availability_zone": zone, "owner": owner.token}
-    if not volumes.change(tx, claim.volume_id, {**expect, "claim_id": None}, status=Status.CREATING, **values):
+    if not volumes.change(tx, claim.volume_id, {**expect, "claim_id": None}, operation=Operation.CREATE, **values):
         raise Superseded
     lease = {"lease_until_us": NOW + to_us(owner.lease_s)}
     tx.execute(sa.update(volume_table).where(volume_table.c.id == claim.volume_id).values(lease))
     budgets.hand_over(tx, Resource.TENANT_COUNT, str(claim.volume_id), claim.id)
 
 
-def confirm(tx: sa.Connection, claim: ClaimRow, location: str | None) -> Volume:
-    if claims.swap(tx, claim, ClaimState.ACTIVE, location=location):
-        volumes.change(tx, claim.volume_id, {"claim_id": claim.id}, status=Status.AVAILABLE)
+def confirm_create(tx: sa.Connection, claim: ClaimRow) -> Volume:
+    if claims.swap(tx, claim, ClaimState.ACTIVE, location=claim.location):
+        volumes.change(tx, claim.volume_id, {"claim_id": claim.id}, operation=None)
     if (row := volumes.get(tx, str(claim.volume_id))) is None:
         raise Superseded
     return row.volume
 
 
-def condemn(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: str, may_land: bool) -> ClaimRow:
+def mark_for_cleanup(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: str, may_land: bool) -> ClaimRow:
     """Give up on the copy that a create or a move was making. It stays counted until it is known to be gone."""
-    values = {"tombstone": claim.tombstone or may_land, "location": claim.location}
-    if claims.swap(tx, claim, ClaimState.CLEANUP, owner.lease_s, **values):
+    if claims.swap(tx, claim, ClaimState.CLEANUP, owner.lease_s, tombstone=claim.tombstone or may_land):
         # The tenant pays for the next attempt's space instead. The volume counts as one of its own even in error.
         budgets.hand_over(tx, Resource.TENANT_COUNT, claim.id, str(claim.volume_id))
         budgets.give_back(tx, claim.id, TENANT_RESOURCES)
-        volume = volumes.hold(tx, str(claim.volume_id)).volume
-        if claim.state is ClaimState.COPYING:
-            volumes.change(tx, volume.id, {}, status=Status.AVAILABLE)
+        row = volumes.lock(tx, str(claim.volume_id))
+        if row.claim_id == claim.id:
+            volumes.change(tx, claim.volume_id, {}, claim_id=None, causes=volumes.with_cause(row.volume, cause))
         else:
-            volumes.change(tx, volume.id, {}, claim_id=None, causes=volumes.with_cause(volume, cause))
-    return claim._replace(state=ClaimState.CLEANUP, tombstone=claim.tombstone or may_land)
+            volumes.change(tx, claim.volume_id, {}, operation=None)
+    if (marked := claims.get(tx, claim.id)) is None or marked.owner != claim.owner:
+        raise Superseded
+    return marked
 
 
 def fail_create(tx: sa.Connection, volume_id: str, token: str | None, cause: str | None) -> Volume:
-    expect = {"status": Status.CREATING, "owner": token, "claim_id": None}
-    changed = volumes.change(tx, volume_id, expect, status=Status.ERROR)
+    """End the create of a volume that has no claim, which leaves it in error."""
+    expect = {"operation": Operation.CREATE, "owner": token, "claim_id": None}
+    changed = volumes.change(tx, volume_id, expect, operation=None)
     row = volumes.get(tx, volume_id)
     if row is None or not (changed or (in_doubt(tx) and (row.volume.status, row.owner) == (Status.ERROR, token))):
         raise Superseded
     if changed and cause:
         volumes.change(tx, volume_id, {}, causes=volumes.with_cause(row.volume, cause))
-    return volumes.hold(tx, volume_id).volume
+    return volumes.lock(tx, volume_id).volume
 
 
-def begin(tx: sa.Connection, seen: VolumeRow, status: Status) -> None:
-    """Mark a volume as extending or moving, if it is still as the decision saw it."""
-    now = volumes.hold(tx, seen.volume.id)
-    require_idle(now.volume, status)
+def begin(tx: sa.Connection, seen: VolumeRow, operation: Operation) -> None:
+    """Mark a volume as being extended or moved, if it is still as the decision saw it."""
+    now = volumes.lock(tx, seen.volume.id)
+    volumes.require_idle(now.volume, operation)
     if (now.claim_id, now.volume.size_bytes) != (seen.claim_id, seen.volume.size_bytes):
         raise Conflict(f"volume {seen.volume.id} has just been extended or moved by someone else")
-    volumes.change(tx, seen.volume.id, {}, status=status)
-
-
-def require_idle(volume: Volume, for_status: Status) -> None:
-    verb = {Status.EXTENDING: "extended", Status.MOVING: "moved", Status.DELETING: "deleted"}[for_status]
-    if volume.attachments and for_status is not Status.EXTENDING:
-        text = f"volume {volume.id} can't be {verb} while it is attached to {', '.join(volume.attachments)}"
-        raise VolumeInUse(text, public=text)
-    if volume.status not in (Status.AVAILABLE, Status.IN_USE):
-        raise volumes.busy(volume, verb)
+    volumes.change(tx, seen.volume.id, {}, operation=operation)
 
 
 def confirm_growth(tx: sa.Connection, growth: ClaimRow) -> Volume:
-    """Fold the growth into the volume's own claim."""
+    """Merge the growth into its parent."""
     if claims.swap(tx, growth, ClaimState.MERGED):
-        row = volumes.hold(tx, str(growth.volume_id))
-        size_bytes = row.volume.size_bytes + growth.size_bytes
-        tx.execute(sa.update(claim_table).where(claim_table.c.id == row.claim_id).values(size_bytes=size_bytes))
-        _join_legs(tx, str(row.claim_id), budgets.lift_legs(tx, growth.id))
-        volumes.change(tx, row.volume.id, {}, size_bytes=size_bytes, status=volumes.resting(row.volume))
-    return volumes.hold(tx, str(growth.volume_id)).volume
+        size_bytes = volumes.lock(tx, str(growth.volume_id)).volume.size_bytes + growth.size_bytes
+        tx.execute(sa.update(claim_table).where(claim_table.c.id == growth.parent_id).values(size_bytes=size_bytes))
+        _join_legs(tx, str(growth.parent_id), budgets.lift_legs(tx, growth.id))
+        volumes.change(tx, growth.volume_id, {}, size_bytes=size_bytes, operation=None)
+    return volumes.lock(tx, str(growth.volume_id)).volume
 
 
 def drop_growth(tx: sa.Connection, growth: ClaimRow) -> None:
     if claims.release(tx, growth):
-        volume = volumes.hold(tx, str(growth.volume_id)).volume
-        volumes.change(tx, volume.id, {}, status=volumes.resting(volume))
+        volumes.change(tx, growth.volume_id, {}, operation=None)
 
 
 def switch(
     tx: sa.Connection, source: ClaimRow, target: ClaimRow, zone: str | None, digest: str, owner: Owner
 ) -> ClaimRow:
-    """Make the target the copy on record. Returns the source, now to be removed."""
+    """Make a move's target the copy on record. Returns the source, now to be removed."""
     if claims.swap(tx, target, ClaimState.ACTIVE, location=target.location):
         claims.swap(tx, source, ClaimState.RETIRING, owner.lease_s, owner=owner.token, digest=digest)
-        copies.count_as_written(tx, target)
+        move_space.count_as_written(tx, target)
         _join_legs(tx, target.id, budgets.lift_legs(tx, source.id, TENANT_RESOURCES))
         values = {"claim_id": target.id, "size_bytes": target.size_bytes, "availability_zone": zone}
-        volumes.change(tx, target.volume_id, {}, status=Status.AVAILABLE, **values)
+        volumes.change(tx, target.volume_id, {}, operation=None, **values)
     return source._replace(state=ClaimState.RETIRING, owner=owner.token, digest=digest)
 
 
 def begin_delete(tx: sa.Connection, volume_id: str, owner: Owner) -> ClaimRow | None:
     """The claim of the copy to delete, if there is one."""
-    row = volumes.hold(tx, volume_id)
-    claim = claims.get(tx, row.claim_id) if row.claim_id else None
-    if row.volume.status is Status.CREATING and (claim.expired if claim else row.expired):
+    row = volumes.lock(tx, volume_id)
+    claim = claims.get(tx, row.claim_id)
+    if row.operation is Operation.CREATE and (claim.expired if claim else row.expired):
         if claim:
-            condemn(tx, claims.take_over(tx, claim, owner), owner._replace(lease_s=0), "it was interrupted", True)
+            taken = claims.take_over(tx, claim, owner)
+            mark_for_cleanup(tx, taken, owner._replace(lease_s=0), "it was interrupted", may_land=True)
         claim = None
     elif row.volume.status not in (Status.ERROR, Status.DELETING):
-        require_idle(row.volume, Status.DELETING)
-    volumes.change(tx, volume_id, {}, status=Status.DELETING)
+        volumes.require_idle(row.volume, Operation.DELETE)
+    volumes.change(tx, volume_id, {}, operation=Operation.DELETE)
     if claim is None:
         return None
-    # A delete may run beside its twin, so a second one needn't wait for the first one's lease.
-    values: dict[str, Any] = {
-        "owner": owner.token,
-        "digest": None,
-        "delete_ids": claims.join_delete_ids(claim.delete_ids, owner.token[:8]),
-    }
+    # Two deletes of one volume may run at once, so a second one needn't wait for the first one's lease.
+    delete_ids = claims.join_delete_ids(claim.delete_ids, owner.token[:8])
+    values: dict[str, Any] = {"owner": owner.token, "disputed": False, "delete_ids": delete_ids}
     claims.swap(tx, claim, ClaimState.DELETING, owner.lease_s, **values)
     return claim._replace(state=ClaimState.DELETING, **values)
 
 
-def count_delete(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> None:
-    """Note that its backend is about to be told to delete it."""
+def count_delete_call(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> None:
+    """Record that its backend is about to be told to delete it."""
     claims.swap(tx, claim, claim.state, owner.lease_s)
     tx.execute(_COUNT_DELETES, {"claim": claim.id, "begun": 1, "unanswered": 1})
 
 
-def count_answer(tx: sa.Connection, claim: ClaimRow, untouched: bool) -> None:
-    """Note that a delete call failed and is over, whoever owns the claim by now."""
-    # Counting one too many only keeps it `deleting`; one too few could hand out a volume that is half cleared.
+def count_failed_delete(tx: sa.Connection, claim: ClaimRow, untouched: bool) -> None:
+    """Record that a delete call failed and is over, whoever owns the claim by now."""
+    # In doubt, this must not run twice. One call too many on record only keeps the volume `deleting`, but one too few
+    # could make a half-cleared volume available again.
     if not in_doubt(tx):
         tx.execute(_COUNT_DELETES, {"claim": claim.id, "begun": -int(untouched), "unanswered": -1})
 
 
 def undo_delete(tx: sa.Connection, claim: ClaimRow) -> ClaimRow | None:
-    """After a refusal, the volume is available again, whoever owns the delete, unless any call may have erased.
+    """After a refusal, the volume is available again, whoever owns the delete, unless any call may have erased data.
 
     Returns its claim if so.
     """
-    intact = (claim_table.c.state == ClaimState.DELETING) & (claim_table.c.deletes == 0)
-    revival = sa.update(claim_table).where(claim_table.c.id == claim.id, intact)
-    values = {"state": ClaimState.ACTIVE, "settled_round": NEWEST_ROUND}
-    if tx.execute(revival.values(values)).rowcount:
-        volumes.change(tx, claim.volume_id, {}, status=Status.AVAILABLE)
-    now = claims.get(tx, claim.id)
+    now = claims.lock(tx, claim.id)
+    deletes = tx.execute(sa.select(claim_table.c.deletes).where(claim_table.c.id == claim.id)).scalar()
+    if now and now.state is ClaimState.DELETING and deletes == 0:
+        claims.swap(tx, now, ClaimState.ACTIVE)
+        volumes.change(tx, claim.volume_id, {}, operation=None)
+        return now._replace(state=ClaimState.ACTIVE)
     return now if now and now.state is ClaimState.ACTIVE else None
 
 
-def call_off_delete(tx: sa.Connection, claim: ClaimRow) -> None:
+def cancel_delete(tx: sa.Connection, claim: ClaimRow) -> None:
     """The backend shows that this delete was called off after the ledger was backed up."""
-    if claims.swap(tx, claim, ClaimState.ACTIVE, digest=None, deletes=0, open_deletes=0):
-        volumes.change(tx, claim.volume_id, {}, status=Status.AVAILABLE)
+    if claims.swap(tx, claim, ClaimState.ACTIVE, disputed=False, deletes=0, open_deletes=0):
+        volumes.change(tx, claim.volume_id, {}, operation=None)
 
 
 def finish_delete(tx: sa.Connection, volume_id: str, claim: ClaimRow | None) -> bool:
-    """Whether that has left a move's source to be cleaned up."""
+    """Release the claim and remove the volume. Returns whether that has left a move's source to be cleaned up."""
     if claim and not claims.release(tx, claim):
         return False
-    if not volumes.change(tx, volume_id, {"status": Status.DELETING, "claim_id": claim and claim.id}):
+    if not volumes.change(tx, volume_id, {"operation": Operation.DELETE, "claim_id": claim and claim.id}):
         return False
     volumes.remove(tx, volume_id)
     affinity.drop(tx, volume_id)
     if claim is None:
         budgets.give_back(tx, volume_id)
-    # The source of an earlier move no longer has anything to be kept for.
-    sources = [old for old in claims.of_volume(tx, volume_id) if old.state is ClaimState.RETIRING]
+    # With the volume gone, there is no reason left to keep the source of an earlier move.
+    sources = [old for old in claims.copies_of(tx, volume_id) if old.state is ClaimState.RETIRING]
     for old in sources:
-        claims.swap(tx, old, ClaimState.CLEANUP, owner=None, digest=None, copy_bytes=0)
+        claims.swap(tx, old, ClaimState.CLEANUP, owner=None, digest=None, disputed=False, copy_bytes=0)
     return bool(sources)
 
 
-def _join_legs(tx: sa.Connection, claim_id: str, more: list[Draw]) -> None:
+def _join_legs(tx: sa.Connection, claim_id: str, more: list[BudgetLeg]) -> None:
     sums: Counter[tuple[int, Resource]] = Counter()
-    for draw in budgets.lift_legs(tx, claim_id) + more:
-        sums[draw.budget_id, draw.resource] += draw.amount
-    budgets.write_legs(tx, {claim_id: [Draw(*key, amount) for key, amount in sums.items()]})
+    for leg in budgets.lift_legs(tx, claim_id) + more:
+        sums[leg.budget_id, leg.resource] += leg.amount
+    budgets.write_legs(tx, {claim_id: [BudgetLeg(*key, amount) for key, amount in sums.items()]})

@@ -1,4 +1,4 @@
-"""Upkeep of the pools' and backends' own records."""
+"""The pools' and backends' own records: disabling, renaming, forgetting, and agents' heartbeats."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -7,14 +7,15 @@ import sqlalchemy as sa
 
 from capacity import accounting
 from capacity.errors import Conflict, NotFound
-from capacity.ledger import affinity, budgets, changes, claims, copies, custody, limits, settings, store_names, volumes
-from capacity.ledger.budgets import Draw
+from capacity.ledger import affinity, budgets, changes, adoption, claims, move_space, report_limits, settings, store_names, volumes
+from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.database import chunks, in_doubt
-from capacity.ledger.schema import LIVE, NOW, ClaimState, backends, legs, pools, stores, to_us
+from capacity.ledger.schema import NOW, backends, legs, pools, stores, to_us
 from capacity.ledger.schema import budgets as budget_table
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.view import PoolRecord, read_pools
-from capacity.model import Resource, Status
+from capacity.model import Resource
+from capacity.model.states import COUNTED, ClaimState, Operation
 from capacity.model.pool import STORE_RESOURCES
 
 # A stamp from the future was made before the clock was set back, and says nothing.
@@ -43,7 +44,7 @@ def backend_rows(tx: sa.Connection) -> dict[str, BackendRow]:
     return {row[0]: BackendRow(*row) for row in tx.execute(_BACKENDS)}
 
 
-def enrol_backends(tx: sa.Connection, names: Sequence[str]) -> None:
+def add_backends(tx: sa.Connection, names: Sequence[str]) -> None:
     known = set(tx.execute(sa.select(backends.c.name).where(backends.c.name.in_(names))).scalars())
     if rows := [
         {"name": name, "began_us": 0, "fresh_until_us": 0, "hung": False} for name in names if name not in known
@@ -61,7 +62,7 @@ def heartbeat(tx: sa.Connection, names: Sequence[str], for_s: float) -> None:
 def set_disabled(tx: sa.Connection, record: PoolRecord, disabled: bool) -> None:
     budgets.lock_stores(tx, [record.state.store])
     tx.execute(sa.update(pools).where(pools.c.id == record.id).values(disabled=disabled))
-    changes.note(tx, [record.state.store])
+    changes.record(tx, [record.state.store])
 
 
 def rewrite_legs(tx: sa.Connection, before: PoolRecord) -> None:
@@ -70,24 +71,24 @@ def rewrite_legs(tx: sa.Connection, before: PoolRecord) -> None:
     tx.execute(sa.update(budget_table).where(budget_table.c.pool_id == before.id).values(store_id=store_id))
     after = next(record for record in read_pools(tx, [store_id]) if record.id == before.id)
     now = after.state
-    live = (claim_table.c.pool_id == before.id) & claim_table.c.state.in_(LIVE)
-    # Wait for the steps under way on these claims, and keep out new ones.
+    live = (claim_table.c.pool_id == before.id) & claim_table.c.state.in_(COUNTED)
+    # This also locks the claims: it waits for the transactions that are changing one, and keeps new ones out.
     tx.execute(
         sa.update(claim_table).where(live).values(copy_bytes=claim_table.c.copy_bytes if now.figures.thin else 0)
     )
     amounts = {}
     for row in tx.execute(sa.select(*claim_table.c["id", "state", "size_bytes", "copy_bytes"]).where(live)):
         amounts[row.id] = accounting.space_amounts(now.settings, now.figures, row.size_bytes)
-        amounts[row.id][Resource.DISK] += row.copy_bytes if row.state in copies.UNFINISHED else 0
+        amounts[row.id][Resource.DISK] += row.copy_bytes if row.state in move_space.STATES_WITH_LEG else 0
     for resource in STORE_RESOURCES:
         old_id, new_id = before.budget_ids[resource], after.budget_ids[resource]
         ours = (legs.c.budget_id == old_id) & legs.c.claim_id.in_(sa.select(claim_table.c.id).where(live))
         was = sum(tx.execute(sa.select(legs.c.amount).where(ours)).scalars())
         tx.execute(sa.delete(legs).where(ours))
-        budgets.add(tx, [Draw(old_id, resource, -was)], move_limits=old_id != new_id)
-        draws = {claim_id: [Draw(new_id, resource, each[resource])] for claim_id, each in amounts.items()}
-        budgets.write_legs(tx, draws)
-        budgets.add(tx, [Draw(new_id, resource, sum(draw.amount for (draw,) in draws.values()))])
+        budgets.add(tx, [BudgetLeg(old_id, resource, -was)], move_limits=old_id != new_id)
+        new_legs = {claim_id: [BudgetLeg(new_id, resource, each[resource])] for claim_id, each in amounts.items()}
+        budgets.write_legs(tx, new_legs)
+        budgets.add(tx, [BudgetLeg(new_id, resource, sum(leg.amount for (leg,) in new_legs.values()))])
 
 
 def rename(tx: sa.Connection, old: str, new: str) -> None:
@@ -101,14 +102,14 @@ def rename(tx: sa.Connection, old: str, new: str) -> None:
         )
     budgets.lock_stores(tx, {row.store_id for row in rows})
     for row in rows:
-        names = {"backend": new, "name": new + row.name.removeprefix(old), "terms": pools.c.terms + 1}
+        names = {"backend": new, "name": new + row.name.removeprefix(old), "generation": pools.c.generation + 1}
         tx.execute(sa.update(pools).where(pools.c.id == row.id).values(names))
     # A process that still has the old section must not enter the same storage a second time.
-    settings.note_forgotten(tx, old, (row.name for row in rows))
-    settings.note_returned(tx, (new + row.name.removeprefix(old) for row in rows))
-    enrol_backends(tx, [new])
+    settings.record_forgotten(tx, old, (row.name for row in rows))
+    settings.record_returned(tx, (new + row.name.removeprefix(old) for row in rows))
+    add_backends(tx, [new])
     tx.execute(sa.delete(backends).where(backends.c.name == old))
-    changes.note(tx, None)
+    changes.record(tx, None)
 
 
 def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]:
@@ -120,19 +121,19 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
         return lost
     if record is None:
         raise Conflict(f"{name} has just been changed by someone else")
-    live = [claim for claim in claims.on_pool(tx, record.id) if claim.state in LIVE]
+    live = [claim for claim in claims.on_pool(tx, record.id) if claim.state in COUNTED]
     if live and not with_volumes:
         raise Conflict(
             f"{name} still holds {len(live)} volumes or claims; drain it or, if it is gone for good, "
             "forget it with --force"
         )
     for claim in live:
-        if claim.state is not ClaimState.ACTIVE and claim.owner and not claim.expired:
+        if claim.owner and claim.in_progress:
             raise Conflict(f"work on volume {claim.volume_id} is under way on {name}")
         if claim.state is ClaimState.COPYING:
-            volumes.change(tx, claim.volume_id, {"status": Status.MOVING}, status=Status.AVAILABLE)
+            volumes.change(tx, claim.volume_id, {"operation": Operation.MOVE}, operation=None)
         elif claim.volume_id and volumes.change(tx, claim.volume_id, {"claim_id": claim.id}):
-            custody.strike_off(tx, volumes.hold(tx, claim.volume_id))
+            adoption.remove_volume(tx, volumes.lock(tx, claim.volume_id))
             lost.append(claim.volume_id)
         budgets.give_back(tx, claim.id, move_limits=True)
         affinity.drop(tx, claim.id)
@@ -141,10 +142,10 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
     tx.execute(sa.delete(pools).where(pools.c.id == record.id))
     if not tx.execute(sa.select(pools.c.id).where(pools.c.backend == record.state.backend)).first():
         tx.execute(sa.delete(backends).where(backends.c.name == record.state.backend))
-    settings.note_forgotten(tx, record.state.backend, [name])
-    limits.leave_store(tx, record)
+    settings.record_forgotten(tx, record.state.backend, [name])
+    report_limits.leave_store(tx, record)
     drop_empty_stores(tx, [record.state.store])
-    changes.note(tx, None)
+    changes.record(tx, None)
     return lost
 
 

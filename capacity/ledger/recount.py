@@ -3,11 +3,12 @@
 import sqlalchemy as sa
 
 from capacity.ledger import budgets, changes, checks, claims, pools, volumes
-from capacity.ledger.budgets import Draw
-from capacity.ledger.schema import LIVE, legs, stores
+from capacity.ledger.budgets import BudgetLeg
+from capacity.ledger.schema import legs, stores
 from capacity.ledger.schema import budgets as budget_table
 from capacity.ledger.view import read_pools
-from capacity.model import Resource, Status
+from capacity.model import Resource
+from capacity.model.states import ClaimState
 
 
 def recount(tx: sa.Connection) -> int:
@@ -22,20 +23,20 @@ def recount(tx: sa.Connection) -> int:
         assert claim
         pool = records[claim.pool_id]
         budgets.lift_legs(tx, claim.id, [Resource.SPACE])
-        budgets.write_legs(tx, {claim.id: [Draw(pool.budget_ids[Resource.SPACE], Resource.SPACE, claim.size_bytes)]})
+        budgets.write_legs(tx, {claim.id: [BudgetLeg(pool.budget_ids[Resource.SPACE], Resource.SPACE, claim.size_bytes)]})
         pools.rewrite_legs(tx, pool)
     for volume_id in checks.volumes_without_their_claim(tx):
-        row = volumes.hold(tx, volume_id)
-        claim = claims.get(tx, row.claim_id) if row.claim_id else None
-        if claim and claim.state in LIVE:
-            volumes.change(tx, volume_id, {}, size_bytes=claim.size_bytes)
+        row = volumes.lock(tx, volume_id)
+        copies = claims.copies_of(tx, volume_id)
+        if claim := next((c for c in copies if c.id == row.claim_id or c.state is ClaimState.ACTIVE), None):
+            volumes.change(tx, volume_id, {}, claim_id=claim.id, size_bytes=claim.size_bytes)
         else:
             # `audit` then finds its copy by the tags, if there is one.
             causes = volumes.with_cause(row.volume, "its claim was lost from the ledger")
-            volumes.change(tx, volume_id, {}, status=Status.ERROR, claim_id=None, causes=causes)
+            volumes.change(tx, volume_id, {}, operation=None, claim_id=None, causes=causes)
             budgets.hand_over(tx, Resource.TENANT_COUNT, str(row.claim_id), volume_id)
     tx.execute(sa.delete(legs).where(~checks.COUNTED_LEG))
     for total in checks.wrong_totals(tx):
         tx.execute(sa.update(budget_table).where(budget_table.c.id == total.id).values(claimed=int(total.amount)))
-    changes.note(tx, None)
+    changes.record(tx, None)
     return found

@@ -2,7 +2,6 @@
 
 import json
 from datetime import UTC, datetime, timedelta
-from enum import StrEnum
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,30 +10,8 @@ from sqlalchemy.sql.expression import FunctionElement
 
 #: The newest migration.
 VERSION = "0002"
-#: The `settled_round` of a claim whose work hasn't ended: later than any report's window.
-UNSETTLED = 1 << 62
-
-
-class ClaimState(StrEnum):
-    HELD = "held"  # no volume yet
-    CREATING = "creating"
-    ACTIVE = "active"
-    EXTENDING = "extending"  # the growth of an active claim
-    COPYING = "copying"  # a move's target, before the switch
-    RETIRING = "retiring"  # a move's source, after the switch
-    DELETING = "deleting"
-    CLEANUP = "cleanup"  # what a failed call may have left
-    # These hold nothing. They are kept so that a report taken meanwhile is read right.
-    RELEASED = "released"
-    MERGED = "merged"  # growth that went into its volume's claim
-    ORPHANED = "orphaned"  # a move's other copy, whose volume has left the books: `audit` reports it
-    FORGOTTEN = "forgotten"  # kept for good, so that `audit` doesn't report it
-
-
-PASSING = (ClaimState.RELEASED, ClaimState.MERGED, ClaimState.ORPHANED)
-ENDED = (*PASSING, ClaimState.FORGOTTEN)
-LIVE = tuple(state for state in ClaimState if state not in ENDED)
-LEASED = tuple(state for state in LIVE if state is not ClaimState.ACTIVE)
+#: The `ended_round` of a claim whose work hasn't ended: later than any round of reports.
+NOT_ENDED = 1 << 62
 
 
 class _Now(FunctionElement[int]):
@@ -172,7 +149,7 @@ pools = _table(
     _required("store_id", sa.Integer),
     _required("disabled", sa.Boolean),
     sa.Column("fault", Json),  # why it is down
-    _required("terms", sa.Integer),  # rises when a claim worked out before would have the wrong legs
+    _required("generation", sa.Integer),  # rises when a claim that was worked out before would have the wrong legs
     _required("settings", Json),
     _required("capabilities", Json),
     _required("provisioned_bytes", sa.BigInteger),
@@ -210,6 +187,8 @@ claims = _table(
     "claims",
     sa.Column("id", _ID, primary_key=True),
     _required("state", _WORD),
+    sa.Column("kind", _WORD, nullable=False, server_default="volume"),
+    sa.Column("parent_id", _ID),  # the claim that it depends on: for a growth, the one that it will be merged into
     _required("pool_id", sa.Integer),
     sa.Column("volume_id", _ID),
     _required("tenant", _NAME),
@@ -219,16 +198,18 @@ claims = _table(
     _required("spec", Json),
     sa.Column("owner", _ID),
     _required("lease_until_us", sa.BigInteger),
-    _required("settled_round", sa.BigInteger),  # the newest round when it became active, or ended
+    _required("ended_round", sa.BigInteger),  # the newest round when it became active, or ended
     _required("tombstone", sa.Boolean),  # a create under this name may still land
     _required("deletes", sa.Integer),  # calls that may have begun to erase it
     sa.Column("digest", sa.String(64)),  # of a move's source at the switch
+    # The backend doesn't bear out that this copy may be removed, so only an operator removes it.
+    sa.Column("disputed", sa.Boolean, nullable=False, server_default=sa.false()),
     _number("copy_bytes", sa.BigInteger),  # the physical space that a move claimed for it on a thin pool
     _number("sent_bytes", sa.BigInteger),  # the most of that which it may have written so far
     sa.Column("copied_round", sa.BigInteger),  # the newest round when it had written all
     _number("open_deletes", sa.Integer),  # delete calls that have not answered, and so may still land
     sa.Column("delete_ids", sa.String(128)),  # of the last deletes that were asked for, joined by dots
-    sa.Index("claims_state", "state", "settled_round"),
+    sa.Index("claims_state", "state", "ended_round"),
     sa.Index("claims_volume", "volume_id"),
     sa.Index("claims_name", "pool_id", "backend_name"),
     sqlite_with_rowid=False,
@@ -249,14 +230,13 @@ volumes = _table(
     sa.Column("id", _ID, primary_key=True),
     sa.Column("name", _NAME),
     _required("tenant", _NAME),
-    _required("status", _WORD),
+    sa.Column("operation", _WORD),  # what is being done to it, if anything
     _required("size_bytes", sa.BigInteger),
     sa.Column("claim_id", _ID),  # the copy on record
     sa.Column("volume_type", _NAME),
     sa.Column("availability_zone", _NAME),
     sa.Column("description", Json),
     _required("metadata", Json),
-    _required("attachments", Json),
     _required("causes", Json),
     _required("spec", Json),
     sa.Column("fingerprint", sa.String(64)),  # of the request that made it
@@ -265,10 +245,19 @@ volumes = _table(
     _required("created_us", sa.BigInteger),
     _required("updated_us", sa.BigInteger),
     sa.Index("volumes_name", "name"),
-    sa.Index("volumes_status", "status"),
+    sa.Index("volumes_operation", "operation"),
     sa.Index("volumes_tenant", "tenant", "created_us"),
     sa.Index("volumes_created", "created_us"),
     sqlite_with_rowid=False,
+)
+
+# Changed only with the volume's row locked. A holder is JSON, since MySQL would take `a` and `a ` for one text.
+attachments = _table(
+    "attachments",
+    sa.Column("id", _ID, primary_key=True),
+    _required("volume_id", _ID),
+    _required("holder", Json),
+    sa.Index("attachments_volume", "volume_id"),
 )
 
 # `subject` is a volume, or a claim that has none yet; `other` is a volume.

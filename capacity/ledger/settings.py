@@ -38,19 +38,19 @@ def forgotten(tx: sa.Connection) -> list[Forgotten]:
     return [Forgotten(name, backend, Moment(*at)) for name, backend, at in tx.execute(sa.select(forgotten_pools))]
 
 
-def note_forgotten(tx: sa.Connection, backend: str, pools: Iterable[str]) -> None:
+def record_forgotten(tx: sa.Connection, backend: str, pools: Iterable[str]) -> None:
     now = order.moment(tx)
     for chunk in chunks(pools):
         tx.execute(sa.insert(forgotten_pools), [{"name": name, "backend": backend, "moment": now} for name in chunk])
 
 
-def note_returned(tx: sa.Connection, pools: Iterable[str]) -> None:
+def record_returned(tx: sa.Connection, pools: Iterable[str]) -> None:
     for chunk in chunks(pools):
         tx.execute(sa.delete(forgotten_pools).where(forgotten_pools.c.name.in_(chunk)))
 
 
 class Decisions(NamedTuple):
-    """What operators have settled about the pools, which a restore must not undo for a process that is running."""
+    """What operators have decided about the pools, which a restore must not undo for a process that is running."""
 
     sections: Mapping[str, Section]
     forgotten: list[Forgotten]
@@ -67,7 +67,7 @@ def keep_newer(tx: sa.Connection, replaced: Decisions) -> None:
     for name, section in replaced.sections.items():
         if name not in restored.sections or section.read_at.is_after(restored.sections[name].read_at):
             tx.execute(sa.update(backends).where(backends.c.name == name).values(section=section.to_json()))
-    note_returned(tx, (each.pool for each in replaced.forgotten))
+    record_returned(tx, (each.pool for each in replaced.forgotten))
     for each in replaced.forgotten:
         if not tx.execute(sa.update(pools).where(pools.c.name == each.pool).values(disabled=True)).rowcount:
             tx.execute(sa.insert(forgotten_pools).values(name=each.pool, backend=each.backend, moment=each.at))

@@ -19,7 +19,7 @@ from capacity.model import Figures, PoolSettings, PoolState, PoolStatus, Resourc
 _SELECT = sa.select(
     *(pools.c[name] for name in ("id", "name", "backend", "driver_key", "host", "identity", "store_id", "disabled")),
     pools.c.fault,
-    pools.c.terms,
+    pools.c.generation,
     sa.type_coerce(pools.c.settings, sa.Text),
     sa.type_coerce(pools.c.capabilities, sa.Text),
     stores.c.total_bytes,
@@ -36,7 +36,7 @@ class PoolRecord(NamedTuple):
     driver_key: str
     identity: str | None
     store_identity: str | None
-    terms: int
+    generation: int
     disabled: bool
     fault: str | None
     budget_ids: Mapping[Resource, int]
@@ -58,7 +58,7 @@ def restores_of(tx: sa.Connection, ledger_id: str) -> int:
 
 
 class PoolView:
-    """Not thread-safe."""
+    """Not thread-safe. Only `PoolCache` uses it."""
 
     def __init__(self, db: Database, ledger_id: str) -> None:
         self._db = db
@@ -117,9 +117,9 @@ class PoolView:
 
 
 def _with_budgets(tx: sa.Connection, records: Iterable[PoolRecord], store_ids: list[int]) -> list[PoolRecord]:
-    held, result = budgets.of_stores(tx, store_ids), []
+    found, result = budgets.of_stores(tx, store_ids), []
     for record in records:
-        shared, own = held.get((record.state.store, None)), held.get((record.state.store, record.id))
+        shared, own = found.get((record.state.store, None)), found.get((record.state.store, record.id))
         # Missing if the pool left this store between the two reads; that change is read next time.
         if shared and own:
             state = record.state._replace(budgets=shared.values | own.values)
@@ -128,14 +128,14 @@ def _with_budgets(tx: sa.Connection, records: Iterable[PoolRecord], store_ids: l
 
 
 def _record(row: Row) -> PoolRecord:
-    pool_id, name, backend, key, host, identity, store_id, disabled, fault, terms = row[:10]
+    pool_id, name, backend, key, host, identity, store_id, disabled, fault, generation = row[:10]
     settings, capabilities, total, store_identity = row[10:14]
     status = PoolStatus.DISABLED if disabled else PoolStatus.DOWN if fault else PoolStatus.UP
     state = PoolState(
         name, sys.intern(backend), store_id, _settings(settings), Figures(*row[14:]), total or 0, {},
         _capabilities(capabilities), host, status, fault,
     )  # fmt: skip
-    return PoolRecord(pool_id, key, identity, store_identity, terms, disabled, fault, {}, state)
+    return PoolRecord(pool_id, key, identity, store_identity, generation, disabled, fault, {}, state)
 
 
 @functools.lru_cache(maxsize=1024)

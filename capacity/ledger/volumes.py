@@ -1,34 +1,55 @@
 """Volume records: reading them, and the changes that involve no claim."""
 
 import functools
+import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from capacity.errors import Conflict, InvalidRequest, NotFound
+from capacity.errors import Conflict, InvalidRequest, NotFound, VolumeInUse
 from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Row
 from capacity.ledger.prepared import Prepared
-from capacity.ledger.schema import NOW, claims, pools, to_datetime, to_us, volumes
+from capacity.ledger.schema import NOW, attachments, claims, pools, to_datetime, to_us, volumes
 from capacity.model import Status, Volume
+from capacity.model.states import Operation
+from capacity.model.volume import STATUS_DURING
 
-MAX_HOLDERS = 256
 MAX_METADATA_KEYS = 128
 _MAX_CAUSES = 20
 _PAGE = 1000
 
 _JOINED = volumes.outerjoin(claims, volumes.c.claim_id == claims.c.id).outerjoin(pools, claims.c.pool_id == pools.c.id)
+_ITS_ATTACHMENTS = attachments.c.volume_id == volumes.c.id
+# In the volume's own statement, so that its operation and its holders are read at one moment.
+_HOLDERS = sa.select(sa.func.aggregate_strings(attachments.c.holder, ",")).where(_ITS_ATTACHMENTS).scalar_subquery()
+_ATTACHED = sa.exists().where(_ITS_ATTACHMENTS)
 _SELECT = sa.select(
-    volumes, pools.c.name.label("pool"), claims.c.backend_name, claims.c.location, NOW.label("now_us")
+    volumes,
+    pools.c.name.label("pool"),
+    claims.c.backend_name,
+    claims.c.location,
+    _HOLDERS.label("holders"),
+    NOW.label("now_us"),
 ).select_from(_JOINED)
 _BY_ID = _SELECT.where(volumes.c.id == sa.bindparam("volume"))
 _EXISTS = Prepared(sa.select(volumes.c.id).where(volumes.c.id == sa.bindparam("volume")))
 _INSERT = sa.insert(volumes).values(created_us=NOW, updated_us=NOW, lease_until_us=NOW + sa.bindparam("lease_us"))
+_DETACH_ALL = sa.delete(attachments).where(attachments.c.volume_id == sa.bindparam("volume"))
+_AT_REST = volumes.c.operation.is_(None) & volumes.c.claim_id.is_not(None)
+#: `Status.of`, in SQL.
+_HAS_STATUS: Mapping[str, sa.ColumnElement[bool]] = {
+    Status.AVAILABLE: _AT_REST & ~_ATTACHED,
+    Status.IN_USE: _AT_REST & _ATTACHED,
+    Status.ERROR: volumes.c.operation.is_(None) & volumes.c.claim_id.is_(None),
+    **{status: volumes.c.operation == operation for operation, status in STATUS_DURING.items()},
+}
+_PARTICIPLES = {Operation.EXTEND: "extended", Operation.MOVE: "moved", Operation.DELETE: "deleted"}
 
 
 class AlreadyExists(Exception):
-    """A twin request with the same volume id came first."""
+    """Another request with the same volume id came first."""
 
 
 class NewVolume(NamedTuple):
@@ -43,11 +64,19 @@ class VolumeRow(NamedTuple):
     """A volume with what only the core needs of it."""
 
     volume: Volume
+    operation: Operation | None
+    #: The claim of its copy on record.
     claim_id: str | None
     spec: Mapping[str, Any]
     fingerprint: str | None
+    #: Of its create, and whether that one's lease has run out.
     owner: str | None
     expired: bool
+
+    @property
+    def between_attempts(self) -> bool:
+        """Whether it has no claim while someone is at work on it."""
+        return self.claim_id is None and self.operation is not None and not self.expired
 
 
 def insert(tx: sa.Connection, volume: NewVolume, claim: ClaimRow, zone: str | None, owner: Owner | None) -> None:
@@ -56,12 +85,11 @@ def insert(tx: sa.Connection, volume: NewVolume, claim: ClaimRow, zone: str | No
         raise AlreadyExists
     values: dict[str, Any] = volume._asdict() | {
         "tenant": claim.tenant,
-        "status": Status.CREATING if owner else Status.AVAILABLE,
+        "operation": Operation.CREATE if owner else None,
         "size_bytes": claim.size_bytes,
         "claim_id": claim.id,
         "volume_type": claim.spec.get("volume_type"),
         "availability_zone": zone,
-        "attachments": [],
         "causes": [],
         "spec": claim.spec,
         "owner": owner and owner.token,
@@ -71,7 +99,7 @@ def insert(tx: sa.Connection, volume: NewVolume, claim: ClaimRow, zone: str | No
 
 
 def change(tx: sa.Connection, volume_id: str | None, expect: Mapping[str, Any], **values: Any) -> bool:
-    """Set columns if the others are as expected. Either way of a match, the row is held until the commit."""
+    """Set columns if others are as expected, and say whether they were. If so, the row is locked until the commit."""
     statement = _change(tuple((column, value is None) for column, value in expect.items()))
     match = {f"was_{column}": value for column, value in expect.items() if value is not None}
     return bool(tx.execute(statement, {"volume": volume_id, **match, **values}).rowcount)
@@ -86,8 +114,8 @@ def _change(expected: tuple[tuple[str, bool], ...]) -> sa.Update:
     return sa.update(volumes).where(volumes.c.id == sa.bindparam("volume"), *conditions).values(updated_us=NOW)
 
 
-def hold(tx: sa.Connection, volume_id: str) -> VolumeRow:
-    """Read a volume, and keep it so until the commit."""
+def lock(tx: sa.Connection, volume_id: str) -> VolumeRow:
+    """Read a volume, and keep others from changing it or its attachments until the commit."""
     change(tx, volume_id, {})
     if (row := get(tx, volume_id)) is None:
         raise not_found(volume_id)
@@ -96,11 +124,7 @@ def hold(tx: sa.Connection, volume_id: str) -> VolumeRow:
 
 def remove(tx: sa.Connection, volume_id: str) -> None:
     tx.execute(sa.delete(volumes).where(volumes.c.id == volume_id))
-
-
-def resting(volume: Volume) -> Status:
-    """The status of a volume that nothing is being done to."""
-    return Status.IN_USE if volume.attachments else Status.AVAILABLE
+    tx.execute(_DETACH_ALL, {"volume": volume_id})
 
 
 def with_cause(volume: Volume, cause: str) -> list[str]:
@@ -113,6 +137,26 @@ def not_found(reference: str) -> NotFound:
 
 def busy(volume: Volume, verb: str) -> Conflict:
     return Conflict(f"volume {volume.id} can't be {verb} while its status is {volume.status}")
+
+
+def require_detached(volume: Volume, verb: str) -> None:
+    if volume.attachments:
+        text = f"volume {volume.id} can't be {verb} while it is attached to {', '.join(volume.attachments)}"
+        raise VolumeInUse(text, public=text)
+
+
+def require_idle(volume: Volume, operation: Operation) -> None:
+    """Raise unless that operation can begin. Only an extend can while the volume is attached."""
+    if operation is not Operation.EXTEND:
+        require_detached(volume, _PARTICIPLES[operation])
+    if volume.status not in (Status.AVAILABLE, Status.IN_USE):
+        raise busy(volume, _PARTICIPLES[operation])
+
+
+def require_usable(row: VolumeRow, verb: str) -> None:
+    """Raise unless a guest could use it now."""
+    if row.claim_id is None or row.operation not in (None, Operation.EXTEND):
+        raise busy(row.volume, verb)
 
 
 def get(tx: sa.Connection, volume_id: str) -> VolumeRow | None:
@@ -142,6 +186,7 @@ def page(
     marker: str | None,
     pool_names: Collection[str] = (),
     backends: Collection[str] = (),
+    status: str | None = None,
     **equal: str | None,
 ) -> list[Volume]:
     """Oldest first, from after the volume `marker`. With pools or backends, only those on any of them."""
@@ -152,7 +197,7 @@ def page(
             raise InvalidRequest(f"the marker {marker!r:.60} is not the id of a volume")
     found: list[Volume] = []
     size = _PAGE if metadata or limit is None else min(limit, _PAGE)
-    query = _matching(**equal)
+    query = _matching(**equal).where(sa.true() if status is None else _HAS_STATUS[status])
     if pool_names or backends:
         query = query.where(pools.c.name.in_(pool_names) | pools.c.backend.in_(backends))
     for row in _rows(tx, query, after, size):
@@ -165,39 +210,26 @@ def page(
 
 def stalled(tx: sa.Connection) -> list[VolumeRow]:
     """Volumes that are being created or deleted, but have no claim and no live owner to see it through."""
-    waiting = _SELECT.where(volumes.c.status.in_([Status.CREATING, Status.DELETING]), volumes.c.claim_id.is_(None))
+    waiting = _SELECT.where(volumes.c.operation.in_([Operation.CREATE, Operation.DELETE]), volumes.c.claim_id.is_(None))
     return [row for row in map(_volume_row, tx.execute(waiting)) if row.expired]
 
 
 def placed(tx: sa.Connection) -> Sequence[Row]:
-    """Of every volume on a pool, what a plan needs: id, pool, size, status, tenant, backend name and spec text."""
-    columns = (volumes.c.id, pools.c.name, volumes.c.size_bytes, volumes.c.status, volumes.c.tenant)
-    spec = sa.type_coerce(volumes.c.spec, sa.Text)
-    query = sa.select(*columns, claims.c.backend_name, spec).select_from(_JOINED).where(pools.c.name.is_not(None))
+    """What a plan needs of every volume on a pool: id, pool, size, operation, attached, tenant, backend name, spec."""
+    columns = (volumes.c.id, pools.c.name, volumes.c.size_bytes, volumes.c.operation, _ATTACHED, volumes.c.tenant)
+    spec_text = sa.type_coerce(volumes.c.spec, sa.Text)
+    query = sa.select(*columns, claims.c.backend_name, spec_text).select_from(_JOINED).where(pools.c.name.is_not(None))
     return tx.execute(query).all()
 
 
 def edit(tx: sa.Connection, volume_id: str, values: Mapping[str, Any], metadata: Mapping[str, str | None]) -> Volume:
     """Set columns, and merge in metadata, where None removes a key."""
-    merged = {**hold(tx, volume_id).volume.metadata, **metadata}
+    merged = {**lock(tx, volume_id).volume.metadata, **metadata}
     kept = {key: value for key, value in merged.items() if value is not None}
     if len(kept) > MAX_METADATA_KEYS:
         raise InvalidRequest(f"a volume's metadata can have at most {MAX_METADATA_KEYS} keys")
     change(tx, volume_id, {}, **values, metadata=kept)
-    return hold(tx, volume_id).volume
-
-
-def set_holder(tx: sa.Connection, volume_id: str, holder: str, attached: bool) -> Volume:
-    volume = hold(tx, volume_id).volume
-    at_rest = volume.status in (Status.AVAILABLE, Status.IN_USE)
-    if attached and not (at_rest or volume.status is Status.EXTENDING):
-        raise busy(volume, "attached")
-    holders = sorted({*volume.attachments, holder} if attached else set(volume.attachments) - {holder})
-    if len(holders) > MAX_HOLDERS:
-        raise InvalidRequest(f"a volume can have at most {MAX_HOLDERS} holders")
-    status = (Status.IN_USE if holders else Status.AVAILABLE) if at_rest else volume.status
-    change(tx, volume_id, {}, attachments=holders, status=status)
-    return hold(tx, volume_id).volume
+    return lock(tx, volume_id).volume
 
 
 def _matching(**equal: str | None) -> sa.Select[Any]:
@@ -221,12 +253,14 @@ def _rows(tx: sa.Connection, query: sa.Select[Any], after: Row | None, size: int
 
 
 def _volume_row(row: Row) -> VolumeRow:
+    operation = Operation(row.operation) if row.operation else None
+    holders = tuple(sorted(json.loads(f"[{row.holders}]"))) if row.holders else ()
     volume = Volume(
         id=row.id,
         name=row.name,
         tenant=row.tenant,
         size_bytes=row.size_bytes,
-        status=Status(row.status),
+        status=Status.of(operation, row.claim_id is not None, bool(holders)),
         pool=row.pool,
         backend_name=row.backend_name,
         location=row.location,
@@ -234,9 +268,9 @@ def _volume_row(row: Row) -> VolumeRow:
         availability_zone=row.availability_zone,
         description=row.description,
         metadata=row.metadata,
-        attachments=tuple(row.attachments),
+        attachments=holders,
         causes=tuple(row.causes),
         created_at=to_datetime(row.created_us),
         updated_at=to_datetime(row.updated_us),
     )
-    return VolumeRow(volume, row.claim_id, row.spec, row.fingerprint, row.owner, row.lease_until_us < row.now_us)
+    return VolumeRow(volume, operation, row.claim_id, row.spec, row.fingerprint, row.owner, row.lease_until_us < row.now_us)

@@ -1,28 +1,32 @@
-"""The manager's calls for volumes."""
+"""`VolumeManager`. Each call checks its arguments, and hands them to one operation or one step of the ledger."""
 
 import os
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self, Unpack
 
 from capacity import config as configuration
-from capacity import recovery, units
+from capacity import units
+from capacity.backends import calls
 from capacity.collectors.runner import Collectors
-from capacity.core import Core
-from capacity.errors import InvalidRequest
-from capacity.ledger import holds, volumes
-from capacity.ledger.volumes import NewVolume, VolumeRow
-from capacity.manager import adopting, changing, inputs, keeping, moving, placing, snapshot
-from capacity.manager.moving import How, Progress
-from capacity.manager.operator import OperatorCalls
-from capacity.manager.placing import Asked, Placement
-from capacity.model import Adoption, Claim, Explanation, Finding, MoveResult, Repair, Status, Volume
+from capacity.errors import ConfigError, Conflict, InvalidRequest
+from capacity.flows.common.lookup import claim_of
+from capacity.flows.move import MoveOptions, Progress
+from capacity.ledger import attachments, budgets, claims, order, pools, view, volume_types, volumes
+from capacity.ledger.volumes import VolumeRow
+from capacity.manager import inputs
+from capacity.manager.inputs import PlacementKeywords
+from capacity.manager.wiring import Operations
+from capacity.model import Adoption, Claim, Explanation, Finding, MoveResult, Pool, Quota, Repair, Status, Volume, VolumeType, Work
+from capacity.model.states import Operation
+from capacity.model.text import label, text
+from capacity.model.text import tenant as tenant_name
 from capacity.rebalance.values import Plan, Settings
+from capacity.scheduler.extra_specs import check as check_extra_specs
 
-_IN_MID_WORK = (Status.EXTENDING, Status.MOVING)
 
-
-class VolumeManager(OperatorCalls):
+class VolumeManager:
     """Thread-safe. A volume is named by its id, its name or its record. With `tenant=`, only that tenant's exist."""
 
     def __init__(self, config: configuration.Config, *, background: bool = False, threads: int | None = None) -> None:
@@ -30,12 +34,11 @@ class VolumeManager(OperatorCalls):
             raise TypeError("to open a configuration file, call VolumeManager.from_config(path)")
         self.config = config
         inputs.flag("background", background)
-        self._collectors = Collectors(config, refresh=self.refresh, reconcile=lambda: self._reconciler.start())
-        self._collectors.check(config.conf.rebalance.metrics)
-        self._core = Core(config, threads=None if threads is None else inputs.whole("threads", threads, 1, 10**6))
-        self.shares = self._core.shares
-        self._reconciler = recovery.Reconciler(self._core)
-        self._core.placer.recover = self._reconciler.before_refusal
+        Collectors.check_config(config)
+        self._opened = parts = Operations(config, None if threads is None else inputs.whole("threads", threads, 1, 10**6))
+        self._closed = False
+        self.shares = parts.shares
+        self._collectors = Collectors(config, refresh=parts.reporter.refresh, reconcile=parts.reconciler.start)
         if background:
             self._collectors.start()
 
@@ -50,11 +53,10 @@ class VolumeManager(OperatorCalls):
         return cls(configuration.load(path), background=background, threads=threads)
 
     def close(self) -> None:
-        """Take the reports that are still owed, and let go of everything. Any later call is a `Conflict`."""
+        """Take the reports that are still pending, and let go of everything. Any later call is a `Conflict`."""
         self._collectors.close()
         self._closed = True
-        self._reconciler.close()
-        self._core.close()
+        self._opened.close()
 
     def __enter__(self) -> Self:
         return self
@@ -71,46 +73,36 @@ class VolumeManager(OperatorCalls):
         metadata: Mapping[str, str] | None = None,
         volume_id: str | uuid.UUID | None = None,
         claim: Claim | str | None = None,
-        **placement: Unpack[Placement],
+        **placement: Unpack[PlacementKeywords],
     ) -> Volume:
         """The same request with the same `volume_id` gives the same volume, or tries again if that is in error."""
-        asked = Asked.of(size_gb, placement)
-        new = _new_volume(name, description, metadata)
+        given, new = inputs.arguments(size_gb, placement), inputs.new_volume(name, description, metadata)
         new = new._replace(id=str(uuid.uuid4()) if volume_id is None else inputs.volume_id(volume_id))
         claim_id = None if claim is None else inputs.reference("a claim", claim)
-        return placing.create(self._open, self._reconciler, asked, new, claim_id, keyed=volume_id is not None)
+        return self._parts.create.run(given, new, claim_id, id_is_callers=volume_id is not None)
 
     def claim(
-        self, size_gb: float | Sequence[float | Mapping[str, Any]], count: int = 1, **placement: Unpack[Placement]
+        self, size_gb: float | Sequence[float | Mapping[str, Any]], count: int = 1, **placement: Unpack[PlacementKeywords]
     ) -> list[Claim]:
         """Hold space for a lease: all that is asked, or none.
 
         Unlike requests are a list of sizes, or of mappings with `size_gb` and keywords of their own.
         """
-        return placing.claim(self._open, size_gb, count, placement)
+        return self._parts.claims.take(inputs.batch(size_gb, count, placement))
 
     def renew(self, claim: Claim | str, *, tenant: str | None = None) -> Claim:
         """Give an unused claim a whole lease from now."""
-        db, claim_id = self._open.db, inputs.reference("a claim", claim)
-        if (held := db.read(holds.find, claim_id, inputs.scope(tenant))) is None:
-            raise holds.gone(claim_id)
-        return placing.shown(held, db.write(holds.renew, claim_id, self.config.conf.claim_lease))
+        return self._parts.claims.renew(inputs.reference("a claim", claim), inputs.scope(tenant))
 
     def release(self, claim: Claim | str, *, tenant: str | None = None) -> None:
         """Give an unused claim back. One that has been used, released or has expired is left as it is."""
-        db, claim_id = self._open.db, inputs.reference("a claim", claim)
-        held = db.read(holds.find, claim_id, inputs.scope(tenant))
-        if held is None and tenant is not None:
-            # To a tenant, another's claim must look like one that doesn't exist, and not like a success.
-            raise holds.gone(claim_id)
-        if held and db.write(holds.drop, held):
-            self._open.note("release", held)
+        self._parts.claims.release(inputs.reference("a claim", claim), inputs.scope(tenant))
 
-    def explain(self, size_gb: float, **placement: Unpack[Placement]) -> Explanation:
+    def explain(self, size_gb: float, **placement: Unpack[PlacementKeywords]) -> Explanation:
         """A dry run: where it would go, each pool's verdict, and what would make a refused request fit."""
-        want = placing.want_for(self._open, Asked.of(size_gb, placement))
-        self._reconciler.release_expired()
-        return self._open.placer.explain(want)
+        asked = self._parts.lookup.claim_request(inputs.arguments(size_gb, placement))
+        self._parts.reconciler.release_expired()
+        return self._parts.placer.explain(asked)
 
     def get_volume(self, volume: Volume | str, *, tenant: str | None = None) -> Volume:
         return self._find(volume, tenant).volume
@@ -129,15 +121,15 @@ class VolumeManager(OperatorCalls):
         """Oldest first. `metadata` keeps those that have all of its pairs; `marker` is the last id of a page."""
         if status is not None and status not in list(Status):
             raise InvalidRequest(f"a status is one of {', '.join(Status)}, not {status!r:.40}")
-        return self._open.db.read(
+        return self._parts.db.read(
             volumes.page,
             inputs.pairs("metadata", metadata),
             None if limit is None else inputs.whole("a limit", limit, 1, 10**9),
             inputs.optional("a marker", marker),
             tenant=inputs.scope(tenant),
-            **({} if pool is None else placing.pools_named(self._open, inputs.text("a pool", pool))),
+            **({} if pool is None else self._parts.lookup.pools_named(text("a pool", pool))),
             status=status,
-            name=None if name is None else inputs.text("a name", name, may_be_empty=True),
+            name=None if name is None else text("a name", name, may_be_empty=True),
         )
 
     def update_volume(
@@ -150,42 +142,41 @@ class VolumeManager(OperatorCalls):
         tenant: str | None = None,
     ) -> Volume:
         """Empty text clears the name or description. `metadata` is merged in, and None there removes a key."""
-        new = _new_volume(name, description, None)
+        new = inputs.new_volume(name, description, None)
         values = {
             field: getattr(new, field)
             for field, given in (("name", name), ("description", description))
             if given is not None
         }
         changes = inputs.pairs("metadata", metadata, removals=True)
-        return self._open.db.write(volumes.edit, self._find(volume, tenant).volume.id, values, changes)
+        return self._parts.db.write(volumes.edit, self._find(volume, tenant).volume.id, values, changes)
 
     def extend_volume(self, volume: Volume | str, size_gb: float, *, tenant: str | None = None) -> Volume:
         """Grow it to this size, where it is. Only the growth is claimed."""
         size_bytes = units.volume_bytes(size_gb)
-        return changing.extend(self._open, self._reconciler, self._find_settled(volume, tenant), size_bytes)
+        return self._parts.extend.run(self._find_unblocked(volume, tenant), size_bytes)
 
     def delete_volume(self, volume: Volume | str, *, tenant: str | None = None) -> None:
-        changing.delete(self._open, self._reconciler, self._find_settled(volume, tenant))
+        self._parts.delete.run(self._find_unblocked(volume, tenant))
 
     def attach_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
         """Mark it as in use, so that it can't be deleted or moved until every holder has detached."""
-        holder = inputs.text("a holder", holder)
-        return self._open.db.write(volumes.set_holder, self._find_settled(volume, tenant).volume.id, holder, True)
+        holder = text("a holder", holder)
+        return self._parts.db.write(attachments.attach, self._find_unblocked(volume, tenant).volume.id, holder)
 
     def detach_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
-        holder = inputs.text("a holder", holder)
-        return self._open.db.write(volumes.set_holder, self._find(volume, tenant).volume.id, holder, False)
+        holder = text("a holder", holder)
+        return self._parts.db.write(attachments.detach, self._find(volume, tenant).volume.id, holder)
 
     def connection_info(self, volume: Volume | str, *, tenant: str | None = None) -> dict[str, Any]:
         """What a libvirt disk needs. Attach first: until then, a move can make it untrue."""
-        row = self._find_settled(volume, tenant)
-        if row.volume.status not in (Status.AVAILABLE, Status.IN_USE, Status.EXTENDING):
-            raise volumes.busy(row.volume, "connected to")
-        claim = changing.claim_of(self._open, row)
-        with self._open.shares.slot(claim.backend):
-            backend, on_backend = self._open.reach(claim)
-            backend.require("connection_info", "say how to connect")
-            return dict(backend.call("connection_info", on_backend))
+        row = self._find_unblocked(volume, tenant)
+        volumes.require_usable(row, "connected to")
+        claim = claim_of(self._parts.db, row)
+        with self.shares.slot(claim.backend):
+            copy = self._parts.storage.locate(claim)
+            copy.backend.require(calls.CONNECTION_INFO, "say how to connect")
+            return dict(self._parts.storage.call(calls.CONNECTION_INFO, claim, copy))
 
     def adopt_volume(
         self,
@@ -201,30 +192,28 @@ class VolumeManager(OperatorCalls):
 
         One that is on record, but was moved, resized or retagged without this ledger, is put right and stays itself.
         """
-        where = inputs.text("a pool", pool), inputs.text("the name on the backend", backend_name)
+        where = text("a pool", pool), text("the name on the backend", backend_name)
         kind = inputs.optional("a volume type", volume_type)
-        return adopting.adopt_one(self._open, *where, _new_volume(name, None, metadata), inputs.scope(tenant), kind)
+        return self._parts.adopt.one(*where, inputs.new_volume(name, None, metadata), inputs.scope(tenant), kind)
 
     def adopt_all(self, pool: str, *, tenant: str | None = None, volume_type: str | None = None) -> list[Adoption]:
         kind = inputs.optional("a volume type", volume_type)
-        return adopting.adopt_all(self._open, inputs.text("a pool", pool), inputs.scope(tenant), kind)
+        return self._parts.adopt.all(text("a pool", pool), inputs.scope(tenant), kind)
 
     def keep_copy(
         self, volume: Volume | str, pool: str, backend_name: str, *, tenant: str | None = None, force: bool = False
     ) -> Volume:
         """Where `audit` finds several copies of a volume: make this one the volume, and delete the others."""
-        where = inputs.text("a pool", pool), inputs.text("the name on the backend", backend_name)
-        return keeping.keep(
-            self._open, self._reconciler, self._find(volume, tenant), *where, inputs.flag("force", force)
-        )
+        where = text("a pool", pool), text("the name on the backend", backend_name)
+        return self._parts.keep.run(self._find(volume, tenant), *where, inputs.flag("force", force))
 
     def forget_volume(self, volume: Volume | str, *, tenant: str | None = None, force: bool = False) -> None:
         """Take it off the books. It stays on its backend, where it counts as someone else's.
 
-        `force` vouches that no delete of it that went unanswered can still land.
+        Use `force` only if you know that no unanswered delete of it can still land.
         """
         inputs.flag("force", force)
-        changing.forget(self._open, self._find_settled(volume, tenant), force)
+        self._parts.forget.run(self._find_unblocked(volume, tenant), force)
 
     def move_volume(
         self,
@@ -238,11 +227,11 @@ class VolumeManager(OperatorCalls):
     ) -> Volume:
         """Copy it to that pool, or the best other one, verify the copy, and switch over.
 
-        `assume_idle` vouches that nothing has it open, where its driver can't tell.
+        Where its driver can't tell whether it is open, it moves only with `assume_idle`.
         """
-        how = How.of(self._open, assume_idle, rate_limit_mb, progress)
-        target = None if pool is None else inputs.text("a pool", pool)
-        return moving.move(self._open, self._find_settled(volume, tenant), target, how, by_hand=pool is not None)
+        options = self._move_options(assume_idle, rate_limit_mb, progress)
+        target = None if pool is None else text("a pool", pool)
+        return self._parts.move.run(self._find_unblocked(volume, tenant), target, options, by_hand=pool is not None)
 
     def drain_pool(
         self,
@@ -253,16 +242,16 @@ class VolumeManager(OperatorCalls):
         progress: Progress | None = None,
     ) -> list[MoveResult]:
         """Disable a pool, and move out all that can move."""
-        how = How.of(self._open, assume_idle, rate_limit_mb, progress)
-        return moving.drain(self._open, self._reconciler, inputs.text("a pool", pool), how)
+        options = self._move_options(assume_idle, rate_limit_mb, progress)
+        return self._parts.rebalance.drain(text("a pool", pool), options)
 
     def plan_rebalance(self, *, max_moves: int | None = None, max_gb: float | None = None) -> Plan:
         """The moves that would even the pools out. Nothing moves."""
         from capacity.rebalance import planner
 
         settings = Settings.from_conf(self.config.conf.rebalance)
-        taken = snapshot.take(self._open, self._collectors.loads(settings.metrics), "allocated" in settings.metrics)
-        return planner.plan(taken, settings, max_moves=max_moves, max_gb=max_gb)
+        given = self._parts.rebalance.planner_input(self._collectors.loads(settings.metrics), "allocated" in settings.metrics)
+        return planner.plan(given, settings, max_moves=max_moves, max_gb=max_gb)
 
     def apply_plan(
         self,
@@ -273,32 +262,167 @@ class VolumeManager(OperatorCalls):
         progress: Progress | None = None,
     ) -> list[MoveResult]:
         """Make each move that still holds. It can be interrupted, and run again."""
-        return moving.apply(
-            self._open, self._reconciler, plan, How.of(self._open, assume_idle, rate_limit_mb, progress)
-        )
+        if not isinstance(plan, Plan):
+            raise InvalidRequest(f"a plan is what plan_rebalance gives, not {plan!r:.40}")
+        return self._parts.rebalance.apply(plan, self._move_options(assume_idle, rate_limit_mb, progress))
 
     def reconcile(self) -> list[Repair]:
         """Finish the work whose lease has run out."""
-        self._require_open()
-        return self._reconciler.run()
+        return self._parts.reconciler.run()
 
     def audit(self) -> list[Finding]:
         """Every disagreement between totals, claims and backends. Empty when all agree."""
-        return recovery.audit(self._open)
+        return self._parts.auditor.run()
+
+    def list_pools(self, *, wait: bool = True) -> list[Pool]:
+        """Without `wait`, reports that are due or under way are not waited for: it suits background mode."""
+        if inputs.flag("wait", wait):
+            self._parts.reporter.ensure_fresh()
+            self._parts.follow_ups.catch_up()
+        else:
+            self._parts.reporter.ensure_contact()
+        self._parts.reconciler.release_expired()
+        return self._parts.cache.describe()
+
+    def get_pool(self, name: str) -> Pool:
+        parts, backends = self._parts, [text("a pool", name).partition("#")[0]]
+        parts.reporter.ensure_fresh(backends)
+        parts.follow_ups.catch_up(backends)
+        self._parts.reconciler.release_expired()
+        found = next((pool for pool in parts.cache.describe() if pool.name == name), None)
+        if found is None:
+            raise parts.cache.not_found(name)
+        return found
+
+    def refresh(self, pool: str | None = None) -> list[Pool]:
+        """Ask every backend, or that pool's, for a report now."""
+        if pool is None:
+            self._parts.reporter.refresh()
+            return self.list_pools()
+        self._parts.cache.sync()
+        if not self._parts.cache.get(text("a pool", pool)):
+            self.get_pool(pool)
+        self._parts.reporter.refresh([pool.partition("#")[0]])
+        return self.list_pools()
+
+    def disable_pool(self, name: str) -> Pool:
+        """Close it to new claims and to growth. Its volumes stay, and can be deleted or moved out."""
+        return self._set_disabled(name, True)
+
+    def enable_pool(self, name: str) -> Pool:
+        return self._set_disabled(name, False)
+
+    def _set_disabled(self, name: str, disabled: bool) -> Pool:
+        self._parts.reporter.ensure_fresh([text("a pool", name).partition("#")[0]])
+        self._parts.db.write(pools.set_disabled, self._parts.cache.record(name), disabled)
+        return self.get_pool(name)
+
+    def rename_pool(self, old: str, new: str) -> list[Pool]:
+        """Follow a section that was renamed, or that got a host. Returns its pools."""
+        parts = self._parts
+        old, new = (text("a pool", name).partition("#")[0] for name in (old, new))
+        if new not in self.config.backends:
+            raise InvalidRequest(f"the configuration has no backend {new!r}; rename the section first")
+        if old in self.config.backends:
+            raise Conflict(f"the configuration still has a backend {old!r}")
+        parts.db.write(pools.rename, old, new)
+        parts.reporter.refresh([new])
+        return [pool for pool in self.list_pools() if pool.name.partition("#")[0] == new]
+
+    def forget_pool(self, name: str, *, force: bool = False) -> list[str]:
+        """Retire a pool that is empty or, with `force`, gone for good. Returns the ids of the volumes lost with it.
+
+        No backend is touched. It comes back, as a new pool, only to a process that then reads its section as enabled.
+        """
+        parts = self._parts
+        record = parts.cache.record(text("a pool", name))
+        if inputs.flag("force", force) and (now := self.get_pool(name)).reason is None and now.claimed_gb:
+            raise Conflict(f"{name} is not gone: it answers, and holds volumes; drain it, or forget those one by one")
+        lost = parts.db.write(pools.forget, record, force)
+        parts.reporter.start_over(record.state.backend, self._still_enabled(record.state.backend))
+        return lost
+
+    def list_work(self) -> list[Work]:
+        """Unused claims, and the operations that haven't ended."""
+        return [
+            Work(c.id, c.state.value, c.pool, c.tenant, units.to_gb(c.size_bytes), c.volume_id, c.expired)
+            for c in self._parts.db.read(claims.unfinished)
+        ]
+
+    def decision_counts(self) -> dict[str, int]:
+        """This manager's passes by outcome (placed, refused, quota, retried), and how many were `rescheduled`."""
+        return dict(self._parts.placer.counts)
+
+    def create_type(
+        self, name: str, extra_specs: Mapping[str, str] | None = None, *, description: str | None = None
+    ) -> VolumeType:
+        specs = inputs.pairs("extra specs", extra_specs)
+        check_extra_specs(specs)
+        new = VolumeType(str(uuid.uuid4()), label("a type's name", name), inputs.description(description), specs)
+        self._parts.db.write(volume_types.create_type, new)
+        return new
+
+    def update_type(
+        self, name: str, extra_specs: Mapping[str, str | None] | None = None, *, description: str | None = None
+    ) -> VolumeType:
+        """Merge in extra specs, where None removes one. Existing volumes keep the specs that they were made with."""
+        reference, changes = inputs.reference("a volume type", name), inputs.pairs("extra specs", extra_specs, True)
+        values = {} if description is None else {"description": inputs.description(description)}
+        return self._parts.db.write(volume_types.update_type, reference, changes, values)
+
+    def get_type(self, name: str) -> VolumeType:
+        """By name or id."""
+        return self._parts.db.read(volume_types.get_type, inputs.reference("a volume type", name))
+
+    def list_types(self) -> list[VolumeType]:
+        return self._parts.db.read(volume_types.list_types)
+
+    def delete_type(self, name: str) -> None:
+        self._parts.reconciler.release_expired()
+        self._parts.db.write(volume_types.delete_type, inputs.reference("a volume type", name))
+
+    def set_quota(self, tenant: str, *, gb: float | None = None, volumes: int | None = None) -> Quota:
+        """None leaves a limit as it is, and -1 lifts it. One below present use only stops growth."""
+        return self._parts.db.write(budgets.set_quota, tenant_name(tenant), inputs.quota_limits(gb, volumes))
+
+    def get_quota(self, tenant: str) -> Quota:
+        return self._parts.db.read(budgets.quota, tenant_name(tenant))
+
+    def list_quotas(self) -> list[Quota]:
+        """Of every tenant that has a limit or has ever claimed."""
+        return self._parts.db.read(budgets.quotas)
+
+    def ping(self) -> None:
+        """Raise unless the ledger answers, and is still the one that was opened."""
+        self._parts.db.read(view.restores_of, self._parts.ledger_id)
+
+    @property
+    def _parts(self) -> Operations:
+        if self._closed:
+            raise Conflict("the manager is closed")
+        return self._opened
 
     def _find(self, volume: Volume | str, tenant: str | None) -> VolumeRow:
         # The record of a volume that has gone must not stand for one that is named after its id.
         by_name = isinstance(volume, str)
-        return self._open.db.read(volumes.find, inputs.reference("a volume", volume), inputs.scope(tenant), by_name)
+        return self._parts.db.read(volumes.find, inputs.reference("a volume", volume), inputs.scope(tenant), by_name)
 
-    def _find_settled(self, volume: Volume | str, tenant: str | None) -> VolumeRow:
+    def _find_unblocked(self, volume: Volume | str, tenant: str | None) -> VolumeRow:
         """An extend or a move that was interrupted must not stand in the way until someone runs `reconcile`."""
         row = self._find(volume, tenant)
-        if row.volume.status in _IN_MID_WORK and self._reconciler.settle(row.volume.id):
+        if row.operation in (Operation.EXTEND, Operation.MOVE) and self._parts.reconciler.unblock(row.volume.id):
             return self._find(row.volume, tenant)
         return row
 
+    def _move_options(self, assume_idle: bool, rate_limit_mb: float | None, progress: Progress | None) -> MoveOptions:
+        options = inputs.move_options(assume_idle, rate_limit_mb, progress)
+        return options._replace(rate_limit_mb=rate_limit_mb or self.config.conf.rebalance.rate_limit_mb)
 
-def _new_volume(name: object, description: object, metadata: object) -> NewVolume:
-    about = inputs.optional("a description", description, inputs.MAX_VALUE_CHARS)
-    return NewVolume("", inputs.optional("a name", name), about, inputs.pairs("metadata", metadata))
+    def _still_enabled(self, backend: str) -> order.Moment | None:
+        """The present, if the file still has the backend's section as this manager read it."""
+        if own := self.config.backends.get(backend):
+            with suppress(ConfigError):
+                again = configuration.load(self.config.path)
+                if backend in again.backends and dict(again.backends[backend].conf) == dict(own.conf):
+                    return self._parts.db.read(order.moment, again.read_uptime_us)
+        return None

@@ -6,6 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
+from capacity.model.states import Operation
 from capacity.units import to_gb
 
 
@@ -17,6 +18,21 @@ class Status(StrEnum):
     MOVING = "moving"
     DELETING = "deleting"
     ERROR = "error"
+
+    @classmethod
+    def of(cls, operation: Operation | None, has_copy: bool, attached: bool) -> "Status":
+        """A status is not stored. A volume has no copy only while it is created or deleted, or after that failed."""
+        if operation:
+            return STATUS_DURING[operation]
+        return cls.ERROR if not has_copy else cls.IN_USE if attached else cls.AVAILABLE
+
+
+STATUS_DURING = {
+    Operation.CREATE: Status.CREATING,
+    Operation.EXTEND: Status.EXTENDING,
+    Operation.MOVE: Status.MOVING,
+    Operation.DELETE: Status.DELETING,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +109,7 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class Remedy:
-    """One way to settle a finding."""
+    """One way to resolve a finding."""
 
     #: When to choose it, as the start of a sentence.
     purpose: str
@@ -113,7 +129,7 @@ class Finding:
     pool: str | None = None
     volume_id: str | None = None
     backend_name: str | None = None
-    #: Any one of them settles it.
+    #: Any one of them resolves it.
     remedies: tuple[Remedy, ...] = ()
 
 
@@ -132,7 +148,7 @@ class Work:
     """A claim that is unused, or whose operation hasn't ended."""
 
     claim_id: str
-    #: held, creating, extending, copying, retiring, deleting or cleanup
+    #: One of the claim states that have a lease.
     state: str
     pool: str
     tenant: str

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 from capacity import accounting
 from capacity.model import Policy, PoolState, Request
+from capacity.pools.cache import PoolCache
 
 if TYPE_CHECKING:
     from capacity.scheduler.engine import Scheduler
 
 #: Packing is NP-hard, so the search gives up after this many steps back.
-MAX_RETREATS = 2000
+MAX_BACKTRACKS = 2000
 
 
 def charged(scheduler: "Scheduler", store: Sequence[str], name: str, request: Request) -> list[PoolState]:
@@ -21,21 +22,21 @@ def charged(scheduler: "Scheduler", store: Sequence[str], name: str, request: Re
 
 
 def search(
-    scheduler: "Scheduler", stores: dict[int, set[str]], asks: Sequence[tuple[Request, Policy]]
+    scheduler: "Scheduler", cache: PoolCache, asks: Sequence[tuple[Request, Policy]]
 ) -> list[Request] | None:
     """The requests with the pools excluded that each must pass over, so that all fit in this order."""
     requests = [request for request, _ in asks]
     taken: list[tuple[str, list[PoolState]]] = []
-    retreats = 0
+    backtracks = 0
     try:
         while len(taken) < len(asks):
             at = len(taken)
             if name := scheduler.decide(requests[at], asks[at][1]).pool:
-                store = list(stores[scheduler.pools[name].store])
+                store = cache.store_members(scheduler.pools[name].store)
                 taken.append((name, [scheduler.pools[member] for member in store]))
                 _put(scheduler, charged(scheduler, store, name, requests[at]))
-            elif taken and retreats < MAX_RETREATS:
-                retreats += 1
+            elif taken and backtracks < MAX_BACKTRACKS:
+                backtracks += 1
                 name, before = taken.pop()
                 _put(scheduler, before)
                 requests[at] = asks[at][0]

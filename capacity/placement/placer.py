@@ -3,26 +3,26 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import sqlalchemy as sa
-
 from capacity import accounting, hooks
+from capacity.backends.shares import Slot
 from capacity.config.values import Config
 from capacity.errors import BackendBusy, Conflict, NoValidPool, QuotaExceeded
 from capacity.hooks import Point
-from capacity.ledger import affinity, catalog, claims
-from capacity.ledger.claims import Bid, ClaimRow, LostRace, Owner
+from capacity.ledger import affinity, claims, proposals
+from capacity.ledger.claims import ClaimRow, LostRace, Owner
 from capacity.ledger.database import Database
-from capacity.ledger.schema import ClaimState
+from capacity.ledger.proposals import BeginOperation, ProposedClaim
 from capacity.model import Decision, Explanation, PoolState, PoolStatus, Request, Resource, Verdict, VerdictKind
+from capacity.model.states import ClaimState
 from capacity.placement import packing
-from capacity.placement.gate import Gate, MustWait
 from capacity.placement.quotas import Quotas
-from capacity.placement.wants import Want, new_claim, pool_draws
-from capacity.reports import Board, Reporter
-from capacity.shares import Slot
+from capacity.placement.request import ClaimRequest, budget_legs
+from capacity.placement.waits import BackendWaits, MustWait
+from capacity.pools.cache import PoolCache
+from capacity.pools.reporter import Reporter
 from capacity.trace.writer import TraceWriter
 from capacity.units import show_gb, to_gb
 
@@ -30,244 +30,226 @@ if TYPE_CHECKING:
     from capacity.scheduler.engine import Scheduler
 
 T = TypeVar("T")
-#: The volume's part of a claim's transaction.
-Also = Callable[[sa.Connection, Bid], object]
+Shard = tuple[int, int] | None
 
-_MAX_LOSSES = 1000
+MAX_LOSSES = 1000
 _MAX_NAMED_POOLS = 20
 _ALWAYS_FITS = -(1 << 62)
 
 
+class UnconfirmedRefusal(Exception):
+    """There is no room by what is known. Bring these backends' figures up to date, and ask again with `final`."""
+
+    def __init__(self, backends: set[str]) -> None:
+        self.backends = backends
+
+
 class Placed(NamedTuple):
-    bid: Bid
-    decision_id: str
+    claim: ClaimRow
+    #: As the decision saw it.
+    pool: PoolState
+    #: None where an unused claim was used, which takes no decision.
+    decision_id: str | None = None
     #: The database's time shortly before the claim was taken.
-    at_us: int
+    at_us: int = 0
 
 
 class _Pass(NamedTuple):
-    want: Want
+    """One request's turn at the scheduler."""
+
+    asked: ClaimRequest
+    #: With its affinity, shard and exclusions filled in.
     request: Request
     decision: Decision
-    #: How the pools stood for the next of a batch.
+    #: In a batch: the chosen pool's store as the next request saw it.
     after: Sequence[PoolState]
 
 
 class Placer:
-    """A process's threads take turns here, so they never race each other and its trace is one sequence."""
+    """A process's threads decide and claim with the pool cache locked, so they never race each other."""
 
     def __init__(
-        self, db: Database, config: Config, board: Board, reporter: Reporter, trace: TraceWriter | None
+        self, config: Config, db: Database, cache: PoolCache, reporter: Reporter, trace: TraceWriter | None
     ) -> None:
-        self._db = db
         self._config = config
-        self._board = board
+        self._db = db
+        self._cache = cache
         self._reporter = reporter
         self._trace = trace
-        self.quotas = Quotas(db, board.view)
-        #: Finishes interrupted work, of these tenants and on these backends, which may free space. Set by the part
-        #: that can.
-        self.recover: Callable[[Collection[str], Collection[str]], object] = lambda *_: None
+        self.quotas = Quotas(db, cache)
         #: Decisions by outcome, and "rescheduled".
         self.counts: Counter[str] = Counter()
 
-    def place(
-        self,
-        wants: Sequence[Want],
-        owner: Owner | None,
-        lease_s: float,
-        also: Also | None = None,
-        slot: Slot | None = None,
-    ) -> list[Placed]:
-        """Claim for all of the wants, or for none. The result is in their order.
+    def waits_for(self, asked: Sequence[ClaimRequest], slot: Slot | None = None) -> BackendWaits:
+        """With a `slot`, the chosen backend will be one that has a place for this thread, and the slot takes it."""
+        return BackendWaits(self._config, self._cache, self._reporter, (each.request for each in asked), slot)
 
-        With a `slot`, the chosen backend is one that has a place for this thread, and the slot holds that place.
-        """
-        order = sorted(range(len(wants)), key=lambda at: -wants[at].request.size_bytes)
-        ordered = [wants[at] for at in order]
-        gate = Gate(self._config, self._board, self._reporter, (want.request for want in wants), slot)
-        attempt = functools.partial(self._place_once, ordered, owner and owner.token, lease_s, also, gate)
-        tenants = {want.request.tenant for want in wants}
-        placed = self._persist(attempt, gate, tenants, self._config.shard, batch=len(wants) > 1)
+    def place(
+        self, asked: Sequence[ClaimRequest], owner: Owner | None, waits: BackendWaits, final: bool
+    ) -> list[Placed]:
+        """Take a claim for each request, or none. The result is in their order."""
+        order = sorted(range(len(asked)), key=lambda at: -asked[at].request.size_bytes)
+        attempt = functools.partial(self._place_once, [asked[at] for at in order], owner and owner.token, waits)
+        placed = self._until_decided(attempt, final, waits, None if final else self._config.shard, len(asked) > 1)
         return [each for _, each in sorted(zip(order, placed, strict=True), key=lambda pair: pair[0])]
 
-    def grow(self, claim: ClaimRow, size_bytes: int, owner: Owner, also: Also, taken: bool = False) -> ClaimRow:
-        """Claim a volume's growth to this size, where it is. Space that it has `taken` already needs no room."""
-        self._reporter.ensure_fresh([claim.backend])
-        return self._persist(lambda *_: self._grow_once(claim, size_bytes, owner, also, taken), None, [claim.tenant])
+    def grow(
+        self, claim: ClaimRow, size_bytes: int, owner: Owner, change: BeginOperation, unchecked: bool, final: bool
+    ) -> ClaimRow:
+        """Claim a volume's growth to this size, where it is. Space that it has taken already is claimed `unchecked`."""
+        return self._until_decided(lambda *_: self._grow_once(claim, size_bytes, owner, change, unchecked), final)
 
-    def explain(self, want: Want) -> Explanation:
-        def look(shard: tuple[int, int] | None) -> Explanation:
+    def explain(self, asked: ClaimRequest) -> Explanation:
+        def look(shard: Shard) -> Explanation:
             while True:
                 try:
-                    with self._board.held():
-                        self._board.sync(everything=True)
-                        request = self._request(want, shard)
-                        found = self._caught_up().explain(request, self._config.policy_for(request.tenant))
+                    with self._cache.locked():
+                        self._cache.sync(everything=True)
+                        request = self._request(asked, shard)
+                        found = self._synced_scheduler().explain(request, self._config.policy_for(request.tenant))
                         if found.pool:
-                            gate.admit(found.pool)
+                            waits.require_ready(found.pool)
                         return found
                 except MustWait as chosen:
-                    gate.wait_for(chosen.backend)
+                    waits.wait_for(chosen.backend)
 
-        gate = Gate(self._config, self._board, self._reporter, [want.request], None)
+        waits = self.waits_for([asked])
         found = look(self._config.shard)
         if found.pool is None:
-            self._reporter.before_refusal(self._worth_asking(found.verdicts, gate))
+            self._reporter.before_refusal(self._worth_asking(found.verdicts, waits))
             found = look(None)
-        return self.quotas.applied_to(found, want.request)
+        return self.quotas.applied_to(found, asked.request)
 
-    def _persist(
+    def _worth_asking(
+        self, verdicts: Sequence[Verdict], waits: BackendWaits | None = None, batch: bool = False
+    ) -> set[str]:
+        """The backends whose next report could change a verdict. In a batch, any might take another member."""
+        backends = {
+            pool.backend
+            for verdict in verdicts
+            if (pool := self._cache.get(verdict.pool)) and pool.status is not PoolStatus.DISABLED
+            if batch or verdict.kind is not VerdictKind.UNSUITABLE or pool.settings.filter_function
+        }
+        return {name for name in backends - waits.busy if waits.may_use(name)} if waits else backends
+
+    def _until_decided(
         self,
-        attempt: Callable[[tuple[int, int] | None, bool], T],
-        gate: Gate | None,
-        tenants: Collection[str],
-        shard: tuple[int, int] | None = None,
+        attempt: Callable[[Shard, bool], T],
+        final: bool,
+        waits: BackendWaits | None = None,
+        shard: Shard = None,
         batch: bool = False,
     ) -> T:
-        """Run `attempt(shard, final)` until it has claimed, or has been refused with all that can be known."""
-        final, losses = False, 0
-        while losses < _MAX_LOSSES:
+        """Run `attempt(shard, final)` again after each lost race. Only a `final` refusal is raised as such."""
+        losses = 0
+        while losses < MAX_LOSSES:
             try:
-                with self._board.held():
+                with self._cache.locked():
                     return attempt(shard, final)
             except LostRace:
                 # What was known is out of date, so a refusal would again need a fresh look.
                 final, losses = False, losses + 1
             except MustWait as chosen:
-                assert gate
-                gate.wait_for(chosen.backend)
+                assert waits
+                waits.wait_for(chosen.backend)
             except (NoValidPool, QuotaExceeded) as refusal:
-                if final and gate and gate.busy and isinstance(refusal, NoValidPool):
-                    busy = ", ".join(sorted(gate.busy))
+                if final and waits and waits.busy and isinstance(refusal, NoValidPool):
+                    busy = ", ".join(sorted(waits.busy))
                     raise BackendBusy(f"only {busy} can take it, and holds its whole share of the threads") from None
                 if final:
                     raise
                 if shard is None:
-                    self.look_again(refusal.verdicts if isinstance(refusal, NoValidPool) else [], tenants, gate, batch)
-                    final = True
+                    verdicts = refusal.verdicts if isinstance(refusal, NoValidPool) else []
+                    raise UnconfirmedRefusal(self._worth_asking(verdicts, waits, batch)) from None
                 shard = None
-        raise Conflict(f"rivals took each chosen pool first, {_MAX_LOSSES} times over; try again")
-
-    def look_again(
-        self, verdicts: Sequence[Verdict], tenants: Collection[str], gate: Gate | None = None, batch: bool = False
-    ) -> None:
-        """Learn all that could overturn a refusal."""
-        backends = self._worth_asking(verdicts, gate, batch)
-        with self._board.held():
-            sharing = self._board.with_store_mates(backends)
-        self.recover(tenants, sharing)
-        self._reporter.before_refusal(backends)
-        self._board.sync(everything=True)
-
-    def _worth_asking(self, verdicts: Sequence[Verdict], gate: Gate | None, batch: bool = False) -> set[str]:
-        """The backends whose next report could change a verdict. In a batch, any might take another member."""
-        with self._board.held():
-            backends = {
-                pool.backend
-                for verdict in verdicts
-                if (pool := self._board.states.get(verdict.pool)) and pool.status is not PoolStatus.DISABLED
-                if batch or verdict.kind is not VerdictKind.UNSUITABLE or pool.settings.filter_function
-            }
-        return {name for name in backends - gate.busy if gate.may_use(name)} if gate else backends
+        raise too_many_losses()
 
     def _place_once(
-        self,
-        wants: Sequence[Want],
-        token: str | None,
-        lease_s: float,
-        also: Also | None,
-        gate: Gate,
-        shard: tuple[int, int] | None,
-        final: bool,
+        self, asked: Sequence[ClaimRequest], token: str | None, waits: BackendWaits, shard: Shard, final: bool
     ) -> list[Placed]:
-        self._board.sync()
-        scheduler = self._caught_up()
-        requests = [gate.without_busy(self._request(want, shard)) for want in wants]
-        passes, verdicts = self._decide(scheduler, wants, requests)
-        if verdicts is not None and len(wants) > 1:
-            asks = [(request, self._config.policy_for(request.tenant)) for request in requests]
-            if packed := packing.search(scheduler, self._board.view.members, asks):
-                passes, verdicts = self._decide(scheduler, wants, packed)
+        self._cache.sync()
+        scheduler = self._synced_scheduler()
+        requests = [waits.without_busy(self._request(each, shard)) for each in asked]
+        passes, verdicts = self._decide(scheduler, asked, requests)
+        if verdicts is not None and len(asked) > 1:
+            with_policies = [(request, self._config.policy_for(request.tenant)) for request in requests]
+            if packed := packing.search(scheduler, self._cache, with_policies):
+                passes, verdicts = self._decide(scheduler, asked, packed)
         if verdicts is not None:
-            if final and not gate.busy:
-                self._record(passes, "refused")
-            raise _refusal(passes[-1].request.size_bytes, verdicts, len(wants), len(passes))
-        bids = []
-        for want, _, decision, _ in passes:
-            gate.admit(str(decision.pool))
-            bid = want.bid(self._board.view.records[str(decision.pool)], token)
-            bids.append(self.quotas.added_to(bid, want.paid_bytes, new_volume=not want.on_record))
-
-        def volumes_part(tx: sa.Connection) -> None:
-            for want, bid in zip(wants, bids, strict=True):
-                if want.request.volume_type and not want.on_record:
-                    catalog.require_type(tx, want.request.volume_type)
-                if also:
-                    also(tx, bid)
-                if any(want.wishes):
-                    affinity.bind(tx, want.wishes, want.volume_id or bid.claim.id, bid.claim.pool)
-
+            if final and not waits.busy:
+                self._trace_passes(passes, "refused")
+            raise _refusal(passes[-1].request.size_bytes, verdicts, len(asked), len(passes))
+        proposed = []
+        for each, _, decision, _ in passes:
+            waits.require_ready(str(decision.pool))
+            pool = self._cache.cached_record(str(decision.pool))
+            proposed.append(self.quotas.added_to(each.proposed_on(pool, token), each.paid_bytes))
         try:
-            self._take(bids, lease_s, volumes_part)
+            self._take(proposed)
         except LostRace:
-            self._record(passes, "retried", bids)
+            self._trace_passes(passes, "retried", proposed)
             raise
         except QuotaExceeded as error:
             if final:
-                self._record(passes, "quota", bids, str(error))
+                self._trace_passes(passes, "quota", proposed, str(error))
             raise
-        ids = self._record(passes, "placed", bids)
-        return [Placed(bid, each, self._board.view.cursor.now_us) for bid, each in zip(bids, ids, strict=True)]
+        ids, at_us = self._trace_passes(passes, "placed", proposed), self._cache.synced_us
+        return [Placed(p.claim, p.pool.state, decision_id, at_us) for p, decision_id in zip(proposed, ids, strict=True)]
 
-    def _grow_once(self, claim: ClaimRow, size_bytes: int, owner: Owner, also: Also, taken: bool) -> ClaimRow:
-        record = self._board.record(claim.pool)
-        pool, specs = self._board.states[claim.pool], claim.spec.get("extra_specs", {})
+    def _grow_once(
+        self, claim: ClaimRow, size_bytes: int, owner: Owner, change: BeginOperation, unchecked: bool
+    ) -> ClaimRow:
+        record = self._cache.record(claim.pool)
+        pool, specs = self._cache[claim.pool], claim.spec.get("extra_specs", {})
         if pool.status is not PoolStatus.UP:
             kind, reason = VerdictKind.DOWN, f"is {pool.status}" + (f": {pool.reason}" if pool.reason else "")
         else:
             kind, reason = VerdictKind.FULL, accounting.shortfall(pool, size_bytes, specs, claim.size_bytes) or ""
-        if reason and not (taken and kind is VerdictKind.FULL):
+        if reason and not (unchecked and kind is VerdictKind.FULL):
             verdict = Verdict(pool.name, kind, reason=reason, room_gb=to_gb(accounting.room_bytes(pool)))
             text = f"volume {claim.volume_id} can't grow to {show_gb(size_bytes)} GB: {pool.name}: {reason}"
             raise NoValidPool(text, verdicts=[verdict])
         legs = accounting.legs(pool, size_bytes, specs, claim.size_bytes)
-        if taken:
+        if unchecked:
             legs = {resource: leg._replace(need=_ALWAYS_FITS) for resource, leg in legs.items()}
-        growth = new_claim(record, ClaimState.EXTENDING, claim.tenant, legs[Resource.SPACE].amount, claim.spec)
-        growth = growth._replace(volume_id=claim.volume_id, backend_name=claim.backend_name, owner=owner.token)
-        bid = self.quotas.added_to(Bid(growth, record, pool_draws(record, legs)), new_volume=False)
-        self._take([bid], owner.lease_s, lambda tx: also(tx, bid))
+        growth = claims.new(record, ClaimState.EXTENDING, claim.tenant, legs[Resource.SPACE].amount, claim.spec)
+        growth = growth._replace(
+            parent_id=claim.id, volume_id=claim.volume_id, backend_name=claim.backend_name, owner=owner.token
+        )
+        self._take([self.quotas.added_to(ProposedClaim(growth, record, budget_legs(record, legs), change))])
         return growth
 
-    def _take(self, bids: Sequence[Bid], lease_s: float, also: Callable[[sa.Connection], object]) -> None:
+    def _take(self, proposed: Sequence[ProposedClaim]) -> None:
         hooks.reached(Point.DECIDED)
         try:
-            numbers = self._db.write(claims.take, bids, lease_s, also)
+            numbers = self._db.write(proposals.take, proposed, self._config.conf.claim_lease)
         except LostRace:
-            if reason := self.quotas.refusal_of(bids):
+            # Quotas are not cached, so the swap is where a full one first shows.
+            if reason := self.quotas.refusal_of(proposed):
                 raise QuotaExceeded(reason) from None
-            self._board.sync(also={bid.claim.store_id for bid in bids})
+            self._cache.sync(also={each.claim.store_id for each in proposed})
             raise
-        self._board.apply(bids, numbers)
+        self._cache.count_taken(proposed, numbers)
 
-    def _request(self, want: Want, shard: tuple[int, int] | None) -> Request:
-        request = want.request._replace(shard=shard) if shard else want.request
-        return request._replace(**self._db.read(affinity.rule, want.wishes)._asdict()) if any(want.wishes) else request
+    def _request(self, asked: ClaimRequest, shard: Shard) -> Request:
+        request = asked.request._replace(shard=shard) if shard else asked.request
+        if any(asked.affinity):
+            request = request._replace(**self._db.read(affinity.rule, asked.affinity)._asdict())
+        return request
 
     def _decide(
-        self, scheduler: "Scheduler", wants: Sequence[Want], requests: Sequence[Request]
+        self, scheduler: "Scheduler", asked: Sequence[ClaimRequest], requests: Sequence[Request]
     ) -> tuple[list[_Pass], list[Verdict] | None]:
-        """A pass for each want, each after those before it, and the verdicts if the last one found no pool."""
+        """A pass for each request, as if those before it were taken, and the verdicts if the last one found no pool."""
         passes: list[_Pass] = []
         try:
-            for want, request in zip(wants, requests, strict=True):
+            for each, request in zip(asked, requests, strict=True):
                 policy = self._config.policy_for(request.tenant)
                 decision, after = scheduler.decide(request, policy), []
-                if decision.pool and len(passes) + 1 < len(wants):
-                    store = list(self._board.view.members[scheduler.pools[decision.pool].store])
+                if decision.pool and len(passes) + 1 < len(asked):
+                    store = self._cache.store_members(scheduler.pools[decision.pool].store)
                     after = packing.charged(scheduler, store, decision.pool, request)
-                passes.append(_Pass(want, request, decision, after))
+                passes.append(_Pass(each, request, decision, after))
                 if decision.pool is None:
                     # Within a shard, a miss is not yet a refusal that needs its reasons.
                     return passes, [] if request.shard else scheduler.verdicts(request, policy)
@@ -275,33 +257,39 @@ class Placer:
                     scheduler.put(pool)
             return passes, None
         finally:
-            for name in _supposed(passes):
-                scheduler.put(self._board.states[name])
+            for pool in self._as_they_are(passes):
+                scheduler.put(pool)
 
-    def _record(
-        self, passes: Sequence[_Pass], outcome: str, bids: Sequence[Bid] = (), detail: str | None = None
+    def _trace_passes(
+        self, passes: Sequence[_Pass], outcome: str, proposed: Sequence[ProposedClaim] = (), detail: str | None = None
     ) -> list[str]:
+        """Count the decisions and write them to the trace. Returns their ids."""
         ids = []
-        for (want, request, decision, after), bid in itertools.zip_longest(passes, bids):
+        for (asked, request, decision, after), proposal in itertools.zip_longest(passes, proposed):
             own = "retried" if outcome == "refused" and decision.pool else outcome
             self.counts[own] += 1
-            self.counts["rescheduled"] += want.attempt > 1 and own != "retried"
+            self.counts["rescheduled"] += asked.attempt > 1 and own != "retried"
             if self._trace is None:
                 ids.append("")
                 continue
             about: dict[str, Any] = {
-                "operation": want.operation,
-                "volume_id": want.volume_id,
-                "claim_id": bid and bid.claim.id,
-                "attempt": want.attempt,
-                "same_pool_as": want.wishes.same_pool_as,
-                "different_pool_from": want.wishes.different_pool_from,
+                "operation": str(asked.state.rule.resumed_by or "claim"),
+                "volume_id": asked.volume_id,
+                "claim_id": proposal and proposal.claim.id,
+                "attempt": asked.attempt,
+                "same_pool_as": asked.affinity.same_pool_as,
+                "different_pool_from": asked.affinity.different_pool_from,
                 "detail": detail,
             }
             ids.append(self._trace.decision(request, self._config.policy_for(request.tenant), decision, own, **about))
             self._trace.update(after)
-        self._board.unseen.update(_supposed(passes))
+        if self._trace:
+            self._trace.update(self._as_they_are(passes))
         return ids
+
+    def _as_they_are(self, passes: Iterable[_Pass]) -> list[PoolState]:
+        """The real states of the pools that a batch has charged on trial."""
+        return [real for each in passes for pool in each.after if (real := self._cache.get(pool.name))]
 
     @functools.cached_property
     def _scheduler(self) -> "Scheduler":
@@ -310,29 +298,30 @@ class Placer:
 
         return Scheduler()
 
-    def _caught_up(self) -> "Scheduler":
-        """The scheduler, with the board's changes passed on to it and to the trace."""
-        scheduler, states = self._scheduler, self._board.states
-        changed = [states[name] for name in self._board.unseen if name in states]
-        removed = [name for name in self._board.unseen if name not in states]
+    def _synced_scheduler(self) -> "Scheduler":
+        """The scheduler, with the cache's changes passed on to it and to the trace."""
+        scheduler = self._scheduler
+        changed, removed = self._cache.take_changes()
         for pool in changed:
             scheduler.put(pool)
         for name in removed:
             scheduler.remove(name)
         if self._trace:
             self._trace.update(changed, removed)
-        self._board.unseen.clear()
         return scheduler
 
 
-def _supposed(passes: Sequence[_Pass]) -> Iterator[str]:
-    return (pool.name for each in passes for pool in each.after)
+def too_many_losses() -> Conflict:
+    return Conflict(f"rivals took each chosen pool first, {MAX_LOSSES} times over; try again")
+
+
+def reasons(verdicts: Sequence[Verdict]) -> str:
+    named = [f"{verdict.pool}: {verdict.reason}" for verdict in verdicts[:_MAX_NAMED_POOLS]]
+    if len(verdicts) > _MAX_NAMED_POOLS:
+        named.append(f"and {len(verdicts) - _MAX_NAMED_POOLS} more pools")
+    return "; ".join(named) or "there are no pools"
 
 
 def _refusal(size_bytes: int, verdicts: Sequence[Verdict], count: int, position: int) -> NoValidPool:
-    reasons = [f"{verdict.pool}: {verdict.reason}" for verdict in verdicts[:_MAX_NAMED_POOLS]]
-    if len(verdicts) > _MAX_NAMED_POOLS:
-        reasons.append(f"and {len(verdicts) - _MAX_NAMED_POOLS} more pools")
     batch = f" once {position - 1} of the {count} claims are placed" if count > 1 else ""
-    text = f"no pool can take {show_gb(size_bytes)} GB{batch}: {'; '.join(reasons) or 'there are no pools'}"
-    return NoValidPool(text, verdicts=verdicts)
+    return NoValidPool(f"no pool can take {show_gb(size_bytes)} GB{batch}: {reasons(verdicts)}", verdicts=verdicts)

@@ -6,35 +6,34 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from capacity.ledger import budgets
-from capacity.ledger.budgets import Draw
-from capacity.ledger.claims import Bid
+from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.database import Database
-from capacity.ledger.view import PoolView
+from capacity.ledger.proposals import ProposedClaim, adds_a_volume
+from capacity.pools.cache import PoolCache
 from capacity.model import Budget, Explanation, Request, Resource
 from capacity.model.pool import TENANT_RESOURCES
 from capacity.units import GIB, MAX_VOLUME_BYTES, MIB, round_up, show_gb, to_gb, typed
 
 
 class Quotas:
-    def __init__(self, db: Database, view: PoolView) -> None:
+    def __init__(self, db: Database, cache: PoolCache) -> None:
         self._db = db
-        self._view = view
+        self._cache = cache
         # A restore gives the budgets other ids.
         self._ids = functools.lru_cache(maxsize=4096)(lambda tenant, _restores: db.write(budgets.tenant_ids, tenant))
 
-    def added_to(self, bid: Bid, paid_bytes: int = 0, new_volume: bool = True) -> Bid:
-        """The bid with its tenant's legs. A move's target adds only what its step rounds on to `paid_bytes`."""
-        claim = bid.claim
-        amounts = {Resource.TENANT_SPACE: claim.size_bytes - paid_bytes}
-        if new_volume:
+    def added_to(self, proposal: ProposedClaim, paid_bytes: int = 0) -> ProposedClaim:
+        """With its tenant's legs. The tenant has paid for a moving volume, but not for its target's rounding."""
+        amounts = {Resource.TENANT_SPACE: proposal.claim.size_bytes - paid_bytes}
+        if adds_a_volume(proposal.volume_change):
             amounts[Resource.TENANT_COUNT] = 1
         elif not amounts[Resource.TENANT_SPACE]:
-            return bid
-        ids = self._ids(claim.tenant, self._view.restores)
-        return bid._replace(draws=[*bid.draws, *(Draw(ids[r], r, amount, amount) for r, amount in amounts.items())])
+            return proposal
+        ids = self._ids(proposal.claim.tenant, self._cache.restores)
+        return proposal._replace(legs=[*proposal.legs, *(BudgetLeg(ids[r], r, n, n) for r, n in amounts.items())])
 
     def applied_to(self, found: Explanation, request: Request) -> Explanation:
-        """A dry run's result, once the tenant's quota has had its say."""
+        """A dry run's result, with the tenant's quota applied."""
         values = self._db.read(budgets.of_tenant, request.tenant).values
         space, count = (values.get(resource, Budget()) for resource in TENANT_RESOURCES)
         left_bytes, raises = MAX_VOLUME_BYTES, []
@@ -57,13 +56,13 @@ class Quotas:
         reason = self.refusal(request.tenant, round_up(request.size_bytes, MIB), 1)
         return replace(found, pool=None, largest_gb=largest_gb, suggestions=(*smaller, *others), quota=reason)
 
-    def refusal_of(self, bids: Iterable[Bid]) -> str | None:
-        wanted: Counter[tuple[str, Resource]] = Counter()
-        for bid in bids:
-            wanted.update({(bid.claim.tenant, draw.resource): draw.amount for draw in bid.draws})
+    def refusal_of(self, proposals: Iterable[ProposedClaim]) -> str | None:
+        needed: Counter[tuple[str, Resource]] = Counter()
+        for each in proposals:
+            needed.update({(each.claim.tenant, leg.resource): leg.amount for leg in each.legs})
         reasons = (
-            self.refusal(tenant, wanted[tenant, Resource.TENANT_SPACE], wanted[tenant, Resource.TENANT_COUNT])
-            for tenant in sorted({tenant for tenant, _ in wanted})
+            self.refusal(tenant, needed[tenant, Resource.TENANT_SPACE], needed[tenant, Resource.TENANT_COUNT])
+            for tenant in sorted({tenant for tenant, _ in needed})
         )
         return next(filter(None, reasons), None)
 

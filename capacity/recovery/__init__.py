@@ -1,6 +1,1 @@
-"""`reconcile` finishes interrupted work; `audit` lists what disagrees and changes nothing."""
-
-from capacity.recovery.auditor import audit
-from capacity.recovery.reconciler import Reconciler
-
-__all__ = ["Reconciler", "audit"]
+"""`reconcile` hands interrupted work back to its operation; `audit` lists what disagrees, and changes nothing."""

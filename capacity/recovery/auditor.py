@@ -1,148 +1,163 @@
-"""Compares the ledger with itself and with what the backends list. Each finding comes with commands that settle it."""
+"""Compares the ledger with itself and with what the backends list. Each finding comes with commands that resolve it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from capacity import tags
-from capacity.core import Core
+from capacity.backends import tags
+from capacity.backends.tags import TagMatch
+from capacity.config.values import Config
 from capacity.ledger import checks, claims, volumes
-from capacity.ledger.claims import DISPUTED, ClaimRow
-from capacity.ledger.schema import ClaimState
+from capacity.ledger.claims import ClaimRow
+from capacity.ledger.database import Database
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import BackendVolume, Finding, Remedy, Volume
+from capacity.model.states import ClaimState, Operation, states_where
+from capacity.pools.cache import PoolCache
+from capacity.pools.inventory import Inventory, PoolInventory, Scanner, Stray
+from capacity.pools.reporter import Reporter
 from capacity.recovery import remedies
 from capacity.recovery.remedies import RECONCILE, command, finding
-from capacity.survey import PoolSurvey, Stray, Survey
-from capacity.tags import Standing
 from capacity.units import MIB, round_up, show_gb
 
-_MOVING = (ClaimState.COPYING, ClaimState.RETIRING)
+_MOVING = states_where(lambda rule: rule.resumed_by is Operation.MOVE)
 _RECOUNT = Remedy("To work the totals out again from the claims", (command("db recount"),))
 
 
-def audit(core: Core) -> list[Finding]:
-    """Work in flight, and other people's volumes, are no disagreement."""
-    core.board.sync(everything=True)
-    # A new ledger has yet to hear of its pools.
-    core.reporter.refresh([name for name in core.config.backends if not core.board.knows(name)])
-    damage = [
-        finding(each.code, "error", f"{each.text}, so the ledger was edited or damaged", [_RECOUNT], *each[2:])
-        for each in core.db.read(checks.inconsistencies)
-    ]
-    return damage + list(_Audit(core).findings())
+@dataclass(frozen=True)
+class Auditor:
+    _ledger_id: str
+    _config: Config
+    _db: Database
+    _cache: PoolCache
+    _reporter: Reporter
+    _scanner: Scanner
+
+    def run(self) -> list[Finding]:
+        """Work in flight, and other people's volumes, are no disagreement."""
+        self._cache.sync(everything=True)
+        # A new ledger has yet to hear of its pools.
+        self._reporter.refresh([name for name in self._config.backends if not self._cache.has_figures(name)])
+        damage = [
+            finding(each.code, "error", f"{each.text}, so the ledger was edited or damaged", [_RECOUNT], *each[2:])
+            for each in self._db.read(checks.inconsistencies)
+        ]
+        inventory = self._scanner.scan()
+        faults = {name: self._cache.fault(name) or "" for name in self._config.backends}
+        return damage + list(_Audit(self._ledger_id, self._db, inventory, faults).findings())
 
 
 class _Audit:
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._survey = Survey(core)
-        self._mistagged = {claim.id for each in self._survey.pools.values() for claim, _ in each.mistagged}
+    def __init__(self, ledger_id: str, db: Database, inventory: Inventory, faults: Mapping[str, str]) -> None:
+        self._ledger_id = ledger_id
+        self._db = db
+        self._inventory = inventory
+        self._faults = faults
+        self._mistagged = {claim.id for each in self._inventory.pools.values() for claim, _ in each.mistagged}
         #: The pools and names, and the volumes, that a finding has dealt with already.
-        self._told: set[tuple[str, str] | str] = set()
+        self._reported: set[tuple[str, str] | str] = set()
 
     def findings(self) -> Iterator[Finding]:
-        db = self._core.db
-        for volume_id in self._survey.strays:
+        db = self._db
+        for volume_id in self._inventory.strays:
             if row := db.read(volumes.get, volume_id):
-                strays = self._survey.claimants_of(volume_id, row.volume.tenant)
+                strays = self._inventory.claimants_of(volume_id, row.volume.tenant)
                 yield from self._elsewhere(row, [stray for stray in strays if not stray.forgotten])
-        overdue = [claim for claim in db.read(claims.expired) if claim.state is not ClaimState.HELD]
+        overdue = [claim for claim in db.read(claims.expired) if claim.state.rule.resumed_by]
         # First, since one of these may explain why a volume is missing.
-        moves = [self._stalled_move(claim) for claim in overdue if claim.state in _MOVING and self._is_untold(claim)]
-        for each in self._survey.pools.values():
+        moves = [self._stalled_move(claim) for claim in overdue if claim.state in _MOVING and self._is_unreported(claim)]
+        for each in self._inventory.pools.values():
             # Another host's pool is for that host to audit.
             if each.error and each.has_volumes and not each.elsewhere:
                 yield self._unreachable(each)
             yield from self._of_pool(each)
         yield from moves
-        yield from (self._overdue(claim) for claim in overdue if claim.state not in _MOVING and self._is_untold(claim))
-        for volume in (row.volume for row in db.read(volumes.stalled) if row.volume.id not in self._told):
+        yield from (self._overdue(claim) for claim in overdue if claim.state not in _MOVING and self._is_unreported(claim))
+        for volume in (row.volume for row in db.read(volumes.stalled) if row.volume.id not in self._reported):
             text = f"volume {volume.id} was left {volume.status}"
             yield finding("interrupted", "warning", text, [RECONCILE], volume_id=volume.id)
 
     def _elsewhere(self, row: VolumeRow, strays: Sequence[Stray]) -> Iterator[Finding]:
         """A volume on record, of which a pool holds a copy that is not on record."""
-        volume, held = row.volume, self._core.db.read(claims.copies_of, row.volume.id)
-        if any(claim.state is not ClaimState.ACTIVE and not claim.expired for claim in held) or (
-            row.claim_id is None and not row.expired and volume.status != "error"
-        ):
+        volume, on_record = row.volume, self._db.read(claims.copies_of, row.volume.id)
+        if row.between_attempts or any(claim.in_progress for claim in on_record):
             return
-        there = [claim for claim in held if claim.id not in self._survey.absent]
+        there = [claim for claim in on_record if claim.id not in self._inventory.absent]
         if there or len(strays) > 1:
             # Another ledger may have given the same id to a volume of its own.
-            strays = [stray for stray in strays if stray.ledger_id == self._core.ledger_id]
+            strays = [stray for stray in strays if stray.ledger_id == self._ledger_id]
         # One may have gone onto the books since it was listed.
-        strays = [each for each in strays if each.place not in {(c.pool, c.backend_name) for c in held}]
+        strays = [each for each in strays if each.place not in {(c.pool, c.backend_name) for c in on_record}]
         if not strays:
             return
-        self._told |= {volume.id, *(stray.place for stray in strays), *((c.pool, c.backend_name) for c in held)}
+        self._reported |= {volume.id, *(stray.place for stray in strays), *((c.pool, c.backend_name) for c in on_record)}
         pool, name = strays[0].place
         if not there and len(strays) == 1:
-            verb = "is" if strays[0].standing is Standing.ORIGINAL else "may be"
+            verb = "is" if strays[0].tag_match is TagMatch.ORIGINAL else "may be"
             text = f"{_named(volume)} {verb} now on {pool}, as {name}{self._unchecked()}"
             remedy = remedies.adopt("To record that, with its id, name and all else", pool, name)
             yield finding("moved", "error", text, [remedy], pool, volume.id, name)
             return
-        whole = [(claim.pool, claim.backend_name) for claim in there if claim.id not in self._survey.unfinished]
+        whole = [(claim.pool, claim.backend_name) for claim in there if claim.id not in self._inventory.unfinished]
         places = [*whole, *(stray.place for stray in strays)]
         text = f"{_named(volume)} has several copies, and nothing shows which is current: {_listed(places)}"
         text += self._unchecked()
-        choices = self._choices(volume, places, held)
+        choices = self._choices(volume, places, on_record)
         if there and len(strays) == 1:
             choices.append(remedies.adopt(f"To have {name} as a volume of its own", pool, name))
         yield finding("two_copies", "error", text, choices, pool, volume.id, name)
 
-    def _choices(self, volume: Volume, places: Sequence[tuple[str, str]], held: Sequence[ClaimRow]) -> list[Remedy]:
-        deleting = {(claim.pool, claim.backend_name) for claim in held if claim.open_deletes}
-        seen = sum(not self._survey.pools[pool].error for pool, _ in places)
+    def _choices(self, volume: Volume, places: Sequence[tuple[str, str]], on_record: Sequence[ClaimRow]) -> list[Remedy]:
+        deleting = {(claim.pool, claim.backend_name) for claim in on_record if claim.open_deletes}
+        seen = sum(not self._inventory.pools[pool].error for pool, _ in places)
         ending = " and delete the other" + "s" * (seen > 2) if seen > 1 else ""
         return [
             remedies.keep(f"To keep {name} on {pool}{ending}", volume, pool, name, (pool, name) in deleting)
             for pool, name in places
         ]
 
-    def _of_pool(self, survey: PoolSurvey) -> Iterator[Finding]:
-        for claim in survey.absent:
-            if claim.state is ClaimState.ACTIVE and self._is_untold(claim) and (volume := self._volume_on(claim)):
+    def _of_pool(self, listed: PoolInventory) -> Iterator[Finding]:
+        for claim in listed.absent:
+            if claim.state is ClaimState.ACTIVE and self._is_unreported(claim) and (volume := self._volume_on(claim)):
                 yield self._missing(claim, volume)
-        for claim, found in survey.resized:
-            if self._is_untold(claim) and (volume := self._volume_on(claim)):
-                yield _wrong_size(claim, found, volume, survey.pool)
-        for claim, found in survey.mistagged:
-            if self._is_untold(claim) and claim.state not in _MOVING:
-                self._told.add((claim.pool, claim.backend_name))
+        for claim, found in listed.resized:
+            if self._is_unreported(claim) and (volume := self._volume_on(claim)):
+                yield _wrong_size(claim, found, volume, listed.pool)
+        for claim, found in listed.mistagged:
+            if self._is_unreported(claim) and claim.state not in _MOVING:
+                self._reported.add((claim.pool, claim.backend_name))
                 yield self._wrong_tags(claim, found)
-        for claim in survey.late:
+        for claim in listed.late:
             text = f"a create that was given up left {claim.backend_name}"
             yield _about(claim, "late_copy", "warning", text, [RECONCILE])
-        for stray in survey.strays:
+        for stray in listed.strays:
             # Another ledger's volumes are other people's, unless ours has nothing here: then it was likely lost.
-            ours = stray.ledger_id == self._core.ledger_id or (stray.ledger_id and not survey.has_claims)
-            if ours and not stray.forgotten and stray.place not in self._told:
+            ours = stray.ledger_id == self._ledger_id or (stray.ledger_id and not listed.has_claims)
+            if ours and not stray.forgotten and stray.place not in self._reported:
                 yield self._unknown(stray)
 
     def _missing(self, claim: ClaimRow, volume: Volume) -> Finding:
         choices = [remedies.forget("If it was deleted, or can't be put back", volume)]
-        for stray in self._survey.strays.get(volume.id, []):
-            if stray.standing is Standing.COPY and tags.is_tenants(stray.found.tags, volume.tenant):
+        for stray in self._inventory.strays.get(volume.id, []):
+            if stray.tag_match is TagMatch.COPY and tags.is_tenants(stray.found.tags, volume.tenant):
                 choices.append(remedies.keep(f"If it is now {_listed([stray.place])}", volume, *stray.place))
         return _about(claim, "missing", "error", f"{_named(volume)} is not on {claim.pool}{self._unchecked()}", choices)
 
     def _unchecked(self) -> str:
-        names = self._survey.unchecked
+        names = self._inventory.unchecked
         return f"; {', '.join(names[:5])} could not be checked for it" if names else ""
 
-    def _unreachable(self, survey: PoolSurvey) -> Finding:
-        name, backend = survey.pool.state.name, survey.pool.state.backend
+    def _unreachable(self, listed: PoolInventory) -> Finding:
+        name, backend = listed.pool.state.name, listed.pool.state.backend
         choices = [Remedy("Once it answers again", (command("pool refresh", name),))]
-        renames = {new: f"capacity pool rename {backend} {new}`" for new in self._core.config.backends}
+        renames = {new: f"capacity pool rename {backend} {new}`" for new in self._faults}
         # A section that answers with this pool's storage is turned away with that advice.
-        if renamed := [new for new, words in renames.items() if words in (self._core.board.faults[new] or "")]:
+        if renamed := [new for new, words in renames.items() if words in self._faults[new]]:
             choices = [Remedy(f"If its section is now {renamed[0]}", (command("pool rename", backend, renamed[0]),))]
-        elif survey.down:
+        elif listed.down:
             choices.append(Remedy("If its storage is gone for good", (command("pool forget --force", name),)))
-        return finding("unreachable", "warning", f"its volumes could not be checked: {survey.error}", choices, name)
+        return finding("unreachable", "warning", f"its volumes could not be checked: {listed.error}", choices, name)
 
     def _wrong_tags(self, claim: ClaimRow, found: BackendVolume) -> Finding:
         fault = "the tags of another ledger, volume or adoption" if found.tags else "lost its tags"
@@ -158,11 +173,11 @@ class _Audit:
         return _about(claim, "wrong_tags", "error" if found.tags else "warning", text, choices)
 
     def _unknown(self, stray: Stray) -> Finding:
-        maker = "this ledger" if stray.ledger_id == self._core.ledger_id else "another ledger"
+        maker = "this ledger" if stray.ledger_id == self._ledger_id else "another ledger"
         text = f"{_listed([stray.place])} was made by {maker}, but is not on record"
-        rivals = [each.place for each in self._survey.claimants_of(stray.volume_id) if each is not stray]
+        rivals = [each.place for each in self._inventory.claimants_of(stray.volume_id) if each is not stray]
         if not stray.may_be_the_volume:
-            what = "an unfinished copy" if stray.standing is Standing.UNFINISHED else "a copy, link or new name"
+            what = "an unfinished copy" if stray.tag_match is TagMatch.UNFINISHED else "a copy, link or new name"
             text = f"{_listed([stray.place])} is {what} of volume {stray.volume_id}, and is not on record"
         elif rivals:
             text += f"; {_listed(rivals)} has the same id, which goes to the one that is adopted first"
@@ -175,7 +190,7 @@ class _Audit:
         place = (claim.pool, claim.backend_name)
         if claim.state is ClaimState.CLEANUP:
             return _about(claim, "awaiting_cleanup", "warning", f"{_listed([place])} is awaiting cleanup", [RECONCILE])
-        if claim.digest == DISPUTED and claim.id not in self._survey.absent and (volume := self._volume_on(claim)):
+        if claim.disputed and claim.id not in self._inventory.absent and (volume := self._volume_on(claim)):
             text = f"{_named(volume)} was being deleted when the backup was taken, and is still there"
             choices = [
                 Remedy("To delete it", (command("volume delete", volume.id),)),
@@ -185,18 +200,18 @@ class _Audit:
         return _about(claim, "interrupted", "warning", f"volume {claim.volume_id} was left {claim.state}", [RECONCILE])
 
     def _stalled_move(self, claim: ClaimRow) -> Finding:
-        place, row = (claim.pool, claim.backend_name), self._core.db.read(volumes.get, str(claim.volume_id))
+        place, row = (claim.pool, claim.backend_name), self._db.read(volumes.get, str(claim.volume_id))
         if row is None:
             return self._overdue(claim)
         volume = row.volume
         both = [(str(volume.pool), str(volume.backend_name)), place]
-        if claim.id not in self._survey.absent and row.claim_id in self._survey.absent:
+        if claim.id not in self._inventory.absent and row.claim_id in self._inventory.absent:
             text = f"{_listed([place])} is the only copy of {_named(volume)}, and is kept"
-            text += "; it was never finished" if claim.id in self._survey.unfinished else ""
-            self._told.add(both[0])
+            text += "; it was never finished" if claim.id in self._inventory.unfinished else ""
+            self._reported.add(both[0])
             return _about(claim, "only_copy", "error", text, self._choices(volume, [place], [claim]))
-        if claim.id not in self._survey.absent and (claim.digest == DISPUTED or claim.id in self._mistagged):
-            what = "differs from the copy on record" if claim.digest == DISPUTED else "has other tags"
+        if claim.id not in self._inventory.absent and (claim.disputed or claim.id in self._mistagged):
+            what = "differs from the copy on record" if claim.disputed else "has other tags"
             likely = (
                 "If the ledger was restored from a backup, this is the copy that has been in use"
                 if claim.state is ClaimState.COPYING
@@ -206,17 +221,17 @@ class _Audit:
             text = f"{_listed([place])}, the {role} copy in a move of {_named(volume)}, {what}. {likely}"
             return _about(claim, "diverged", "error", text, self._choices(volume, both, [claim]))
         text = f"a move of {_named(volume)} left {_listed([place])}"
-        if self._survey.pools[claim.pool].listed or self._survey.pools[claim.pool].error:
+        if self._inventory.pools[claim.pool].listed or self._inventory.pools[claim.pool].error:
             return _about(claim, "stalled_move", "warning", text, [RECONCILE])
         # Without a listing, `reconcile` can't tell a copy that is absent from one that it can't open.
         return _about(claim, "stalled_move", "warning", text, [RECONCILE, self._choices(volume, both, [claim])[0]])
 
-    def _is_untold(self, claim: ClaimRow) -> bool:
-        return (claim.pool, claim.backend_name) not in self._told
+    def _is_unreported(self, claim: ClaimRow) -> bool:
+        return (claim.pool, claim.backend_name) not in self._reported
 
     def _volume_on(self, claim: ClaimRow) -> Volume | None:
         """The volume of which this is the copy on record."""
-        row = self._core.db.read(volumes.get, str(claim.volume_id))
+        row = self._db.read(volumes.get, str(claim.volume_id))
         return row.volume if row and row.claim_id == claim.id else None
 
 

@@ -1,25 +1,33 @@
-"""Finishes the work whose owner has gone. Each backend's is done in a thread of its own, since any call can hang."""
+"""Finds the work whose owner has gone, takes it over, and hands it to the operation that the table of states names.
 
+Each backend's work is done in a thread of its own, since any call can hang.
+"""
+
+import abc
 import logging
 import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from capacity import background
-from capacity.core import Core
+from capacity.backends.shares import ThreadShares
 from capacity.errors import BackendBusy, BackendError, CapacityError, LedgerError, OutcomeUnknown, describe
-from capacity.flows import steps
-from capacity.ledger import claims, holds, lifecycle, volumes
-from capacity.ledger.claims import ClaimRow, Superseded
-from capacity.ledger.schema import ClaimState
-from capacity.model import Repair, Status, Volume
-from capacity.recovery.finishers import FINISHERS
+from capacity.ledger import claims, unused_claims, volumes
+from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.database import Database
+from capacity.ledger.leases import Leases
+from capacity.ledger.volumes import VolumeRow
+from capacity.model import Repair, Volume
+from capacity.model.states import Operation
+from capacity.pools.follow_ups import FollowUps, ReportOn
+from capacity.pools.storage import Storage
+from capacity.trace.events import Events
 
 LOG = logging.getLogger(__name__)
 
@@ -32,6 +40,18 @@ _CLOSE_S = 2.0
 _MAX_RUNS_PER_BACKEND = 4
 
 
+class Resumer(abc.ABC):
+    """How an operation is finished or undone once its owner has gone. Each module in `flows/` has its own."""
+
+    @abc.abstractmethod
+    def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
+        """`owner` has taken the claim over. Returns what was done, if not the repair that the table names."""
+
+    def resume_without_claim(self, row: VolumeRow) -> str | None:
+        """For a volume that was left in this operation with no claim. Returns what was done, if anything."""
+        return None
+
+
 class _Run(NamedTuple):
     backend: str
     began_s: float
@@ -39,8 +59,23 @@ class _Run(NamedTuple):
 
 
 class Reconciler:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(
+        self,
+        db: Database,
+        leases: Leases,
+        storage: Storage,
+        follow_ups: FollowUps,
+        shares: ThreadShares,
+        events: Events,
+        resumers: Mapping[Operation, Resumer],
+    ) -> None:
+        self._db = db
+        self._leases = leases
+        self._storage = storage
+        self._follow_ups = follow_ups
+        self._shares = shares
+        self._events = events
+        self._resumers = resumers
         self._lock = threading.Lock()
         self._runs: list[_Run] = []
         self._sweeping: set[str] = set()
@@ -54,55 +89,54 @@ class Reconciler:
         repairs = self.release_expired()
         for each in self._start_all(backends):
             repairs += each.done.result()
-        return repairs + list(self._end_stalled())
+        return repairs + list(self._resume_without_claims())
 
     def start(self) -> None:
         """The same without waiting for any backend, for a job that must run again on time."""
         self.release_expired()
-        list(self._end_stalled())
+        list(self._resume_without_claims())
         self._start_all()
 
     def before_refusal(self, tenants: Collection[str], backends: Collection[str]) -> None:
-        """Take up the work of these tenants and on these backends, but for what must be read whole."""
-        db, now_s = self._core.db, time.monotonic()
+        """Take up the work of these tenants and on these backends, and wait for it for a few seconds at most."""
+        now_s = time.monotonic()
         self.release_expired()
-        due = [c for c in self._overdue() if not c.digest and (c.tenant in tenants or c.backend in backends)]
-        late = [
-            c for c in db.read(claims.tombstones) if c.backend in backends and now_s > self._sweep_from_s[c.backend]
-        ]
+        # One with a digest would have to be read whole, and a disputed one waits for an operator.
+        quick = [claim for claim in self._overdue() if not (claim.digest or claim.disputed)]
+        due = [claim for claim in quick if claim.tenant in tenants or claim.backend in backends]
+        late = [c for c in self._db.read(claims.tombstones) if c.backend in backends and now_s > self._sweep_from_s[c.backend]]
         self._start(*([c for c in some if now_s >= self._resting_until_s[c.backend]] for some in (due, late)))
         needed = {*backends, *(claim.backend for claim in due)}
         for each in (each for each in self._running() if each.backend in needed):
             if (left_s := each.began_s + REFUSAL_WAIT_S - time.monotonic()) > 0:
-                with suppress(BackendBusy), self._core.shares.slot(each.backend):
+                with suppress(BackendBusy), self._shares.slot(each.backend):
                     futures.wait([each.done], left_s)
-        list(self._end_stalled())
+        list(self._resume_without_claims())
 
     def release_expired(self) -> list[Repair]:
-        """All that a dry run may do: no backend hears of it."""
-        core, repairs = self._core, []
-        for claim in core.db.read(claims.expired):
-            if claim.state is ClaimState.HELD and core.db.write(holds.drop, claim, only_if_expired=True):
-                core.note("release", claim)
-                repairs.append(Repair("release an expired claim", claim.pool))
+        """Release the claims that no operation has begun on. No backend hears of it, so a dry run may do this."""
+        repairs = []
+        for claim in self._db.read(claims.expired):
+            if not claim.state.rule.resumed_by and self._db.write(unused_claims.drop, claim, only_if_expired=True):
+                self._events.record("release", claim)
+                repairs.append(Repair(claim.state.rule.repair, claim.pool))
         return repairs
 
-    def settle(self, volume_id: str) -> list[Repair]:
-        """Finish what stands in the way of one volume, if its lease has run out."""
-        blocking = (ClaimState.CREATING, ClaimState.EXTENDING, ClaimState.COPYING, ClaimState.DELETING)
+    def unblock(self, volume_id: str) -> list[Repair]:
+        """Finish the operation that one volume is in, if its lease has run out."""
         repairs = []
-        for claim in self._core.db.read(claims.of_volume, volume_id):
-            if claim.expired and claim.state in blocking:
-                with self._core.shares.slot(claim.backend):
+        for claim in self._db.read(claims.of_volume, volume_id):
+            if claim.expired and claim.state.rule.blocks_volume:
+                with self._shares.slot(claim.backend):
                     repairs += self._finish([claim], [])
-        return repairs + list(self._end_stalled(volume_id))
+        return repairs + list(self._resume_without_claims(volume_id))
 
     def wait(self, volume_id: str, busy: Callable[[Volume], bool]) -> Volume | None:
         """Wait for another owner's result, or take the work back if that owner goes too. None if it is gone."""
         deadline, pause_s = time.monotonic() + _LONGEST_WAIT_S, 0.01
         failure = None
-        with self._core.shares.slot() as slot:
-            while (row := self._core.db.read(volumes.get, volume_id)) and busy(row.volume):
+        with self._shares.slot() as slot:
+            while (row := self._db.read(volumes.get, volume_id)) and busy(row.volume):
                 if failure or time.monotonic() > deadline:
                     raise OutcomeUnknown(
                         f"volume {volume_id} is still {row.volume.status}: {failure or 'someone else has it'}"
@@ -110,7 +144,7 @@ class Reconciler:
                 # Between two attempts it has no pool, and those who wait for such volumes share one limit.
                 slot.take((row.volume.pool or "").partition("#")[0] or "a failed attempt's backend")
                 time.sleep(pause_s := min(0.5, 2 * pause_s))
-                failure = next((repair.error for repair in self.settle(volume_id) if repair.error), None)
+                failure = next((repair.error for repair in self.unblock(volume_id) if repair.error), None)
         return row.volume if row else None
 
     def close(self) -> None:
@@ -119,13 +153,13 @@ class Reconciler:
         futures.wait([each.done for each in self._running()], _CLOSE_S)
 
     def _overdue(self) -> list[ClaimRow]:
-        return [claim for claim in self._core.db.read(claims.expired) if claim.state is not ClaimState.HELD]
+        return [claim for claim in self._db.read(claims.expired) if claim.state.rule.resumed_by]
 
     def _running(self) -> list[_Run]:
         return [each for each in self._runs if not each.done.done()]
 
     def _start_all(self, backends: Collection[str] | None = None) -> list[_Run]:
-        found = self._overdue(), self._core.db.read(claims.tombstones)
+        found = self._overdue(), self._db.read(claims.tombstones)
         return self._start(*([c for c in some if backends is None or c.backend in backends] for some in found))
 
     def _start(self, due: Sequence[ClaimRow], tombstones: Sequence[ClaimRow]) -> list[_Run]:
@@ -146,13 +180,13 @@ class Reconciler:
     def _finish_in_background(self, backend: str, due: Sequence[ClaimRow], late: Sequence[ClaimRow]) -> list[Repair]:
         began_s = time.monotonic()
         if late:
-            self._sweep_from_s[backend] = began_s + self._core.config.conf.claim_lease
+            self._sweep_from_s[backend] = began_s + self._leases.lease_s
         try:
             repairs = self._finish(due, late)
         except Exception as error:
             LOG.warning("%s was not reconciled: %s", backend, error, exc_info=not isinstance(error, CapacityError))
             raise
-        # Work that fails slowly gets a tenth of the time, and doesn't hold up every refusal.
+        # Work that fails slowly is then left alone for nine times as long, so that it doesn't hold up every refusal.
         if (spent_s := time.monotonic() - began_s) > _SLOW_S and any(repair.error for repair in repairs):
             self._resting_until_s[backend] = began_s + 10 * spent_s
         return repairs
@@ -161,23 +195,22 @@ class Reconciler:
         repairs = []
         # A pool that is down or times out is tried once, not once for each of its claims.
         down: dict[str, str] = {}
-        with self._core.reporting() as touched:
+        with self._follow_ups.after_block() as report_on:
             for claim in due:
                 with suppress(Superseded):
-                    action = FINISHERS[claim.state].action
-                    repairs.append(self._try(action, partial(self._take_up, claim, touched), claim, down))
+                    repairs.append(self._try(claim.state.rule.repair, partial(self._resume, claim, report_on), claim, down))
             for claim in tombstones:
-                swept = self._try("remove a late copy", partial(self._sweep, claim, touched), claim, down)
+                swept = self._try("remove a late copy", partial(self._sweep, claim, report_on), claim, down)
                 repairs += [swept] if swept.error else []
         return repairs
 
     def _try(self, action: str, work: Callable[[], str | None], claim: ClaimRow, down: dict[str, str]) -> Repair:
-        """Do work on a claim if its pool can be reached."""
+        """Do work on a claim if its pool is up."""
         if self._closed:
             down[claim.pool] = "the manager is closed"
         if claim.pool not in down:
             try:
-                self._core.reach(claim)
+                self._storage.locate(claim)
             except BackendError as error:
                 down[claim.pool] = describe(error)
         if claim.pool in down:
@@ -191,13 +224,15 @@ class Reconciler:
                 down[claim.pool] = describe(error)
             return Repair(action, claim.pool, claim.volume_id, describe(error))
 
-    def _take_up(self, claim: ClaimRow, touched: set[str]) -> str | None:
-        with self._core.leases.operation() as owner:
-            claim = self._core.db.write(claims.take_over, claim, owner)
-            touched.add(claim.pool)
-            return FINISHERS[claim.state].finish(self._core, claim, owner)
+    def _resume(self, claim: ClaimRow, report_on: ReportOn) -> str | None:
+        assert claim.state.rule.resumed_by
+        resumer = self._resumers[claim.state.rule.resumed_by]
+        with self._leases.operation() as owner:
+            claim = self._db.write(claims.take_over, claim, owner)
+            report_on(claim.pool)
+            return resumer.resume(claim, owner)
 
-    def _sweep(self, claim: ClaimRow, touched: set[str]) -> None:
+    def _sweep(self, claim: ClaimRow, report_on: ReportOn) -> None:
         """Delete again a name under which a create may have landed late."""
         # A sweep has no lease that would keep a second one off a name on which the first hangs.
         with self._lock:
@@ -205,26 +240,19 @@ class Reconciler:
                 return
             self._sweeping.add(claim.id)
         try:
-            steps.erase(self._core, claim)
+            self._storage.delete_garbage(claim)
         finally:
             self._sweeping.discard(claim.id)
-        touched.add(claim.pool)
-        self._core.db.write(claims.drop_old_tombstone, claim.id)
+        report_on(claim.pool)
+        self._db.write(claims.drop_old_tombstone, claim.id)
 
-    def _end_stalled(self, volume_id: str | None = None) -> Iterator[Repair]:
-        db = self._core.db
-        for row in db.read(volumes.stalled):
-            volume = row.volume
-            if volume_id not in (None, volume.id):
-                continue
-            with suppress(Superseded):
-                if volume.status is Status.CREATING:
-                    db.write(lifecycle.fail_create, volume.id, row.owner, "its create was interrupted")
-                    yield Repair("end an interrupted create", None, volume.id)
-                elif not db.read(claims.of_volume, volume.id):
-                    db.write(lifecycle.finish_delete, volume.id, None)
-                    yield Repair(FINISHERS[ClaimState.DELETING].action, None, volume.id)
+    def _resume_without_claims(self, volume_id: str | None = None) -> Iterator[Repair]:
+        for row in self._db.read(volumes.stalled):
+            if row.operation and volume_id in (None, row.volume.id):
+                with suppress(Superseded):
+                    if action := self._resumers[row.operation].resume_without_claim(row):
+                        yield Repair(action, None, row.volume.id)
 
 
 def _turned_down(due: Sequence[ClaimRow], reason: str) -> list[Repair]:
-    return [Repair(FINISHERS[claim.state].action, claim.pool, claim.volume_id, reason) for claim in due]
+    return [Repair(claim.state.rule.repair, claim.pool, claim.volume_id, reason) for claim in due]

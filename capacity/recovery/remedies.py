@@ -1,4 +1,4 @@
-"""The commands that settle `audit`'s findings."""
+"""The commands that resolve `audit`'s findings."""
 
 import shlex
 from collections.abc import Iterable, Sequence

@@ -1,8 +1,11 @@
 """Events are ordered by rounds, settings by when they were read, and volumes in error count against their tenant.
+A claim gets a kind and a parent, and a volume's status becomes its operation and its attachments.
 
 MySQL commits each change to a table on its own, so each step can be run again after a kill.
 """
 
+import json
+import uuid
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,7 +18,7 @@ revision = "0002"
 down_revision = "0001"
 
 JSON = sa.Text().with_variant(MEDIUMTEXT(), "mysql")
-UNSETTLED = 1 << 62
+NOT_ENDED = 1 << 62
 # The most by which a report may lag.
 LONGEST_LAG_US = 600 * 10**6
 
@@ -27,12 +30,22 @@ def _table(name: str, *parts: Any, **options: Any) -> sa.Table:
 
 
 def _has_column(table: str, name: str) -> bool:
-    return any(column["name"] == name for column in sa.inspect(op.get_bind()).get_columns(table))
+    return name in op.get_bind().exec_driver_sql(f"SELECT * FROM {table} WHERE 1 = 0").keys()  # noqa: SIM118
 
 
 def _add(table: str, column: sa.Column[Any]) -> None:
     if not _has_column(table, column.name):
         op.add_column(table, column)
+
+
+def _rename(table: str, old: str, new: str, kind: Any) -> None:
+    if _has_column(table, old):
+        op.alter_column(table, old, new_column_name=new, existing_type=kind, existing_nullable=False)
+
+
+def _index(name: str, table: str, column: str) -> None:
+    if not sa.inspect(op.get_bind()).has_index(table, name):
+        op.create_index(name, table, [column])
 
 
 def _number(name: str, kind: Any, default: int = 0) -> sa.Column[Any]:
@@ -74,22 +87,25 @@ def upgrade() -> None:
     _add("claims", sa.Column("copied_round", sa.BigInteger))
     _add("claims", _number("open_deletes", sa.Integer))
     _add("claims", sa.Column("delete_ids", sa.String(128)))
-    if _has_column("claims", "settled_us"):
-        op.alter_column(
-            "claims",
-            "settled_us",
-            new_column_name="settled_round",
-            existing_type=sa.BigInteger,
-            existing_nullable=False,
-        )
+    _add("claims", sa.Column("kind", sa.String(16), nullable=False, server_default="volume"))
+    _add("claims", sa.Column("parent_id", sa.String(36)))
+    _add("claims", sa.Column("disputed", sa.Boolean, nullable=False, server_default=sa.false()))
+    _rename("claims", "settled_us", "ended_round", sa.BigInteger)
+    _rename("pools", "terms", "generation", sa.Integer)
+    _split_status()
 
     # The rows change last, and commit together with the version.
     if not op.get_bind().execute(sa.select(rounds)).first():
         op.bulk_insert(rounds, [{"boot_id": "", "began_us": 0}])
     recent_us = op.get_bind().execute(sa.select(NOW)).scalar_one() - LONGEST_LAG_US
     op.execute(
-        f"UPDATE claims SET settled_round = CASE WHEN settled_round > {recent_us} THEN 1 ELSE 0 END"
-        f" WHERE settled_round > 1 AND settled_round < {UNSETTLED}"
+        f"UPDATE claims SET ended_round = CASE WHEN ended_round > {recent_us} THEN 1 ELSE 0 END"
+        f" WHERE ended_round > 1 AND ended_round < {NOT_ENDED}"
+    )
+    op.execute("UPDATE claims SET disputed = (1 = 1), digest = NULL WHERE digest = 'diverged'")
+    op.execute(
+        "UPDATE claims SET parent_id = (SELECT claim_id FROM volumes WHERE volumes.id = claims.volume_id)"
+        " WHERE state = 'extending'"
     )
     # Nothing says whether these calls have answered.
     op.execute("UPDATE claims SET open_deletes = deletes WHERE state = 'deleting'")
@@ -103,3 +119,37 @@ def upgrade() -> None:
         "UPDATE budgets SET claimed = (SELECT COALESCE(SUM(amount), 0) FROM legs WHERE legs.budget_id = budgets.id)"
         " WHERE resource = 'tenant_count' AND tenant IN (SELECT tenant FROM volumes WHERE claim_id IS NULL)"
     )
+
+
+def _split_status() -> None:
+    """Each old column is dropped only after its contents have been committed in their new place."""
+    attachments = _table(
+        "attachments",
+        sa.Column("id", sa.String(36), primary_key=True),
+        sa.Column("volume_id", sa.String(36), nullable=False),
+        sa.Column("holder", JSON, nullable=False),
+    )
+    _index("attachments_volume", "attachments", "volume_id")
+    _add("volumes", sa.Column("operation", sa.String(16)))
+    old = [column for column in ("attachments", "status") if _has_column("volumes", column)]
+    if "attachments" in old:
+        op.execute(sa.delete(attachments))
+        attached = op.get_bind().exec_driver_sql("SELECT id, attachments FROM volumes WHERE attachments <> '[]'").all()
+        rows = [
+            {"id": str(uuid.uuid4()), "volume_id": volume_id, "holder": json.dumps(holder)}
+            for volume_id, holders in attached
+            for holder in json.loads(holders)
+        ]
+        op.bulk_insert(attachments, rows)
+    if "status" in old:
+        op.execute(
+            "UPDATE volumes SET operation = CASE status WHEN 'creating' THEN 'create' WHEN 'extending' THEN 'extend'"
+            " WHEN 'moving' THEN 'move' WHEN 'deleting' THEN 'delete' END"
+        )
+    if sa.inspect(op.get_bind()).has_index("volumes", "volumes_status"):
+        op.drop_index("volumes_status", "volumes")
+    # SQLite drops a column by itself only from 3.35, so there the table is copied.
+    with op.batch_alter_table("volumes", table_kwargs={"sqlite_with_rowid": False}) as volumes:
+        for column in old:
+            volumes.drop_column(column)
+    _index("volumes_operation", "volumes", "operation")

@@ -1,0 +1,1 @@
+"""Who is asking, and what they may do. `rules` needs the service extra, so nothing is imported here."""

@@ -1,0 +1,55 @@
+"""The driver methods that the core calls, with their types. Local and remote calls both go by this table."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import orjson
+
+from capacity.drivers.base import BaseDriver
+from capacity.errors import BackendError
+from capacity.model import BackendVolume
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Call(Generic[P, R]):
+    method: Callable[Concatenate[BaseDriver, P], R]
+    #: Checks a driver's result, and puts it into a form that the ledger and the bus can carry.
+    checked: Callable[[Any], Any] = lambda result: result
+    #: An agent serves it. Volume data never travels over the bus.
+    over_bus: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.method.__name__
+
+
+def _location(result: object) -> Any:
+    """As the ledger will hand it back: JSON as it is, and anything else as text."""
+    return orjson.loads(orjson.dumps(result, default=lambda it: os.fsdecode(it) if isinstance(it, bytes) else str(it)))
+
+
+def _listing(result: Iterable[object]) -> list[object]:
+    listed = list(result)
+    for each in listed:
+        if not isinstance(each, BackendVolume):
+            raise BackendError(f"list_volumes must give BackendVolume records, not {each!r:.60}")
+    return listed
+
+
+CREATE = Call(BaseDriver.create_volume, _location)
+DELETE = Call(BaseDriver.delete_volume)
+EXTEND = Call(BaseDriver.extend_volume)
+ADOPT = Call(BaseDriver.adopt_volume, _location)
+IS_IN_USE = Call(BaseDriver.is_in_use)
+CONNECTION_INFO = Call(BaseDriver.connection_info, dict)
+LIST = Call(BaseDriver.list_volumes, _listing)
+OPEN = Call(BaseDriver.open_volume, over_bus=False)
+FENCE = Call(BaseDriver.fence_volume, over_bus=False)
+
+_ALL: tuple[Call[Any, Any], ...] = (CREATE, DELETE, EXTEND, ADOPT, IS_IN_USE, CONNECTION_INFO, LIST, OPEN, FENCE)
+BY_NAME = {call.name: call for call in _ALL}

@@ -1,0 +1,170 @@
+"""Streams a volume's bytes to another, keeping holes, and checksums them."""
+
+import errno
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import IO, Any, Literal
+
+from capacity import hooks
+from capacity.backends import calls
+from capacity.backends.backend import Copy
+from capacity.errors import BackendError
+from capacity.hooks import Point
+from capacity.model import BackendVolume
+from capacity.units import MIB, round_up
+
+#: Called with the offset that was reached and the bytes that were read to get there. It may raise.
+Tick = Callable[[int, int], object]
+
+_CHUNK = MIB
+_PAGE = 4096
+_ZEROS = bytes(_CHUNK)
+_ZERO_PAGE = bytes(_PAGE)
+
+
+def opened(copy: Copy, mode: Literal["rb", "wb"] = "rb") -> AbstractContextManager[IO[bytes]]:
+    return copy.backend.entered(calls.OPEN, copy.volume, mode)
+
+
+@contextmanager
+def fenced(copy: Copy) -> Iterator[Callable[[], bool] | None]:
+    """Keep writers out. Gives a function that turns false once one has come, or None if the driver has no fence."""
+    if not copy.backend.supports(calls.FENCE):
+        yield None
+        return
+    with copy.backend.entered(calls.FENCE, copy.volume) as intact:
+        yield copy.backend.translated()(intact)
+
+
+def copy_data(source: Copy, target: Copy, tick: Tick, before_write: Callable[[int], object]) -> str:
+    """Returns the digest of what was read. `before_write` is told the bytes sent so far, the next chunk included."""
+    checksum, sent = hashlib.sha256(), 0
+    with opened(source) as reader, opened(target, "wb") as writer:
+        for offset, chunk in _chunks(source, reader, tick, exact=True):
+            _add(checksum, offset, chunk)
+            before_write(sent := sent + len(chunk))
+            for start, end in _runs(chunk):
+                with target.backend.translated():
+                    writer.seek(offset + start)
+                    _write_all(writer, chunk[start:end])
+    return checksum.hexdigest()
+
+
+def digest(copy: Copy, tick: Tick = lambda *_: None, exact: bool = False) -> str:
+    """Of the first `size_bytes`; the same whether zeros are stored or are holes."""
+    checksum = hashlib.sha256()
+    with opened(copy) as reader:
+        for offset, chunk in _chunks(copy, reader, tick, exact):
+            _add(checksum, offset, chunk)
+    return checksum.hexdigest()
+
+
+def data_bytes(source: Copy, tick: Tick, step_bytes: int) -> int:
+    """The most that a copy of it can take on a thin pool, which gives out space in steps of at most this size."""
+    total = counted_to = 0
+    with opened(source) as reader:
+        for offset, chunk in _chunks(source, reader, tick, exact=True):
+            end = round_up(offset + len(chunk), step_bytes)
+            total += end - max(counted_to, offset // step_bytes * step_bytes)
+            counted_to = end
+    return total
+
+
+def is_copy(part: Copy, whole: Copy, finished: bool) -> bool:
+    """Whether `part` is what a copy of `whole` leaves. One that isn't `finished` may turn to zeros at any point."""
+    with opened(part) as part_reader, opened(whole) as whole_reader:
+        copied = _chunks(part, part_reader, lambda *_: None, exact=False)
+        original = _chunks(whole, whole_reader, lambda *_: None, exact=False)
+        for offset, chunk in copied:
+            at, wanted = next(original, (None, b""))
+            data, wanted = chunk.rstrip(b"\0"), wanted.rstrip(b"\0")
+            if at != offset or not wanted.startswith(data):
+                return False
+            if data != wanted:
+                return not finished and next(copied, None) is None
+        return not finished or next(original, None) is None
+
+
+def throttle(rate_mb: float | None) -> Callable[[int], None]:
+    """A function that is told of bytes, and sleeps so that they pass no faster than this many MB a second."""
+    due_s = time.monotonic()
+
+    def wait(count: int) -> None:
+        nonlocal due_s
+        if rate_mb:
+            # A pause earns at most a tenth of a second's worth of burst.
+            due_s = max(due_s, time.monotonic() - 0.1) + count / (rate_mb * MIB)
+            time.sleep(max(0, due_s - time.monotonic()))
+
+    return wait
+
+
+def _add(checksum: Any, offset: int, chunk: bytes) -> None:
+    checksum.update(offset.to_bytes(8))
+    checksum.update(chunk)
+
+
+def _chunks(copy: Copy, stream: IO[bytes], tick: Tick, exact: bool) -> Iterator[tuple[int, bytes]]:
+    """The aligned chunks that aren't all zeros. With `exact`, a stream of another size is an error."""
+    backend, size, offset = copy.backend, copy.volume.size_bytes, 0
+    with backend.translated():
+        skips = hasattr(stream, "seekable") and stream.seekable()
+    while offset < size:
+        with backend.translated():
+            if skips:
+                offset, skips = _next_data(stream, offset, size)
+            chunk = _read_all(stream, min(_CHUNK, size - offset))
+        if chunk != _ZEROS[: len(chunk)]:
+            hooks.reached(Point.CHUNK_READ)
+            yield offset, chunk
+        offset += len(chunk)
+        tick(offset, len(chunk))
+    with backend.translated():
+        if exact and stream.read(1):
+            raise BackendError("the volume is larger than the ledger says; extend it to its real size first")
+
+
+def _next_data(stream: IO[bytes], offset: int, size: int) -> tuple[int, bool]:
+    """Seek to the next chunk with data, and say whether the stream can tell holes."""
+    try:
+        found = stream.seek(offset, os.SEEK_DATA)
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) != errno.ENXIO:
+            return offset, False
+        found = size
+    # The last chunk is always read, which shows a volume that is too short.
+    start = max(offset, min(found, size - 1) // _CHUNK * _CHUNK)
+    stream.seek(start)
+    return start, True
+
+
+def _read_all(stream: IO[bytes], count: int) -> bytes:
+    data = stream.read(count)
+    while len(data) < count:
+        if not (more := stream.read(count - len(data))):
+            raise BackendError("open_volume gave fewer bytes than the volume's size in the ledger")
+        data += more
+    return data
+
+
+def _write_all(stream: IO[bytes], data: bytes) -> None:
+    while data:
+        count = stream.write(data)
+        data = b"" if count is None else data[count:]
+
+
+def _runs(chunk: bytes) -> Iterator[tuple[int, int]]:
+    """The stretches of pages that aren't all zeros."""
+    start = None
+    for at in range(0, len(chunk), _PAGE):
+        if _ZERO_PAGE.startswith(chunk[at : at + _PAGE]):
+            if start is not None:
+                yield start, at
+            start = None
+        elif start is None:
+            start = at
+    if start is not None:
+        yield start, len(chunk)

@@ -1,0 +1,136 @@
+"""Taking volumes onto the books and off them, while they stay on their backend."""
+
+import secrets
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from capacity.errors import Conflict, NotFound
+from capacity.ledger import affinity, budgets, changes, claims, lifecycle, order, volume_types, volumes
+from capacity.ledger.claims import ClaimRow, LostRace, Owner
+from capacity.ledger.database import in_doubt
+from capacity.ledger.proposals import ProposedClaim
+from capacity.ledger.schema import claims as table
+from capacity.ledger.schema import pools
+from capacity.ledger.volumes import NewVolume, VolumeRow
+from capacity.model import Volume
+from capacity.model.states import ClaimState, Content, Operation
+
+
+def require_unclaimed(
+    tx: sa.Connection, pool_id: int, backend_name: str, listed_round: int, ending: Sequence[ClaimRow] = ()
+) -> None:
+    """Raise if a claim other than those `ending` has that name, or if it was deleted after the listing began."""
+    for claim in claims.on_pool(tx, pool_id, backend_name):
+        if claim.state is ClaimState.FORGOTTEN or claim.id in (each.id for each in ending):
+            continue
+        if claim.state.rule.content is Content.GARBAGE:
+            raise Conflict(f"{backend_name} on {claim.pool} is awaiting cleanup, so it can't be adopted")
+        if claim.state.rule.resumed_by is Operation.MOVE:
+            raise Conflict(f"{backend_name} on {claim.pool} is a copy in a move of volume {claim.volume_id}")
+        raise Conflict(f"{backend_name} on {claim.pool} already belongs to volume {claim.volume_id}")
+    if backend_name in claims.released_since(tx, pool_id, listed_round):
+        raise NotFound(f"{backend_name} has just been deleted")
+
+
+def adopt(
+    tx: sa.Connection, proposal: ProposedClaim, volume: NewVolume, listed_round: int, ending: Sequence[ClaimRow], deleting: bool
+) -> Volume:
+    """Record what stands under the proposed name as a new volume.
+
+    `ending` has the claims that were to remove this name, before something else was put there.
+    With `deleting` it goes onto the books only to be deleted, which `reconcile` does if the caller doesn't.
+    """
+    budgets.lock_stores(tx, [proposal.claim.store_id])
+    if not (in_doubt(tx) and claims.get(tx, proposal.claim.id)):
+        if kind := proposal.claim.spec.get("volume_type"):
+            volume_types.require_type(tx, kind)
+        _insert_claim(tx, proposal, listed_round, ending)
+        volumes.insert(tx, volume, proposal.claim, proposal.pool.state.settings.availability_zone, None)
+        if deleting:
+            lifecycle.begin_delete(tx, volume.id, Owner(secrets.token_hex(16), lease_s=0))
+    return volumes.lock(tx, volume.id).volume
+
+
+def replace_copy(tx: sa.Connection, seen: VolumeRow, proposal: ProposedClaim, listed_round: int, ending: Sequence[ClaimRow]) -> Volume:
+    """Make what stands under the proposed name the volume's copy on record, in place of the claims that are `ending`."""
+    row = volumes.lock(tx, seen.volume.id)
+    if row.claim_id == proposal.claim.id:
+        return row.volume
+    if (row.claim_id, row.volume.status, row.volume.size_bytes, row.volume.attachments) != (
+        (seen.claim_id, seen.volume.status, seen.volume.size_bytes, seen.volume.attachments)
+    ):
+        raise LostRace
+    budgets.lock_stores(tx, {claim.store_id for claim in (proposal.claim, *ending)})
+    budgets.give_back(tx, row.volume.id)
+    _insert_claim(tx, proposal, listed_round, ending)
+    # A move that was interrupted may have a claim that is not among those ending.
+    rules = (claim.state.rule for claim in claims.of_volume(tx, row.volume.id))
+    volumes.change(
+        tx,
+        row.volume.id,
+        {},
+        claim_id=proposal.claim.id,
+        size_bytes=proposal.claim.size_bytes,
+        availability_zone=proposal.pool.state.settings.availability_zone,
+        operation=next((rule.resumed_by for rule in rules if rule.blocks_volume), None),
+    )
+    return volumes.lock(tx, row.volume.id).volume
+
+
+def forget(tx: sa.Connection, volume_id: str, force: bool) -> list[ClaimRow]:
+    """Returns the claims that it ended."""
+    if in_doubt(tx) and volumes.get(tx, volume_id) is None:
+        return []
+    row = volumes.lock(tx, volume_id)
+    volumes.require_detached(row.volume, "forgotten")
+    ended = remove_volume(tx, row)
+    if not force:
+        require_no_open_delete(ended)
+    return ended
+
+
+def require_no_open_delete(copies: Sequence[ClaimRow]) -> None:
+    """A call that timed out, or whose process was paused, can land long after its lease."""
+    if unanswered := next((claim for claim in copies if claim.open_deletes), None):
+        raise Conflict(
+            f"a delete of {unanswered.backend_name} on {unanswered.pool} has not answered, and may still remove it; "
+            "once you are sure that it can't, use --force",
+            public="A delete of the volume is under way.",
+        )
+
+
+def remove_volume(tx: sa.Connection, row: VolumeRow) -> list[ClaimRow]:
+    """Remove a volume's record and end its claims. What failed attempts left behind is still cleaned up."""
+    ended = claims.copies_of(tx, row.volume.id, with_growth=True)
+    for claim in ended:
+        if claim.in_progress:
+            raise volumes.busy(row.volume, "forgotten")
+        _end(tx, claim, ClaimState.FORGOTTEN if claim.id == row.claim_id else ClaimState.ORPHANED)
+    budgets.give_back(tx, row.volume.id)
+    volumes.remove(tx, row.volume.id)
+    affinity.drop(tx, row.volume.id)
+    return ended
+
+
+def _end(tx: sa.Connection, claim: ClaimRow, state: ClaimState) -> None:
+    claims.swap(tx, claim, state, tombstone=False)
+    if claim.state.rule.counted:
+        # The space stays taken, now by someone else.
+        budgets.give_back(tx, claim.id, move_limits=True)
+        changes.record(tx, [claim.store_id], totals_only=True)
+
+
+def _insert_claim(tx: sa.Connection, proposal: ProposedClaim, listed_round: int, ending: Sequence[ClaimRow]) -> None:
+    claim = proposal.claim
+    if tx.execute(sa.select(pools.c.generation).where(pools.c.id == claim.pool_id)).scalar() != proposal.pool.generation:
+        raise LostRace
+    for each in ending:
+        _end(tx, each, ClaimState.ORPHANED)
+    require_unclaimed(tx, claim.pool_id, claim.backend_name, listed_round)
+    same_name = (table.c.pool_id == claim.pool_id) & (table.c.backend_name == claim.backend_name)
+    tx.execute(sa.delete(table).where(same_name, table.c.state == ClaimState.FORGOTTEN))
+    budgets.add(tx, proposal.legs, move_limits=proposal.pool.state.figures.measured)
+    claims.insert(tx, [claim], lease_s=0, ended_round=order.newest_round(tx))
+    budgets.write_legs(tx, {claim.id: proposal.legs})
+    changes.record(tx, [claim.store_id], totals_only=True)

@@ -1,0 +1,63 @@
+"""The physical space that a move claims on a thin pool for the data that it will write."""
+
+import sqlalchemy as sa
+
+from capacity import accounting
+from capacity.ledger import budgets, changes, claims, order
+from capacity.ledger.budgets import BudgetLeg
+from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.schema import backends
+from capacity.ledger.schema import claims as table
+from capacity.ledger.view import read_pools
+from capacity.model import Resource
+from capacity.model.states import ClaimState
+
+#: In these, a claim's `copy_bytes` is its leg on the store's disk budget. Later, the reports count that data.
+STATES_WITH_LEG = (ClaimState.COPYING, ClaimState.CLEANUP)
+
+
+class NoPhysicalRoom(Exception):
+    def __init__(self, room_bytes: int) -> None:
+        self.room_bytes = max(0, room_bytes)
+
+
+def claim_data(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owner) -> None:
+    """Raises NoPhysicalRoom, or Superseded."""
+    claims.swap(tx, target, ClaimState.COPYING, owner.lease_s)
+    now = claims.get(tx, target.id)
+    assert now
+    budgets.lock_stores(tx, [now.store_id])
+    pool = next(record for record in read_pools(tx, [now.store_id]) if record.id == now.pool_id)
+    # If copy_bytes is set, an earlier run of this transaction has committed.
+    if now.copy_bytes or not pool.state.figures.thin:
+        return
+    # A cap has no budget of physical space, so the copies that its last report may lack are added up here.
+    window = sa.select(backends.c.window_round).where(backends.c.name == pool.state.backend).scalar_subquery()
+    recent = table.c.state.in_([*STATES_WITH_LEG, ClaimState.ACTIVE]) & (table.c.ended_round >= window)
+    unreported = tx.execute(sa.select(table.c.copy_bytes).where(recent, table.c.pool_id == pool.id)).scalars()
+    if data_bytes > (room_bytes := accounting.physical_room_bytes(pool.state, sum(unreported))):
+        raise NoPhysicalRoom(room_bytes)
+    claims.swap(tx, target, ClaimState.COPYING, owner.lease_s, copy_bytes=data_bytes)
+    leg = BudgetLeg(pool.budget_ids[Resource.DISK], Resource.DISK, data_bytes)
+    budgets.write_legs(tx, {target.id: [leg]})
+    budgets.add(tx, [leg])
+    changes.record(tx, [now.store_id], totals_only=True)
+
+
+def record_sending(tx: sa.Connection, target: ClaimRow, sent_bytes: int, owner: Owner) -> None:
+    """Call it before the copy writes that far. A report may put at most this much lost space down to the copy."""
+    claims.swap(tx, target, ClaimState.COPYING, owner.lease_s, sent_bytes=sent_bytes)
+
+
+def record_copied(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owner) -> None:
+    """All is durable, so the reports that begin from now on hold it."""
+    claims.swap(
+        tx, target, ClaimState.COPYING, owner.lease_s, sent_bytes=data_bytes, copied_round=order.newest_round(tx)
+    )
+
+
+def count_as_written(tx: sa.Connection, target: ClaimRow) -> None:
+    """At the switch, give the leg back. The data stays on the disk, so the limit falls by as much as the total."""
+    if (now := claims.get(tx, target.id)) and now.copy_bytes:
+        budgets.give_back(tx, target.id, [Resource.DISK], move_limits=True)
+        changes.record(tx, [now.store_id], totals_only=True)

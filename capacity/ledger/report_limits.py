@@ -1,0 +1,197 @@
+"""Works out what share of our claims a report holds, and corrects the limits by it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from capacity import accounting
+from capacity.ledger import budgets, move_space
+from capacity.ledger.database import Row, chunks
+from capacity.ledger.schema import backends, claims, pools, stores
+from capacity.ledger.view import PoolRecord
+from capacity.model import Figures, Resource
+from capacity.model.backend import FULL_BECAUSE
+from capacity.model.states import ClaimState, Content
+
+_RECENT_WORK = sa.select(
+    claims.c.pool_id,
+    claims.c.state,
+    claims.c.size_bytes,
+    claims.c.backend_name,
+    claims.c.copy_bytes,
+    claims.c.sent_bytes,
+    claims.c.copied_round,
+    claims.c.ended_round,
+).where(
+    # Naming the states lets the index skip the many claims whose work ended long ago.
+    claims.c.state.in_(list(ClaimState)),
+    claims.c.ended_round >= sa.bindparam("since"),
+)
+_WINDOWS = sa.select(
+    pools.c.id, sa.case((pools.c.fault.is_(None), backends.c.window_round), else_=pools.c.window_round)
+).join_from(pools, backends, pools.c.backend == backends.c.name)
+_SET_STORE = sa.update(stores).where(stores.c.id == sa.bindparam("store"))
+
+
+class Restarts(NamedTuple):
+    """Limits whose last value means nothing under new settings."""
+
+    stores: set[int]
+    promises: set[int]
+    caps: set[str]
+    #: The pools that did not answer, but went along to another store.
+    moved: set[str]
+
+
+class Answered(NamedTuple):
+    """A pool that gave figures in this round."""
+
+    #: Its figures hold all work that ended before this round.
+    window: int
+    #: Those that it had given before on the same store, if any.
+    before: Figures | None
+
+
+def correct(
+    tx: sa.Connection, records: Sequence[PoolRecord], answered: Mapping[str, Answered], restarts: Restarts
+) -> set[int]:
+    """Correct every locked store on which a pool answered. Returns those that changed."""
+    by_store: dict[int, list[PoolRecord]] = {}
+    for record in records:
+        by_store.setdefault(record.state.store, []).append(record)
+    asked = {store: members for store, members in by_store.items() if any(m.state.name in answered for m in members)}
+    if not asked:
+        return set()
+    silent = [m.id for members in asked.values() for m in members if m.state.name not in answered]
+    stored_windows = {
+        pool_id: window
+        for chunk in chunks(silent)
+        for pool_id, window in tx.execute(_WINDOWS.where(pools.c.id.in_(chunk)))
+    }
+    since = min([*(each.window for each in answered.values()), *stored_windows.values()])
+    work: dict[int, list[Row]] = {}
+    for row in tx.execute(_RECENT_WORK, {"since": since}):
+        work.setdefault(row.pool_id, []).append(row)
+    ceilings = _ceilings(tx, [store for store, members in asked.items() if len(members) > 1])
+
+    joined = restarts.moved | {name for name, answer in answered.items() if answer.before is None}
+    new_limits: dict[int, int | None] = {}
+    updates, changed = [], set()
+    for store_id, members in asked.items():
+        window = min(answered[m.state.name].window for m in members if m.state.name in answered)
+        described = [
+            _member(m, work.get(m.id, []), min(window, stored_windows.get(m.id, window)), answered.get(m.state.name))
+            for m in members
+        ]
+        ceiling = ceilings.get(store_id)
+        previous = _previous(members, restarts)._replace(ceiling=_standing_ceiling(members, ceiling, joined))
+        after = accounting.corrected_limits(described, previous)
+        if differences := _differences(members, after):
+            new_limits |= differences
+            changed.add(store_id)
+        if after.total != members[0].state.store_total_bytes:
+            changed.add(store_id)
+        if (after.total, after.ceiling) != (members[0].state.store_total_bytes, ceiling):
+            updates.append({"store": store_id, "total_bytes": after.total, "ceiling": after.ceiling})
+    budgets.set_limits(tx, new_limits)
+    if updates:
+        tx.execute(_SET_STORE, updates)
+    return changed
+
+
+def leave_store(tx: sa.Connection, record: PoolRecord) -> None:
+    """What a forgotten pool holds is no longer part of its store's total."""
+    store_id, used_bytes = record.state.store, accounting.used_bytes(record.state.figures)
+    total = tx.execute(sa.select(stores.c.total_bytes).where(stores.c.id == store_id)).scalar()
+    ceiling = _ceilings(tx, [store_id]).get(store_id)
+    lowered = ceiling and accounting.Ceiling(ceiling.total - used_bytes)
+    tx.execute(_SET_STORE, {"store": store_id, "total_bytes": total and max(0, total - used_bytes), "ceiling": lowered})
+
+
+def _ceilings(tx: sa.Connection, store_ids: Sequence[int]) -> dict[int, accounting.Ceiling]:
+    query = sa.select(stores.c.id, stores.c.ceiling)
+    rows = (row for chunk in chunks(store_ids) for row in tx.execute(query.where(stores.c.id.in_(chunk))))
+    return {store_id: accounting.Ceiling(*ceiling) for store_id, ceiling in rows if ceiling}
+
+
+def _standing_ceiling(
+    members: Sequence[PoolRecord], stored: accounting.Ceiling | None, joined: set[str]
+) -> accounting.Ceiling | None:
+    """With none stored, the last round measured every member, and its total is the ceiling."""
+    if len(members) == 1 or members[0].state.budgets[Resource.DISK].limit is None:
+        return None
+    ceiling = stored or accounting.Ceiling(members[0].state.store_total_bytes)
+    # What a pool that joins holds was outside the total until now.
+    if new := [m.state for m in members if m.state.name in joined]:
+        return accounting.Ceiling(ceiling.total + sum(accounting.used_bytes(pool.figures) for pool in new))
+    return ceiling
+
+
+def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: Answered | None) -> accounting.Member:
+    """The least (`lo`) and the most (`hi`) of our claims that the pool's report can hold.
+
+    Both start from the pool's total, and only the claims whose work had not ended before the report's window move
+    them, so the cost doesn't grow with the number of volumes.
+    """
+    pool = record.state
+    lo = hi = pool.claimed_bytes
+    copies_lo = copies_hi = 0
+    recent = [row for row in work if row.ended_round >= window]
+    # Merged growth is part of its volume's claim, and must not come off twice.
+    whole = {row.backend_name for row in recent if _counts_whole_volume(ClaimState(row.state))}
+    for _, state, size_bytes, name, copy_bytes, sent_bytes, copied_round, _ in recent:
+        if state == ClaimState.RELEASED:
+            hi += size_bytes
+        elif state != ClaimState.MERGED or name not in whole:
+            # For one just forgotten, this is outside use that a lagging report may not show yet.
+            lo -= size_bytes
+        if state == ClaimState.HELD:
+            hi -= size_bytes
+        reported = copied_round is not None and copied_round < window
+        if state in move_space.STATES_WITH_LEG:
+            copies_hi += min(sent_bytes, copy_bytes)
+            copies_lo += copy_bytes if reported and state == ClaimState.COPYING else 0
+        elif state != ClaimState.RELEASED and not reported:
+            copies_lo -= copy_bytes
+    trimmed = _unwritten(pool.figures) - _unwritten(answer.before) if answer and answer.before else 0
+    answered, full = answer is not None, FULL_BECAUSE in pool.capabilities
+    return accounting.Member(
+        pool.name, pool.settings, pool.figures, lo, hi, answered, copies_lo, copies_hi, max(0, trimmed), full
+    )
+
+
+def _counts_whole_volume(state: ClaimState) -> bool:
+    return state.rule.counted and state.rule.content is not Content.PARENTS
+
+
+def _unwritten(figures: Figures) -> int:
+    """Rises when space goes back to the store without the pool's promises falling."""
+    return -figures.allocated_bytes if figures.thin else figures.unbacked_bytes
+
+
+def _previous(members: Sequence[PoolRecord], restarts: Restarts) -> accounting.Limits:
+    first = members[0].state
+    caps = {m.state.name: m.state.budgets[Resource.SPACE].limit for m in members if m.state.name not in restarts.caps}
+    disk = first.budgets[Resource.DISK].limit
+    if disk is None or first.store in restarts.stores:
+        return accounting.Limits(caps=caps)
+    promise = None if first.store in restarts.promises else first.budgets[Resource.PROMISE].limit
+    return accounting.Limits(first.store_total_bytes, promise, disk, caps)
+
+
+def _differences(members: Sequence[PoolRecord], after: accounting.Limits) -> dict[int, int | None]:
+    """The limits that are to change, by budget."""
+    found: dict[int, int | None] = {}
+    for record in members:
+        settings = record.state.settings
+        wanted = {
+            Resource.PROMISE: after.promise,
+            Resource.DISK: after.disk,
+            Resource.SPACE: after.caps.get(record.state.name),
+            Resource.COUNT: settings.max_volumes,
+            Resource.IOPS: settings.total_iops,
+            Resource.THROUGHPUT: settings.total_throughput_mbps,
+        }
+        found |= {record.budget_ids[r]: limit for r, limit in wanted.items() if limit != record.state.budgets[r].limit}
+    return found

@@ -1,0 +1,74 @@
+"""Volume types."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from capacity.errors import Conflict, InvalidRequest, NotFound
+from capacity.ledger.database import Row
+from capacity.ledger.schema import NOW, claims, volume_types, volumes
+from capacity.ledger.volumes import MAX_METADATA_KEYS
+from capacity.model import VolumeType
+from capacity.model.states import ClaimState
+from capacity.scheduler import extra_specs
+
+_TYPE = sa.select(volume_types).where(
+    (volume_types.c.name == sa.bindparam("reference")) | (volume_types.c.id == sa.bindparam("reference"))
+)
+_SHARE_TYPE = sa.select(volume_types.c.id).where(volume_types.c.name == sa.bindparam("name")).with_for_update(read=True)
+
+
+def get_type(tx: sa.Connection, reference: str) -> VolumeType:
+    """By name or id."""
+    if (row := tx.execute(_TYPE, {"reference": reference}).first()) is None:
+        raise NotFound(f"there is no volume type {reference!r}")
+    return VolumeType(*row)
+
+
+def list_types(tx: sa.Connection) -> list[VolumeType]:
+    return sorted((VolumeType(*row) for row in tx.execute(sa.select(volume_types))), key=lambda kind: kind.name)
+
+
+def create_type(tx: sa.Connection, kind: VolumeType) -> None:
+    if (row := tx.execute(_TYPE, {"reference": kind.name}).first()) is None:
+        values = {"description": kind.description, "extra_specs": kind.extra_specs}
+        tx.execute(sa.insert(volume_types).values(id=kind.id, name=kind.name, **values))
+    elif row.id != kind.id:
+        raise Conflict(f"there is already a volume type {kind.name!r}")
+
+
+def update_type(
+    tx: sa.Connection, reference: str, specs: Mapping[str, str | None], values: Mapping[str, Any]
+) -> VolumeType:
+    """Set columns, and merge in extra specs, where None removes one."""
+    type_id = get_type(tx, reference).id
+    this_type = sa.update(volume_types).where(volume_types.c.id == type_id)
+    # This locks the row, so that the specs are merged into the newest ones.
+    tx.execute(this_type.values(name=volume_types.c.name, **values))
+    kind = get_type(tx, type_id)
+    merged = {key: value for key, value in {**kind.extra_specs, **specs}.items() if value is not None}
+    if len(merged) > MAX_METADATA_KEYS:
+        raise InvalidRequest(f"extra specs must be a mapping of at most {MAX_METADATA_KEYS} keys")
+    extra_specs.check(merged)
+    tx.execute(this_type.values(extra_specs=merged))
+    return replace(kind, extra_specs=merged)
+
+
+def require_type(tx: sa.Connection, name: str) -> None:
+    """Within a claim's transaction, after its first write: keep the type from being deleted until the commit."""
+    if not tx.execute(_SHARE_TYPE, {"name": name}).first():
+        raise NotFound(f"there is no volume type {name!r}")
+
+
+def delete_type(tx: sa.Connection, reference: str) -> None:
+    kind = get_type(tx, reference)
+    # The delete comes first, since it waits for the claims that are being taken with this type. Unused claims are
+    # checked before volumes, since one can turn into a volume between the two checks.
+    tx.execute(sa.delete(volume_types).where(volume_types.c.id == kind.id))
+    held = sa.select(claims.c.spec).where(claims.c.state == ClaimState.HELD)
+    if any(spec.get("volume_type") == kind.name for spec in tx.execute(held).scalars().all()):
+        raise Conflict(f"volume type {kind.name!r} can't be deleted while claims have it")
+    if tx.execute(sa.select(volumes.c.id).where(volumes.c.volume_type == kind.name).limit(1)).first():
+        raise Conflict(f"volume type {kind.name!r} can't be deleted while volumes have it")

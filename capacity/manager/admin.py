@@ -1,0 +1,123 @@
+"""Checking the configuration and the drivers, and looking after the ledger. None of it needs a manager."""
+
+import hashlib
+import secrets
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from capacity import plugins, private
+from capacity.backends.backend import LocalBackend
+from capacity.collectors.runner import Collectors
+from capacity.config import Config, placement_rules
+from capacity.manager.wiring import Services
+from capacity.drivers.base import BaseDriver
+from capacity.errors import BackendError, CapacityError, ConfigError, NotFound
+from capacity.ledger import backups, migrate, recount, reports
+from capacity.ledger.database import Database
+from capacity.manager import inputs
+from capacity.model import Token
+from capacity.backends.remote import Bus
+
+_DRIVERS = "capacity.drivers"
+_MAX_NEIGHBOURS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class DriverInfo:
+    name: str
+    description: str
+    options: tuple[str, ...]
+    #: Why it can't be imported.
+    error: str | None = None
+
+
+def list_drivers() -> list[DriverInfo]:
+    found = []
+    for name in plugins.names(_DRIVERS):
+        try:
+            driver = plugins.load(_DRIVERS, name, BaseDriver)  # type: ignore[type-abstract]
+        except ConfigError as error:
+            found.append(DriverInfo(name, "", (), str(error)))
+        else:
+            summary = (driver.__doc__ or "").strip().partition("\n")[0]
+            found.append(DriverInfo(name, summary, tuple(option.dest for option in driver.options)))
+    return found
+
+
+def check_config(config: Config) -> list[str]:
+    """What loading the file doesn't find: rules, plugins, drivers' needs and the ledger. It makes nothing."""
+    # Policies that start from one share its mistakes.
+    problems = list(dict.fromkeys(placement_rules.problems(config)))
+
+    @contextmanager
+    def noting() -> Iterator[None]:
+        try:
+            yield
+        except CapacityError as error:
+            problems.append(str(error))
+
+    with noting():
+        Collectors.check_config(config)
+    for each in config.backends.values():
+        backend = LocalBackend(each, config.state_path)
+        with noting(), backend.translated():
+            backend.new_driver().check()
+    with noting(), closing(Database(config)) as db:
+        migrate.check(db)
+    if config.conf.trace.enabled and (reason := private.obstacle(Path(config.conf.trace.path))):
+        problems.append(f"{config.place('trace', 'path')}: {reason}")
+    if config.conf.transport_url:
+        with noting():
+            Bus(config).close()
+    return problems
+
+
+@contextmanager
+def checked_driver(config: Config, backend: str) -> Iterator[tuple[BaseDriver, list[BaseDriver]]]:
+    """A configured backend's driver, and a few others of its kind to compare it with.
+
+    Each is set up, and has shown itself to be the storage that the ledger knows.
+    """
+    names = {each.section: each.name for each in config.backends.values()} | {name: name for name in config.backends}
+    if backend not in names:
+        raise NotFound(f"the configuration has no backend {backend!r}{plugins.nearest(backend, names)}")
+    name, driver = names[backend], config.backends[names[backend]].driver
+    others = [other for other, each in config.backends.items() if each.driver is driver and other != name]
+    with closing(Services(config)) as services:
+        services.reporter.refresh([name])
+        if fault := services.cache.fault(name):
+            raise BackendError(f"{name} is down: {fault}")
+        services.reporter.refresh(others := others[:_MAX_NEIGHBOURS])
+        # One that the ledger turns away for having another's id is just what the kit looks for.
+        faults = {other: services.cache.fault(other) for other in others}
+        up = [other for other, fault in faults.items() if not fault or reports.SAME_STORAGE in fault]
+        yield services.registry.local[name].driver(), [services.registry.local[other].driver() for other in up]
+
+
+def upgrade_ledger(config: Config) -> tuple[str | None, str]:
+    """The versions before and after."""
+    with closing(Database(config, least_timeout_s=backups.TIMEOUT_S)) as db:
+        return migrate.upgrade(db)
+
+
+def backup_ledger(config: Config, target: Path) -> None:
+    backups.backup(config, target)
+
+
+def restore_ledger(config: Config, file: Path, *, replace: bool = False, keep_tokens: bool = False) -> backups.Restored:
+    return backups.restore(config, file, inputs.flag("replace", replace), inputs.flag("keep_tokens", keep_tokens))
+
+
+def recount_ledger(config: Config) -> int:
+    """How many disagreements of the ledger with itself were put right."""
+    with closing(Database(config, least_timeout_s=backups.TIMEOUT_S)) as db:
+        migrate.open_ledger(db)
+        return db.write(recount.recount)
+
+
+def trace_folders(config: Config, others: Sequence[Path] = ()) -> list[Path]:
+    """The given folders, or else this configuration's own."""
+    return list(others) or [Path(config.conf.trace.path)]

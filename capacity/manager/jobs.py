@@ -1,0 +1,93 @@
+"""Runs work that can take hours beyond the request that began it, for any front that must answer sooner."""
+
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+from capacity.errors import BackendBusy, CapacityError, Conflict
+from capacity.flows.move import Progress
+from capacity.manager.front import VolumeManager
+from capacity.manager.process_slots import ProcessSlots
+from capacity.model import Volume
+
+LOG = logging.getLogger(__name__)
+
+MAX_JOBS = 4
+GRACE_S = 5
+
+
+class TooManyJobs(Exception):
+    """Nothing was begun. Try again when one has ended."""
+
+
+class Jobs:
+    def __init__(self, manager: VolumeManager, slots: ProcessSlots) -> None:
+        self._manager = manager
+        self._threads = ThreadPoolExecutor(MAX_JOBS, "job")
+        self._slots = slots
+        #: By backend, the jobs that have yet to show progress.
+        self._starting = Counter[str]()
+        self._lock = threading.Lock()
+        self._deadline_s = math.inf
+
+    def start_move(self, volume: Volume, pool: str | None, assume_idle: bool) -> None:
+        def move(progress: Progress) -> None:
+            self._manager.move_volume(volume, pool, tenant=volume.tenant, assume_idle=assume_idle, progress=progress)
+
+        source, target = ((name if isinstance(name, str) else "").partition("#")[0] for name in (volume.pool, pool))
+        self._start(f"volume {volume.id} was not moved", source, target, move)
+
+    def wind_down(self) -> None:
+        """A job that isn't done within GRACE_S from now is undone."""
+        self._deadline_s = min(self._deadline_s, time.monotonic() + GRACE_S)
+
+    def close(self) -> None:
+        self.wind_down()
+        self._threads.shutdown()
+
+    def _start(self, failure: str, source: str, target: str, work: Callable[[Progress], object]) -> None:
+        """Returns once the work first reports progress, and raises what comes before. A later error is logged."""
+        with self._beginning({source, target} - {""}), self._manager.shares.slot(source):
+            if (slot := self._slots.take()) is None:
+                raise TooManyJobs
+            begun: Future[None] = Future()
+            self._threads.submit(self._run, failure, work, slot, begun)
+            begun.result()
+
+    @contextmanager
+    def _beginning(self, backends: set[str]) -> Iterator[None]:
+        """A backend that hangs before its jobs get going must leave a place for those of the others."""
+        with self._lock:
+            if stuck := [name for name in backends if self._starting[name] >= MAX_JOBS - 1]:
+                raise BackendBusy(f"{stuck[0]} has yet to begin {MAX_JOBS - 1} other moves")
+            self._starting += Counter(backends)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._starting -= Counter(backends)
+
+    def _run(self, failure: str, work: Callable[[Progress], object], slot: int, begun: Future[None]) -> None:
+        def progress(*_: object) -> None:
+            if time.monotonic() > self._deadline_s:
+                raise Conflict("it was given up, because the service is stopping")
+            if not begun.done():
+                begun.set_result(None)
+
+        try:
+            try:
+                work(progress)
+            finally:
+                self._slots.give_back(slot)
+        except Exception as error:
+            if begun.done():
+                LOG.warning("%s: %s", failure, error, exc_info=not isinstance(error, CapacityError))
+            else:
+                begun.set_exception(error)
+        if not begun.done():
+            begun.set_result(None)

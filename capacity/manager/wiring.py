@@ -1,0 +1,118 @@
+"""Makes one process's parts, gives each the others that it needs, and closes them. No lower part gets this object."""
+
+from pathlib import Path
+
+from capacity.backends.registry import Registry
+from capacity.backends.remote import Bus
+from capacity.backends.shares import ThreadShares
+from capacity.config import placement_rules
+from capacity.config.values import Config
+from capacity.flows.adopt import Adopt
+from capacity.flows.claim import Claims
+from capacity.flows.cleanup import Cleanup
+from capacity.flows.common.claimer import Claimer
+from capacity.flows.common.lookup import Lookup
+from capacity.flows.common.recorder import Recorder
+from capacity.flows.common.runs import Runs
+from capacity.flows.create import Create, CreateResumer
+from capacity.flows.delete import Delete, DeleteResumer
+from capacity.flows.extend import Extend, ExtendResumer
+from capacity.flows.forget import Forget
+from capacity.flows.keep import Keep
+from capacity.flows.move import Move, MoveResumer
+from capacity.flows.rebalance import Rebalance
+from capacity.ledger import migrate, order
+from capacity.ledger.database import Database
+from capacity.ledger.leases import Leases
+from capacity.model.states import Operation
+from capacity.placement.placer import Placer
+from capacity.pools.cache import PoolCache
+from capacity.pools.follow_ups import FollowUps
+from capacity.pools.inventory import Scanner
+from capacity.pools.reporter import Reporter
+from capacity.pools.rounds import Rounds
+from capacity.pools.storage import Storage
+from capacity.recovery.auditor import Auditor
+from capacity.recovery.reconciler import Reconciler
+from capacity.trace.events import Events
+from capacity.trace.writer import TraceWriter
+from capacity.units import MIB
+
+
+class Services:
+    """The ledger, the backends and the pools: all that an agent needs."""
+
+    def __init__(self, config: Config, use_agents: bool = False, threads: int | None = None) -> None:
+        placement_rules.check(config)
+        self.db = db = Database(config)
+        try:
+            self.ledger_id = ledger_id = migrate.open_ledger(db)
+            # Noted once, so that a configuration which is kept and used again doesn't count as newly read.
+            read_at = config.read_moments.setdefault(ledger_id, db.read(order.moment, config.read_uptime_us))
+            bus = Bus(config, ledger_id) if use_agents and config.conf.transport_url else None
+        except BaseException:
+            db.close()
+            raise
+        self.shares = ThreadShares(threads)
+        self.registry = Registry(config, bus)
+        self.cache = PoolCache(db, config, ledger_id)
+        self._rounds = Rounds(db, self.cache, self.registry, read_at)
+        self.reporter = Reporter(db, self.cache, self.registry, self._rounds, self.shares)
+        self.follow_ups = FollowUps(self.cache, self._rounds, self.shares)
+        self.storage = Storage(ledger_id, self.cache, self.registry, self.reporter)
+
+    def close(self) -> None:
+        self.follow_ups.catch_up()
+        self._rounds.close()
+        self.registry.close()
+        self.db.close()
+
+
+class Operations(Services):
+    """Those, and all that a manager does with them."""
+
+    def __init__(self, config: Config, threads: int | None) -> None:
+        super().__init__(config, use_agents=True, threads=threads)
+        db, cache, registry, reporter, storage = self.db, self.cache, self.registry, self.reporter, self.storage
+        follow_ups, shares, trace = self.follow_ups, self.shares, config.conf.trace
+        self._trace = TraceWriter(Path(trace.path), int(trace.max_file_mb * MIB), trace.max_files) if trace.enabled else None
+        self._leases = Leases(db, config.conf.claim_lease)
+        self.placer = Placer(config, db, cache, reporter, self._trace)
+        self.lookup = lookup = Lookup(config, db, cache, reporter)
+        events = Events(self._trace)
+        scanner = Scanner(config, db, cache, reporter, storage)
+
+        # The resumers come first: a flow may need `reconcile`, but no resumer needs a flow.
+        cleanup = Cleanup(db, storage)
+        extending = ExtendResumer(db, storage, events)
+        deleting = DeleteResumer(db, storage, events)
+        moving = MoveResumer(db, cache, storage, cleanup)
+        resumers = {
+            Operation.CREATE: CreateResumer(db, storage, scanner, events, cleanup),
+            Operation.EXTEND: extending,
+            Operation.MOVE: moving,
+            Operation.DELETE: deleting,
+            Operation.CLEANUP: cleanup,
+        }
+        self.reconciler = reconciler = Reconciler(db, self._leases, storage, follow_ups, shares, events, resumers)
+        self.auditor = Auditor(self.ledger_id, config, db, cache, reporter, scanner)
+
+        runs = Runs(self._leases, follow_ups, shares)
+        claimer = Claimer(cache, reporter, self.placer, reconciler)
+        recorder = Recorder(db, cache, reporter, storage, events, self.placer.quotas)
+        self.claims = Claims(config, db, events, lookup, claimer)
+        self.create = Create(config, db, cache, storage, events, runs, lookup, claimer, cleanup, reconciler)
+        self.extend = Extend(db, cache, storage, shares, runs, claimer, reconciler, extending)
+        self.delete = Delete(db, storage, scanner, runs, cleanup, reconciler, deleting)
+        self.move = Move(db, cache, registry, reporter, storage, events, runs, claimer, cleanup, moving)
+        self.rebalance = Rebalance(config, db, cache, reporter, follow_ups, reconciler, self.move)
+        self.adopt = Adopt(db, cache, registry, reporter, follow_ups, storage, scanner, lookup, recorder)
+        self.keep = Keep(db, reporter, follow_ups, storage, scanner, recorder, self.delete)
+        self.forget = Forget(db, storage, follow_ups, events)
+
+    def close(self) -> None:
+        self.reconciler.close()
+        self._leases.close()
+        super().close()
+        if self._trace:
+            self._trace.close()

@@ -1,0 +1,150 @@
+"""The state machine of a claim, as one table. The ledger's swap enforces it, and all else reads it.
+
+docs/architecture.md draws it, and says how to add a state.
+"""
+
+from collections.abc import Callable, Mapping
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
+
+
+class ClaimKind(StrEnum):
+    """Only a claim of kind `volume` is ever taken for a copy of its volume."""
+
+    VOLUME = "volume"
+    SNAPSHOT = "snapshot"
+
+
+class ClaimState(StrEnum):
+    HELD = "held"  # space for a volume that has not been asked for yet
+    CREATING = "creating"
+    ACTIVE = "active"
+    EXTENDING = "extending"  # the growth of its parent, which is active
+    COPYING = "copying"  # a move's target, before the switch
+    RETIRING = "retiring"  # a move's source, after the switch
+    DELETING = "deleting"
+    CLEANUP = "cleanup"  # what a failed call may have left on the backend
+    RELEASED = "released"
+    MERGED = "merged"  # growth that has gone into its parent
+    ORPHANED = "orphaned"  # a second copy of a volume that has left the books; `audit` reports it
+    FORGOTTEN = "forgotten"  # a volume that was taken off the books on purpose; `audit` doesn't report it
+
+    @property
+    def rule(self) -> "Rule":
+        return RULES[self]
+
+
+class Operation(StrEnum):
+    """Each has a module of this name in `flows/`."""
+
+    CREATE = "create"
+    EXTEND = "extend"
+    MOVE = "move"
+    DELETE = "delete"
+    CLEANUP = "cleanup"
+
+
+class Content(Enum):
+    """What the ledger takes to be on the backend under the claim's name."""
+
+    #: Nothing yet, or nothing that this claim answers for.
+    NONE = auto()
+    #: The volume's data, whole or in part.
+    DATA = auto()
+    #: The data of the claim's parent, which has the same name.
+    PARENTS = auto()
+    #: Nothing of value: the name must be removed, and may not be adopted.
+    GARBAGE = auto()
+
+
+class Rule(NamedTuple):
+    """One row of the table."""
+
+    #: The states that may follow. A claim with a lease may also stay in its state, to change its owner or its lease.
+    next: tuple[ClaimState, ...] = ()
+    #: Its legs count against the budgets.
+    counted: bool = False
+    #: It has a lease, and `reconcile` takes it up once that has run out.
+    leased: bool = False
+    #: The operation that `reconcile` hands it to, and what that repair is called. Without one, it is released.
+    resumed_by: Operation | None = None
+    repair: str = ""
+    #: Its volume shows that operation, and takes no other.
+    blocks_volume: bool = False
+    content: Content = Content.NONE
+    #: The driver methods that may be called for it.
+    calls: tuple[str, ...] = ()
+    #: Its volume is on this pool or is coming to it, so affinity rules go by it.
+    places_volume: bool = False
+    #: Its row is dropped once no report can have been under way while it counted, unless it is a tombstone.
+    pruned: bool = False
+
+
+# fmt: off
+_S = ClaimState
+_CREATE, _EXTEND, _DELETE = "create_volume", "extend_volume", "delete_volume"
+_ACCESS = ("is_in_use", "connection_info", "adopt_volume")
+
+RULES: Mapping[ClaimState, Rule] = {
+    _S.HELD: Rule(
+        next=(_S.CREATING,),
+        counted=True, leased=True, repair="release an expired claim", places_volume=True,
+    ),
+    _S.CREATING: Rule(
+        next=(_S.ACTIVE, _S.CLEANUP, _S.FORGOTTEN, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.CREATE, repair="finish a create", blocks_volume=True,
+        content=Content.DATA, calls=(_CREATE, *_ACCESS), places_volume=True,
+    ),
+    _S.ACTIVE: Rule(
+        next=(_S.RETIRING, _S.DELETING, _S.FORGOTTEN, _S.ORPHANED),
+        counted=True,
+        content=Content.DATA, calls=_ACCESS, places_volume=True,
+    ),
+    _S.EXTENDING: Rule(
+        next=(_S.MERGED, _S.RELEASED, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.EXTEND, repair="finish an extend", blocks_volume=True,
+        content=Content.PARENTS, calls=(_EXTEND,),
+    ),
+    _S.COPYING: Rule(
+        next=(_S.ACTIVE, _S.CLEANUP, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.MOVE, repair="undo a move", blocks_volume=True,
+        content=Content.DATA, calls=(_CREATE, *_ACCESS), places_volume=True,
+    ),
+    _S.RETIRING: Rule(
+        next=(_S.RELEASED, _S.CLEANUP, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.MOVE, repair="remove a move's source",
+        content=Content.DATA, calls=(_DELETE, *_ACCESS),
+    ),
+    _S.DELETING: Rule(
+        next=(_S.RELEASED, _S.ACTIVE, _S.FORGOTTEN, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.DELETE, repair="finish a delete", blocks_volume=True,
+        content=Content.DATA, calls=(_DELETE, *_ACCESS),
+    ),
+    _S.CLEANUP: Rule(
+        next=(_S.RELEASED, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.CLEANUP, repair="clean up after a failure",
+        content=Content.GARBAGE, calls=(_DELETE, *_ACCESS),
+    ),
+    _S.RELEASED: Rule(next=(_S.ORPHANED,), content=Content.GARBAGE, calls=(_DELETE,), pruned=True),
+    _S.MERGED: Rule(pruned=True),
+    _S.ORPHANED: Rule(pruned=True),
+    _S.FORGOTTEN: Rule(),
+}
+# fmt: on
+
+
+def states_where(holds: Callable[[Rule], object]) -> tuple[ClaimState, ...]:
+    return tuple(state for state, rule in RULES.items() if holds(rule))
+
+
+COUNTED = states_where(lambda rule: rule.counted)
+LEASED = states_where(lambda rule: rule.leased)
+PRUNED = states_where(lambda rule: rule.pruned)
+#: The states in which a claim waits for its name to be removed from the backend.
+REMOVING = states_where(lambda rule: rule.counted and _DELETE in rule.calls)
+#: The states in which its owner may be about to create it, or may have.
+MAKING = states_where(lambda rule: _CREATE in rule.calls)
+
+
+def may_follow(was: ClaimState, state: ClaimState) -> bool:
+    return state in was.rule.next or (state is was and was.rule.leased)

@@ -1,0 +1,106 @@
+"""From a claim to its copy on the backend: the driver calls that operations make, and what that copy's tags say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from capacity.backends import calls, tags
+from capacity.backends.backend import Backend, Copy
+from capacity.backends.calls import Call
+from capacity.backends.registry import Registry
+from capacity.errors import BackendError, LedgerError
+from capacity.ledger.claims import ClaimRow
+from capacity.ledger.view import PoolRecord
+from capacity.model import BackendVolume
+from capacity.model.states import ClaimState
+from capacity.pools.cache import PoolCache
+from capacity.pools.reporter import Reporter
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Storage:
+    ledger_id: str
+    _cache: PoolCache
+    _registry: Registry
+    _reporter: Reporter
+
+    def locate(self, claim: ClaimRow) -> Copy:
+        """Raises BackendError unless its backend is up, and is the storage that the ledger knows."""
+        backend, pool = self._reporter.backend_for(claim.pool)
+        return Copy(backend, self.backend_volume(claim, pool))
+
+    def backend_volume(self, claim: ClaimRow, pool: PoolRecord) -> BackendVolume:
+        """The claim's volume as its driver gets it."""
+        specs, marks = claim.spec.get("extra_specs", {}), tags.of_claim(self.ledger_id, claim, pool.identity)
+        return BackendVolume(
+            claim.backend_name, pool.driver_key, claim.size_bytes, claim.location, specs, marks, pool.identity
+        )
+
+    def call(self, call: Call[[BackendVolume], R], claim: ClaimRow, copy: Copy | None = None) -> R:
+        """Make a driver call that the claim's state allows. `copy` is for a caller that has located it already."""
+        if call.name not in claim.state.rule.calls:
+            raise LedgerError(f"a claim that is {claim.state} allows no {call.name}: this is a bug")
+        backend, volume = copy or self.locate(claim)
+        return backend.call(call, volume)
+
+    def supports(self, call: Call[..., object], claim: ClaimRow) -> bool:
+        return self.locate(claim).backend.supports(call)
+
+    def create(self, claim: ClaimRow, just_taken: bool = False) -> ClaimRow:
+        """Returns the claim with its location. The swap has made sure that the pool of one `just_taken` is up."""
+        if just_taken:
+            copy = Copy(self._registry[claim.backend], self.backend_volume(claim, self._cache.cached_record(claim.pool)))
+        else:
+            copy = self.locate(claim)
+        # Only a driver that can change tags can take this mark off again.
+        if claim.state is ClaimState.COPYING and copy.backend.supports(calls.ADOPT):
+            copy = _with_tags(copy, {tags.UNFINISHED: "1"})
+        return claim._replace(location=self.call(calls.CREATE, claim, copy))
+
+    def write_tags(self, claim: ClaimRow, more: Mapping[str, str] | None = None) -> ClaimRow:
+        """Put the claim's tags on what stands under its name. Returns the claim with its location."""
+        copy = _with_tags(self.locate(claim), more or {})
+        location = self.call(calls.ADOPT, claim, copy) if copy.backend.supports(calls.ADOPT) else None
+        return claim._replace(location=location or claim.location)
+
+    def delete_garbage(self, claim: ClaimRow) -> None:
+        """Delete a copy that the ledger has given up on."""
+        # Only with a location can a driver take something without tags for ours.
+        if claim.location is not None:
+            self.require_tagged(claim, self.listed(claim))
+        self.call(calls.DELETE, claim)
+
+    def listed(self, claim: ClaimRow) -> BackendVolume | None:
+        """What the backend lists under that name. None if nothing, or if it can't list."""
+        backend, volume = self.locate(claim)
+        return listing(backend, volume.pool).get(claim.backend_name)
+
+    def is_foreign(self, claim: ClaimRow, found: BackendVolume) -> bool:
+        """Whether what is listed under a claim's name was tagged for another volume, ledger or adoption."""
+        volume = self.backend_volume(claim, self._cache.cached_record(claim.pool))
+        return bool(found.tags) and not volume.owns(found.tags) and self._can_retag(claim)
+
+    def is_mistagged(self, claim: ClaimRow, found: BackendVolume) -> bool:
+        """Whether it is foreign, or has lost its tags."""
+        return self.is_foreign(claim, found) if found.tags else self._can_retag(claim)
+
+    def require_tagged(self, claim: ClaimRow, found: BackendVolume | None) -> None:
+        """Before automatic work deletes a name. Someone may have put a file of their own there since it was freed."""
+        if found and self.is_mistagged(claim, found):
+            raise BackendError(f"{claim.backend_name} on {claim.pool} lacks its tags, and is kept; see `capacity audit`")
+
+    def _can_retag(self, claim: ClaimRow) -> bool:
+        """Where a driver can't, an adopted volume keeps the tags that it had."""
+        return self._registry[claim.backend].supports(calls.ADOPT)
+
+
+def listing(backend: Backend, pool_key: str) -> dict[str, BackendVolume]:
+    """A pool's volumes by name. Empty if its driver can't list."""
+    found = backend.call(calls.LIST, pool_key) if backend.supports(calls.LIST) else []
+    return {each.backend_name: each for each in found}
+
+
+def _with_tags(copy: Copy, more: Mapping[str, str]) -> Copy:
+    return copy._replace(volume=replace(copy.volume, tags={**copy.volume.tags, **more}))

@@ -1,0 +1,43 @@
+"""Cleanup: remove what a failed create or move may have left, and only then release its claim."""
+
+from dataclasses import dataclass
+
+from capacity.errors import CapacityError, LedgerError, OutcomeUnknown, describe
+from capacity.ledger import claims, lifecycle
+from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.database import Database
+from capacity.pools.storage import Storage
+from capacity.recovery.reconciler import Resumer
+
+
+@dataclass(frozen=True)
+class Cleanup(Resumer):
+    _db: Database
+    _storage: Storage
+
+    def run(self, claim: ClaimRow, owner: Owner, error: BaseException | None) -> None:
+        """Give up on the copy that was being made. `error` is why, or None if its owner has gone."""
+        # A create that timed out may still land, so it is given a lease's time before its name is deleted.
+        may_land = isinstance(error, OutcomeUnknown)
+        cause = cause_of(claim, error) if error else "it was interrupted"
+        claim = self._db.write(lifecycle.mark_for_cleanup, claim, owner, cause, may_land)
+        if may_land:
+            self._db.write(claims.defer_to_reconcile, claim, owner.lease_s)
+        else:
+            self.resume(claim, owner)
+
+    def resume(self, claim: ClaimRow, owner: Owner) -> None:
+        try:
+            self._storage.delete_garbage(claim)
+        except LedgerError:
+            raise
+        except CapacityError:
+            self._db.write(claims.defer_to_reconcile, claim)
+            raise
+        self._db.write(claims.release, claim)
+
+
+def cause_of(claim: ClaimRow, error: BaseException) -> str:
+    """An attempt's failure, led by its pool's name."""
+    text = describe(error)
+    return text if text.startswith((f"{claim.pool}:", f"{claim.pool} ")) else f"{claim.pool}: {text}"

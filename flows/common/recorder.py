@@ -1,0 +1,124 @@
+"""Puts one particular copy on a backend onto the books: as a new volume, or as one that is on record."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from capacity import accounting
+from capacity.backends import calls
+from capacity.errors import Conflict, InvalidRequest, NotFound
+from capacity.ledger import adoption, claims, order, volumes
+from capacity.ledger.claims import ClaimRow, LostRace, Superseded
+from capacity.ledger.database import Database
+from capacity.ledger.proposals import ProposedClaim
+from capacity.ledger.view import PoolRecord
+from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
+from capacity.model import BackendVolume, Resource, Volume
+from capacity.model.states import ClaimState, Content
+from capacity.placement.quotas import Quotas
+from capacity.placement.request import budget_legs
+from capacity.plugins import nearest
+from capacity.pools import storage
+from capacity.pools.cache import PoolCache
+from capacity.pools.reporter import Reporter
+from capacity.trace.events import Events
+from capacity.units import MAX_VOLUME_BYTES
+
+
+class Listing(NamedTuple):
+    pool: PoolRecord
+    volumes: Mapping[str, BackendVolume]
+    began_round: int
+
+    def require(self, name: str) -> BackendVolume:
+        if name not in self.volumes:
+            raise NotFound(f"{self.pool.state.name} has no volume {name!r}{nearest(name, self.volumes)}")
+        return self.volumes[name]
+
+
+@dataclass(frozen=True)
+class Recorder:
+    _db: Database
+    _cache: PoolCache
+    _reporter: Reporter
+    _storage: storage.Storage
+    _events: Events
+    _quotas: Quotas
+
+    def listing(self, pool: str) -> Listing:
+        """Where the driver can't list, the ledger's own claims stand in."""
+        self._reporter.ensure_fresh([pool.partition("#")[0]])
+        backend, record = self._reporter.backend_for(pool)
+        began = self._db.write(order.begin_round)
+        if backend.supports(calls.LIST):
+            listed = storage.listing(backend, record.driver_key)
+        else:
+            counted = (claim for claim in self._db.read(claims.on_pool, record.id) if claim.state.rule.counted)
+            own = (claim for claim in counted if claim.state.rule.content is not Content.PARENTS)
+            listed = {claim.backend_name: self._storage.backend_volume(claim, record) for claim in own}
+        # The limits rise by what is adopted, which is right only if the stored report has counted it.
+        self._reporter.refresh([backend.name])
+        return Listing(self._cache.record(pool), listed, began.number)
+
+    def as_new_volume(
+        self,
+        listed: Listing,
+        name: str,
+        new: NewVolume,
+        tenant: str,
+        spec: Mapping[str, Any],
+        ending: Sequence[ClaimRow] = (),
+        deleting: bool = False,
+    ) -> Volume:
+        def commit(proposal: ProposedClaim) -> Volume:
+            return self._db.write(adoption.adopt, proposal, new, listed.began_round, ending, deleting)
+
+        return self._tag_and_commit(listed, name, new.id, tenant, spec, ending, commit)
+
+    def as_volume(self, listed: Listing, name: str, row: VolumeRow, ending: Sequence[ClaimRow]) -> Volume:
+        """It takes the place of the claims that are `ending`. The volume keeps all else that is on record."""
+        current = self._db.read(claims.copies_of, row.volume.id, with_growth=True)
+        if row.between_attempts or any(claim.in_progress for claim in current):
+            raise volumes.busy(row.volume, "changed")
+        ending = [*ending, *(claim for claim in current if claim.state.rule.content is Content.PARENTS)]
+
+        def commit(proposal: ProposedClaim) -> Volume:
+            volume = self._db.write(adoption.replace_copy, row, proposal, listed.began_round, ending)
+            for old in (claim for claim in ending if claim.id == row.claim_id):
+                self._events.record("forget", old)
+            return volume
+
+        return self._tag_and_commit(listed, name, row.volume.id, row.volume.tenant, row.spec, ending, commit)
+
+    def _tag_and_commit(
+        self,
+        listed: Listing,
+        name: str,
+        volume_id: str,
+        tenant: str,
+        spec: Mapping[str, Any],
+        ending: Sequence[ClaimRow],
+        commit: Callable[[ProposedClaim], Volume],
+    ) -> Volume:
+        pool, found = listed.pool, listed.volumes[name]
+        if not 0 < found.size_bytes <= MAX_VOLUME_BYTES:
+            raise InvalidRequest(f"{name} has {found.size_bytes} bytes, which is no size for a volume")
+        self._db.read(adoption.require_unclaimed, pool.id, name, listed.began_round, ending)
+        claim = claims.new(pool, ClaimState.ACTIVE, tenant, found.size_bytes, spec)
+        claim = claim._replace(volume_id=volume_id, backend_name=name, location=found.location)
+        # Tags first: a driver changes only volumes that carry ours, so one on the books without them would be stuck.
+        claim = self._storage.write_tags(claim)
+
+        amounts = accounting.space_amounts(pool.state.settings, pool.state.figures, found.size_bytes)
+        amounts |= {Resource.COUNT: 1} | accounting.demands(spec.get("extra_specs", {}), found.size_bytes)
+        legs = budget_legs(pool, {resource: accounting.Leg(amount, 0) for resource, amount in amounts.items()})
+        try:
+            volume = commit(self._quotas.added_to(ProposedClaim(claim, pool, legs)))
+        except (Conflict, AlreadyExists, LostRace, Superseded) as error:
+            # A rival has adopted it meanwhile, and our tags may have replaced the rival's.
+            for winner in self._db.read(claims.on_pool, pool.id, name):
+                if winner.state is ClaimState.ACTIVE:
+                    self._storage.write_tags(winner)
+            raise Conflict(str(error) or f"{name} or its pool has just been changed; try again") from None
+        self._events.record("adopt", claim)
+        return volume
