@@ -8,10 +8,10 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from capacity import plugins, private, scheduler
+from capacity import plugins, private
 from capacity.backends import Backend, make_driver
 from capacity.collectors.runner import Collectors
-from capacity.config import Config
+from capacity.config import Config, placement_rules
 from capacity.core import Core
 from capacity.drivers.base import BaseDriver
 from capacity.errors import BackendError, CapacityError, ConfigError, NotFound
@@ -50,7 +50,7 @@ def list_drivers() -> list[DriverInfo]:
 def check_config(config: Config) -> list[str]:
     """What loading the file doesn't find: rules, plugins, drivers' needs and the ledger. It makes nothing."""
     # Policies that start from one share its mistakes.
-    problems = list(dict.fromkeys(scheduler.problems(config)))
+    problems = list(dict.fromkeys(placement_rules.problems(config)))
 
     @contextmanager
     def noting() -> Iterator[None]:

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from capacity import scheduler, tags
+from capacity import tags
 from capacity.backends import Backend
+from capacity.config import placement_rules
 from capacity.config.values import Config
 from capacity.errors import LedgerError
 from capacity.leases import Leases
@@ -25,7 +26,7 @@ from capacity.units import MIB
 
 class Core:
     def __init__(self, config: Config, use_agents: bool = True, threads: int | None = None) -> None:
-        scheduler.check(config)
+        placement_rules.check(config)
         self.config = config
         self.db = Database(config)
         self._bus = None

@@ -16,6 +16,7 @@ from capacity.config.problems import Problems
 from capacity.config.reader import Reader, url_path, with_plugin_options
 from capacity.config.values import Config
 from capacity.errors import ConfigError
+from capacity.rebalance.values import DEFAULT_THRESHOLD, DEFAULT_WEIGHT
 
 LEDGER_FILE = "ledger.db"
 
@@ -128,7 +129,7 @@ def _problem_with_url(url: str) -> str | None:
 def _complete_rebalance(reader: Reader) -> None:
     """Give each metric a threshold and a weight."""
     conf = reader.conf.rebalance
-    for option, default in [("thresholds", options.DEFAULT_THRESHOLD), ("weights", options.DEFAULT_WEIGHT)]:
+    for option, default in [("thresholds", DEFAULT_THRESHOLD), ("weights", DEFAULT_WEIGHT)]:
         given = conf[option] or {}
         for metric in given:
             if metric not in conf.metrics:

@@ -4,13 +4,11 @@ from oslo_config import cfg, types
 
 from capacity.config.kinds import MAX_MULTIPLIER, Exact, JsonObject, Name, Rule, Shard, Weighers, Words
 from capacity.drivers.base import PathOpt
+from capacity.rebalance.values import DEFAULT_THRESHOLD, DEFAULT_WEIGHT
 from capacity.units import GIB, MAX_POOL_BYTES
 
 DAY_S = 86400
 MAX_COUNT = 10**12
-
-DEFAULT_THRESHOLD = 0.1
-DEFAULT_WEIGHT = 1.0
 
 #: The option that holds each of these weighers' multiplier. Any other weigher has 1.
 MULTIPLIER_OPTIONS = {

@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from capacity.config.options import DEFAULT_THRESHOLD, DEFAULT_WEIGHT
 from capacity.errors import InvalidRequest
 from capacity.model import Policy, PoolState, Request
 from capacity.model.load import Load
 from capacity.units import MAX_VOLUME_BYTES, to_gb
 
+DEFAULT_THRESHOLD = 0.1
+DEFAULT_WEIGHT = 1.0
 PLAN_VERSION = 1
 MAX_PLAN_BYTES = 128 << 20
 

@@ -4,6 +4,5 @@
 """
 
 from capacity.scheduler.base import Filter, Weigher
-from capacity.scheduler.policy import check, problems
 
-__all__ = ["Filter", "Weigher", "check", "problems"]
+__all__ = ["Filter", "Weigher"]

@@ -1,23 +1,16 @@
 """Turns a policy's names into the plugins to run, in order."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
 from decimal import Decimal
-from functools import partial
 from numbers import Real
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from capacity import plugins
 from capacity.errors import ConfigError, describe
 from capacity.model import Policy, PoolState, Request
 from capacity.scheduler import filters, weighers
 from capacity.scheduler.base import Filter, Plugin, Weigher
-from capacity.scheduler.expression import ExpressionError, compiled
-
-if TYPE_CHECKING:
-    from capacity.config.values import Config
 
 P = TypeVar("P", bound=Plugin)
 
@@ -135,29 +128,3 @@ def score(plugin: Weigher, pool: PoolState, shown: Request) -> tuple[float, str 
     if isinstance(value, Real | Decimal) and value == value and abs(value) <= _MAX_SCORE:
         return float(value), None
     return math.nan, f"the weigher returned {value!r:.40}, which is not a finite number"
-
-
-def check(config: "Config") -> None:
-    """Raise ConfigError for the first of `problems`."""
-    for problem in problems(config):
-        raise ConfigError(problem)
-
-
-def problems(config: "Config") -> Iterator[str]:
-    """Load every policy's plugins and parse every backend's expressions. Gives what fails, with its place."""
-    steps: list[tuple[str, str, Callable[[], object]]] = []
-    for policy in config.policies.values():
-        section = f"policy:{policy.name}"
-        steps += [(section, "filters", partial(_filters, replace(policy, filters=(one,)))) for one in policy.filters]
-        steps += [
-            (section, "weighers", partial(_weighers, replace(policy, weighers=(one,)))) for one in policy.weighers
-        ]
-    for backend in config.backends.values():
-        for option in ("filter_function", "goodness_function"):
-            if text := getattr(backend.settings, option):
-                steps.append((backend.section, option, partial(compiled, option, text)))
-    for section, option, step in steps:
-        try:
-            step()
-        except (ConfigError, ExpressionError) as error:
-            yield f"{config.place(section, option)}: {error}"

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import pstdev
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from capacity import accounting, scheduler
+from capacity import accounting
+from capacity.config import Config, placement_rules
 from capacity.errors import InvalidRequest, describe
 from capacity.model import PoolState, PoolStatus, Request
 from capacity.scheduler.engine import Scheduler
@@ -15,9 +16,6 @@ from capacity.trace.records import MALFORMED, Folders, Pass, Record
 from capacity.trace.streams import NO_STATE, Streams
 from capacity.trace.world import Spot, World
 from capacity.units import to_gb
-
-if TYPE_CHECKING:
-    from capacity.config.values import Config
 
 # Measuring the balance reads every pool, so it is done once for each so many of them.
 _POOLS_PER_DECISION = 4
@@ -104,8 +102,8 @@ def _fill(pool: PoolState) -> float:
     return 100 * pool.claimed_bytes / limit_bytes if limit_bytes else 100.0
 
 
-def simulate(folders: Folders, config: "Config") -> Simulation:
-    scheduler.check(config)
+def simulate(folders: Folders, config: Config) -> Simulation:
+    placement_rules.check(config)
     run, streams = _Run(config), Streams()
     for record in records.in_order(folders):
         known = streams.follow(record)
@@ -122,7 +120,7 @@ def simulate(folders: Folders, config: "Config") -> Simulation:
 
 
 class _Run:
-    def __init__(self, config: "Config") -> None:
+    def __init__(self, config: Config) -> None:
         self.world = World({name: backend.settings for name, backend in config.backends.items()})
         self.skipped: Counter[str] = Counter()
         self._config = config

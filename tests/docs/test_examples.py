@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from capacity import VolumeManager, config, scheduler
-from capacity.config import starter
+from capacity import VolumeManager, config
+from capacity.config import placement_rules, starter
 from capacity.config.options import RESERVED_SECTIONS
 
 ROOT = Path(__file__).parents[2]
@@ -82,7 +82,7 @@ def test_configurations_load(page, tmp_path):
     with open(tmp_path / "capacity.conf", "w") as file:
         whole.write(file)
     loaded = config.load(tmp_path / "capacity.conf")
-    scheduler.check(loaded)
+    placement_rules.check(loaded)
     assert {backend.load_error for backend in loaded.backends.values()} == {None}
 
 

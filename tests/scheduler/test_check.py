@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from capacity import config, plugins, scheduler
+from capacity.config import placement_rules
 from capacity.errors import ConfigError
 from capacity.scheduler.engine import Scheduler
 from tests.scheduler.pools import ask, pool
@@ -15,7 +16,7 @@ def load(folder, default="", backend="", more=""):
     path = folder / "capacity.conf"
     path.write_text(f"[DEFAULT]\nenabled_backends = a\n{default}\n[a]\nvolume_driver = simulated\n{backend}\n{more}\n")
     loaded = config.load(path)
-    scheduler.check(loaded)
+    placement_rules.check(loaded)
     return loaded
 
 
@@ -104,8 +105,9 @@ def test_a_mistake_is_named_with_its_place(tmp_path, part, text, message):
 def test_checking_a_plain_configuration_loads_neither_numpy_nor_lark(tmp_path):
     code = f"""
 import sys
-from capacity import config, scheduler
-scheduler.check(config.load({str(load(tmp_path).path)!r}))
+from capacity import config
+from capacity.config import placement_rules
+placement_rules.check(config.load({str(load(tmp_path).path)!r}))
 print([name for name in ("numpy", "lark") if name in sys.modules])
 """
     assert python(code) == "[]"
