@@ -120,16 +120,13 @@ def _capabilities(table: Table, plugin: Filter, request: Request) -> Column | No
 
 
 def _driver(table: Table, plugin: Filter, request: Request) -> Column | None:
-    if not formulas.any_set(table, "filter_function"):
-        return None
-    return formulas.values(table, "filter_function", request, unset=1.0) > 0
+    values = formulas.values(table, "filter_function", request, unset=1.0)
+    return None if values is None else values > 0
 
 
 def _goodness(table: Table, request: Request) -> Column | None:
-    if not formulas.any_set(table, "goodness_function"):
-        return None
     values = formulas.values(table, "goodness_function", request, unset=0.0)
-    return np.where((values >= 0) & (values <= 100), values, 0.0)
+    return None if values is None else np.where((values >= 0) & (values <= 100), values, 0.0)
 
 
 def _chance(table: Table, request: Request) -> Column:

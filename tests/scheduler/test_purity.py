@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from capacity.model import Policy, PoolStatus, VerdictKind
-from capacity.scheduler import table
+from capacity.scheduler import formulas, table
 from capacity.scheduler.engine import Scheduler
 from capacity.scheduler.policy import plan, score, visible
 from capacity.units import GIB, MIB
@@ -159,6 +159,27 @@ def test_an_expression_means_the_same_for_all_pools_at_once_as_for_each(one, oth
         )
         for request in (ask(3, tenant="blue", extra_specs={"n": "0"}), ask(0.5, tenant="3")):
             assert_agrees(scheduler, request, SPREAD)
+
+
+def test_sizes_on_the_same_side_of_a_limit_share_their_answers():
+    rule = "volume.size <= 50 and capabilities.utilization < 80"
+    pools = table.Table([pool("a", filter_function=rule)])
+    small, medium, large = (formulas.values(pools, "filter_function", ask(size), 1.0) for size in (1, 50, 51))
+    assert small is medium
+    assert (list(small), list(large)) == ([1], [0])
+
+
+def test_pools_with_a_size_limit_each_are_judged_by_their_own():
+    scheduler = Scheduler(pool(f"p{limit}", filter_function=f"volume.size <= {limit}") for limit in range(1, 41))
+    for size in (5, 39, 41, 5):
+        assert_agrees(scheduler, ask(size), SPREAD)
+
+
+def test_a_changed_rule_is_not_answered_from_what_was_kept_for_the_old_one():
+    scheduler = Scheduler([pool("a", filter_function="volume.size < 5"), pool("b", filter_function="false")])
+    assert scheduler.decide(ask(1), SPREAD).pool == "a"
+    scheduler.put(pool("a", filter_function="volume.size > 5"))
+    assert [scheduler.decide(ask(size), SPREAD).pool for size in (9, 1)] == ["a", None]
 
 
 def test_the_kept_answers_stay_bounded_as_requests_vary():
