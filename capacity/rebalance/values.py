@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypedDict, cast
 
 from capacity.errors import InvalidRequest
 from capacity.model import Policy, PoolState, Request
@@ -16,8 +16,6 @@ DEFAULT_THRESHOLD = 0.1
 DEFAULT_WEIGHT = 1.0
 PLAN_VERSION = 1
 MAX_PLAN_BYTES = 128 << 20
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,20 +136,20 @@ class Plan:
     @classmethod
     def from_json(cls, value: object) -> "Plan":
         """The inverse of `to_json`. `size_gb`, `total_gb` and `deviations` are worked out anew."""
-        root = _Field(value, "plan")
-        if (version := root["version"].of(int)) != PLAN_VERSION:
-            raise InvalidRequest(f"the plan has version {version}, and only {PLAN_VERSION} is known: plan again")
-        thresholds = {metric: each.number() for metric, each in root["thresholds"].items()}
-        return cls(
-            moves=_moves(root["moves"]),
-            balanced=root["balanced"].of(bool),
-            thresholds=thresholds,
-            groups=tuple(
-                Group(each["pools"].texts(), each["deviations"].changes(thresholds)) for each in root["groups"].each()
-            ),
-            shares={pool: each.changes(thresholds) for pool, each in root["shares"].items()},
-            notes=root["notes"].texts(),
-        )
+        import msgspec  # Here, so that only a command that reads a plan pays for it.
+
+        try:
+            if (version := msgspec.convert(value, _Versioned)["version"]) != PLAN_VERSION:
+                raise InvalidRequest(f"the plan has version {version}, and only {PLAN_VERSION} is known: plan again")
+            plan = msgspec.convert(value, cls)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"this is not a valid plan: {error}") from None
+        # The defaults are for code. In a file, a missing field is a mistake.
+        if missing := [each.name for each in fields(cls) if each.name not in cast(Mapping[str, Any], value)]:
+            raise InvalidRequest(f"plan has no {missing[0]!r}")
+        _check_moves(plan.moves)
+        _check_metrics(plan)
+        return plan
 
     @classmethod
     def read(cls, path: Path) -> "Plan":
@@ -170,61 +168,29 @@ class Plan:
             raise InvalidRequest(f"{path}: {error}") from error
 
 
-_JSON_KINDS = {dict: "an object", list: "an array", str: "text", int: "a whole number", bool: "true or false"}
+class _Versioned(TypedDict):
+    version: int
 
 
-@dataclass(frozen=True, slots=True)
-class _Field:
-    """A JSON value that can say where it stands."""
-
-    value: object
-    place: str
-
-    def wrong(self, wanted: str) -> InvalidRequest:
-        return InvalidRequest(f"{self.place} must be {wanted}, not {self.value!r:.40}")
-
-    def of(self, kind: type[T]) -> T:
-        if type(self.value) is not kind:
-            raise self.wrong(_JSON_KINDS[kind])
-        return self.value
-
-    def __getitem__(self, key: str) -> "_Field":
-        if key not in self.of(dict):
-            raise InvalidRequest(f"{self.place} has no {key!r}")
-        return _Field(self.of(dict)[key], f"{self.place}.{key}")
-
-    def items(self) -> list[tuple[str, "_Field"]]:
-        return [(key, self[key]) for key in self.of(dict)]
-
-    def each(self) -> list["_Field"]:
-        return [_Field(item, f"{self.place}[{index}]") for index, item in enumerate(self.of(list))]
-
-    def texts(self) -> tuple[str, ...]:
-        return tuple(item.of(str) for item in self.each())
-
-    def number(self) -> float:
-        if isinstance(self.value, bool) or not isinstance(self.value, int | float) or not 0 <= self.value < math.inf:
-            raise self.wrong("a number from 0 up")
-        return self.value
-
-    def changes(self, metrics: Mapping[str, float]) -> dict[str, Change]:
-        return {metric: Change(self[metric]["before"].number(), self[metric]["after"].number()) for metric in metrics}
-
-
-def _moves(listed: _Field) -> tuple[Move, ...]:
-    moves: dict[str, Move] = {}
-    for each in listed.each():
-        move = Move(
-            each["volume_id"].of(str), each["source"].of(str), each["target"].of(str), each["size_bytes"].of(int)
-        )
+def _check_moves(moves: Sequence[Move]) -> None:
+    seen = set()
+    for index, move in enumerate(moves):
         if not 0 < move.size_bytes <= MAX_VOLUME_BYTES:
-            raise each["size_bytes"].wrong("a volume's size")
+            raise InvalidRequest(f"plan.moves[{index}].size_bytes must be a volume's size, not {move.size_bytes!r:.40}")
         if move.source == move.target:
-            raise each["target"].wrong("another pool than the source")
-        if move.volume_id in moves:
-            raise InvalidRequest(f"{each.place} moves volume {move.volume_id!r:.40} a second time")
-        moves[move.volume_id] = move
-    return tuple(moves.values())
+            raise InvalidRequest(f"plan.moves[{index}].target must be another pool than the source")
+        if move.volume_id in seen:
+            raise InvalidRequest(f"plan.moves[{index}] moves volume {move.volume_id!r:.40} a second time")
+        seen.add(move.volume_id)
+
+
+def _check_metrics(plan: Plan) -> None:
+    for metric, threshold in plan.thresholds.items():
+        if not 0 <= threshold < math.inf:
+            raise InvalidRequest(f"plan.thresholds.{metric} must be a number from 0 up, not {threshold}")
+        for index, group in enumerate(plan.groups):
+            if metric not in group.deviations:
+                raise InvalidRequest(f"plan.groups[{index}].deviations has no {metric!r}")
 
 
 def _changes_to_json(changes: Mapping[str, Change]) -> dict[str, dict[str, float]]:

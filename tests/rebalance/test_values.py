@@ -46,11 +46,11 @@ def test_a_move_may_be_struck_from_a_saved_plan():
     ("change", "message"),
     [
         ({"version": 2}, "has version 2, and only 1 is known"),
-        ({"version": True}, "plan.version must be a whole number"),
-        ({"moves": {}}, "plan.moves must be an array"),
-        ({"moves": [MOVE, {}]}, "plan.moves[1] has no 'volume_id'"),
+        ({"version": True}, "Expected `int`, got `bool` - at `$.version`"),
+        ({"moves": {}}, "Expected `array`, got `object` - at `$.moves`"),
+        ({"moves": [MOVE, {}]}, "missing required field `volume_id` - at `$.moves[1]`"),
         ({"moves": [MOVE, MOVE]}, "plan.moves[1] moves volume 'é0' a second time"),
-        ({"moves": [MOVE | {"target": None}]}, "plan.moves[0].target must be text, not None"),
+        ({"moves": [MOVE | {"target": None}]}, "Expected `str`, got `null` - at `$.moves[0].target`"),
         ({"moves": [MOVE | {"target": "é"}]}, "must be another pool than the source"),
         ({"moves": [MOVE | {"size_bytes": 0}]}, "size_bytes must be a volume's size"),
         ({"thresholds": {"provisioned": float("nan")}}, "plan.thresholds.provisioned must be a number"),
@@ -71,11 +71,12 @@ def test_a_wrong_field_is_named(change, message):
         (b'{"version": 1, "mov', "is not JSON"),
         (b"\x80\x81\x82", "is not JSON"),
         (b"[" * 99_999, "is not JSON"),
-        (b"[]", "plan must be an object"),
-        (b"{}", "plan has no 'version'"),
+        (b"[]", "not a valid plan: Expected `object`, got `array`"),
+        (b"{}", "missing required field `version`"),
+        (b'{"version": 1}', "plan has no 'moves'"),
         (b" " * (2 << 20), "at most 1 MiB"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_that_is_no_plan_is_refused_by_name(tmp_path, content, message):
     path = tmp_path / "plan.json"
