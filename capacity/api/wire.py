@@ -12,7 +12,6 @@ from capacity.errors import InvalidRequest
 from capacity.manager import VolumeManager
 from capacity.plugins import nearest
 
-_MAX_DEPTH = 8
 _WHOLE = re.compile(r"-?[0-9]{1,18}")
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -28,9 +27,13 @@ class Request(falcon.Request):
     def document(self) -> Json:
         try:
             found = orjson.loads(self.bounded_stream.read())
+            # orjson reads deeper nesting than Python can print in a message, but refuses to write it.
+            orjson.dumps(found)
+        except orjson.JSONEncodeError:
+            raise InvalidRequest("the body is nested too deep") from None
         except ValueError as error:
             raise InvalidRequest(f"the body is not JSON in UTF-8: {error}") from None
-        return mapping("the body", _shallow(found))
+        return mapping("the body", found)
 
     def member(self, key: str) -> Json:
         """The object in a body like {"volume": {...}}."""
@@ -84,14 +87,3 @@ def truth(what: str, value: object) -> bool:
     if found is None:
         raise InvalidRequest(f"{what} must be true or false, not {value!r:.40}")
     return found
-
-
-def _shallow(document: object) -> object:
-    # The parser allows more than Python can print in a message.
-    level = [document]
-    for _ in range(_MAX_DEPTH):
-        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        level = [child for children in nested for child in children]
-    if level:
-        raise InvalidRequest(f"the body is nested more than {_MAX_DEPTH} deep")
-    return document
