@@ -10,6 +10,7 @@ from capacity.accounting.room import cap_bytes, ratio, reserve_bytes
 from capacity.model import PoolState
 from capacity.model.load import Load
 from capacity.rebalance.cluster import Cluster, Floats, Ints, Mask
+from capacity.units import round_up
 
 #: The pool settings that stand in for a measured capacity.
 DECLARED = {"iops": "total_iops", "throughput": "total_throughput_mbps"}
@@ -51,7 +52,7 @@ class Gauge:
     def after(self, volume: int, source: int, target: int) -> Floats:
         """Every cell's share after one move."""
         step, size = int(self._cluster.step_bytes[target]), int(self._cluster.size_bytes[volume])
-        arrives = -(-size // step) * step if self.takes_size[target] else self.amounts[volume]
+        arrives = round_up(size, step) if self.takes_size[target] else self.amounts[volume]
         shares = self.shares.copy()
         for pool, amount in ((source, -self.amounts[volume]), (target, arrives)):
             for cell in {self.cell[pool], self.outer_cell.get(pool, self.cell[pool])}:

@@ -1,6 +1,5 @@
 """Reads a volume type's extra specs, with Cinder's operators, and matches them against a pool."""
 
-import operator
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -10,18 +9,11 @@ from capacity import accounting
 from capacity.errors import InvalidRequest
 from capacity.model import PoolState
 from capacity.scheduler import facts
+from capacity.scheduler.expression import COMPARISONS
 
 PROVISIONING = "provisioning:type"
 ZONES = "RESKEY:availability_zones"
 
-_COMPARISONS: Mapping[str, Callable[[Any, Any], bool]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">=": operator.ge,
-    "<=": operator.le,
-    ">": operator.gt,
-    "<": operator.lt,
-}
 _OPERATOR = re.compile(r"(<[a-z-]+>|s?(?:[=!<>]=|[<>])|=|)\s*(.*)", re.DOTALL | re.IGNORECASE)
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -105,8 +97,8 @@ def _matcher(key: str, text: str) -> Callable[[Any], bool]:
             raise unreadable("<is> takes True or False")
         return lambda value: _TRUTHS.get(str(value).lower()) is _TRUTHS[operand.lower()]
     if sign.startswith("s"):
-        return lambda value: _COMPARISONS[sign[1:]](str(value), operand)
-    if (compare := _COMPARISONS.get(">=" if sign == "=" else sign)) is None:
+        return lambda value: COMPARISONS[sign[1:]](str(value), operand)
+    if (compare := COMPARISONS.get(">=" if sign == "=" else sign)) is None:
         raise unreadable(f"there is no operator {sign}; there are <in>, <is> and <or>")
     if (wanted := facts.number(operand)) is None:
         raise unreadable(f"{sign} compares numbers; s== and its like compare text")

@@ -7,7 +7,7 @@ import re
 import socket
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,13 +34,8 @@ class Disk(NamedTuple):
     #: It is only the likeliest of the filesystems of its size.
     guessed: bool = False
 
-    @contextmanager
-    def opened(self) -> Iterator[int]:
-        fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            yield fd
-        finally:
-            os.close(fd)
+    def opened(self) -> AbstractContextManager[int]:
+        return _opened(self.path, os.O_RDONLY | os.O_NONBLOCK)
 
     @property
     def key(self) -> str:
@@ -80,15 +75,15 @@ def disk_of(fd: int, mount: Mount) -> Disk:
 def _upper_device(mount: Mount) -> str | None:
     """That of the folder which an overlay writes to, if that folder can be seen from here."""
     if mount.upper_folder:
-        with suppress(OSError), _reached(mount.upper_folder) as fd:
+        with suppress(OSError), _opened(mount.upper_folder) as fd:
             return mount_of(fd).device
     return None
 
 
 @contextmanager
-def _reached(path: str | Path) -> Iterator[int]:
-    """A descriptor that needs no right to read."""
-    fd = os.open(path, os.O_PATH)
+def _opened(path: str | Path, flags: int = os.O_PATH) -> Iterator[int]:
+    """With the default flags, the descriptor needs no right to read."""
+    fd = os.open(path, flags)
     try:
         yield fd
     finally:
@@ -122,7 +117,7 @@ def _size_bytes(space: os.statvfs_result) -> int:
 def disk_holding(path: Path) -> Disk:
     """Where the path is, or will be once it is made."""
     existing = next(each for each in (path, *path.parents) if os.path.exists(each))
-    with _reached(existing) as fd:
+    with _opened(existing) as fd:
         return disk_of(fd, mount_of(fd))._replace(path=str(existing))
 
 
