@@ -11,7 +11,7 @@ from capacity.ledger.affinity import Wishes
 from capacity.model import PoolStatus, Request, Status
 from capacity.model.load import Load
 from capacity.placement import Want
-from capacity.rebalance.values import PlacedVolume, Snapshot
+from capacity.rebalance.values import PlacedVolume, PlannerInput
 
 _PINNED = {Status.AVAILABLE: None, Status.IN_USE: "attached"}
 
@@ -37,7 +37,7 @@ def sealed_pools(core: Core, names: Iterable[str] | None = None) -> dict[str, st
     return {pool.name: why for pool in usable if (why := reason(pool.backend))}
 
 
-def take(core: Core, loads: Mapping[str, Load], with_allocations: bool) -> Snapshot:
+def take(core: Core, loads: Mapping[str, Load], with_allocations: bool) -> PlannerInput:
     core.reporter.ensure_fresh()
     core.reporter.catch_up()
     with core.board.held():
@@ -62,7 +62,7 @@ def take(core: Core, loads: Mapping[str, Load], with_allocations: bool) -> Snaps
         policy, pinned = core.config.policy_for(tenant), _PINNED.get(status, status)
         written = allocated.get((pool, backend_name))
         placed.append(PlacedVolume(volume_id, pool, size_bytes, written, request, policy, pinned, apart))
-    return Snapshot(pools, placed, sealed, loads)
+    return PlannerInput(pools, placed, sealed, loads)
 
 
 def _allocations(core: Core, pools: Iterable[str]) -> dict[tuple[str, str], int | None]:

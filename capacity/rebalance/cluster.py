@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from capacity import accounting
 from capacity.model import Budget, PoolState, Request, Resource, Verdict, VerdictKind
-from capacity.rebalance.values import Move, PlacedVolume, Snapshot
+from capacity.rebalance.values import Move, PlacedVolume, PlannerInput
 from capacity.scheduler.engine import Scheduler
 from capacity.units import round_up, show_gb
 
@@ -18,28 +18,29 @@ Mask = NDArray[np.bool_]
 
 
 class Cluster:
-    """Pools and volumes go by their index. The arrays are columns over one or the other."""
+    """Pools and volumes are identified by their index. Each array has one entry per pool, or one per volume."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, inputs: PlannerInput) -> None:
         # Sorted, so that the plan doesn't depend on the order in which the ledger gave its rows.
-        self.pools = sorted(snapshot.pools, key=lambda pool: pool.name)
+        self.pools = sorted(inputs.pools, key=lambda pool: pool.name)
         self.index = {pool.name: p for p, pool in enumerate(self.pools)}
-        self.volumes = sorted((v for v in snapshot.volumes if v.pool in self.index), key=lambda volume: volume.id)
+        self.volumes = sorted((v for v in inputs.volumes if v.pool in self.index), key=lambda volume: volume.id)
         self.stores: dict[int, list[int]] = defaultdict(list)
         for p, pool in enumerate(self.pools):
             self.stores[pool.store].append(p)
         self.step_bytes: Ints = np.array([pool.figures.step_bytes for pool in self.pools], np.int64)
         self.room_bytes: Ints = np.array([accounting.room_bytes(pool) for pool in self.pools], np.int64)
+        #: By volume: the index of its pool.
         self.home: Ints = np.array([self.index[volume.pool] for volume in self.volumes], np.int64)
         self.size_bytes: Ints = np.array([volume.size_bytes for volume in self.volumes], np.int64)
         self.allocated_bytes, self._allocated_at_most = self._allocations()
-        #: Volumes of one kind differ, to a filter, only in size and in whom they keep apart from.
+        #: By volume. To a filter, volumes of the same kind differ only in size and in anti-affinity.
         self.kind = _kinds(self.volumes)
         self._partners = _partners(self.volumes)
         self._scheduler = Scheduler()
 
     def request(self, volume: int) -> Request:
-        """The request for a new volume of this one's kind and size. Whom it keeps apart from is `obstacle`'s."""
+        """The request for a new volume of this one's kind and size. Anti-affinity is left to `obstacle`."""
         placed = self.volumes[volume]
         return placed.request._replace(size_bytes=placed.size_bytes, apart_from=())
 
@@ -47,7 +48,7 @@ class Cluster:
         return self._scheduler.judge(self.request(volume), self.volumes[volume].policy, self.pools[target])
 
     def obstacle(self, volume: int, target: int) -> str | None:
-        """What keeps this very volume from a pool that its kind may use."""
+        """Why this particular volume can't go to a pool that accepts its kind, or None if it can."""
         placed, pool = self.volumes[volume], self.pools[target]
         if any(self.home[partner] == target for partner in self._partners.get(volume, ())):
             return "it holds a volume that this one must stay apart from"
@@ -64,12 +65,12 @@ class Cluster:
     def move(self, volume: int, target: int) -> Move:
         placed, allocated = self.volumes[volume], int(self.allocated_bytes[volume])
         size_bytes = round_up(placed.size_bytes, self.pools[target].figures.step_bytes)
-        self._book(target, placed, size_bytes, allocated if self.pools[target].figures.thin else size_bytes)
-        self._book(int(self.home[volume]), placed, -placed.size_bytes, -allocated)
+        self._account(target, placed, size_bytes, allocated if self.pools[target].figures.thin else size_bytes)
+        self._account(int(self.home[volume]), placed, -placed.size_bytes, -allocated)
         self.home[volume] = target
         return Move(placed.id, placed.pool, self.pools[target].name, placed.size_bytes)
 
-    def _book(self, p: int, placed: PlacedVolume, provisioned: int, allocated: int) -> None:
+    def _account(self, p: int, placed: PlacedVolume, provisioned: int, allocated: int) -> None:
         """Change a pool and its store as a claim and the report after it would. Negative amounts release."""
         pool, sign = self.pools[p], 1 if provisioned > 0 else -1
         legs = accounting.legs(pool, placed.size_bytes, placed.request.extra_specs)

@@ -17,10 +17,10 @@ DECLARED = {"iops": "total_iops", "throughput": "total_throughput_mbps"}
 
 
 class Gauge:
-    """One metric. NaN is a figure that nobody has.
+    """One metric. NaN marks a figure that is unknown.
 
-    A share belongs to a cell, which is mostly one pool. But pools that share a store and have no cap of their
-    own fill up together, so for space they are one cell, which holds all that is on the store.
+    Shares are kept per cell, and a cell is usually one pool. The exception is pools that share a store and have no
+    cap of their own. They fill up together, so for space they form one cell, which counts everything on the store.
     """
 
     def __init__(self, cluster: Cluster, used: Floats, capacity: Floats, amounts: Floats) -> None:
@@ -31,7 +31,7 @@ class Gauge:
         #: By cell. A cell has the index of its first pool.
         self.capacity: Floats = np.where(capacity > 0, capacity, np.nan)
         self.shares: Floats = used / self.capacity
-        #: By pool: its cell, and the other cell that it counts in.
+        #: By pool: its cell, and the cell of its whole store, in which a capped pool counts as well.
         self.cell: Ints = np.arange(count)
         self.outer_cell: dict[int, int] = {}
         #: By pool: what one unit on it counts for, and whether an arriving volume takes its whole size.
@@ -56,7 +56,7 @@ class Gauge:
         shares = self.shares.copy()
         for pool, amount in ((source, -self.amounts[volume]), (target, arrives)):
             for cell in {self.cell[pool], self.outer_cell.get(pool, self.cell[pool])}:
-                # A volume and its pool are measured apart, so it can seem to bear more than the pool does.
+                # Volumes and pools are measured separately, so a volume's load can seem larger than its pool's.
                 shares[cell] = max(0, shares[cell] + amount * self.scale[pool] / self.capacity[cell])
         return shares
 
@@ -70,7 +70,7 @@ def gauge_for(metric: str, cluster: Cluster, loads: Mapping[str, Load]) -> Gauge
 
 
 def _provisioned(cluster: Cluster) -> Gauge:
-    """Counted as a store counts promises, each divided by its pool's ratio, so that 1 is the pool's limit."""
+    """Each volume's size is divided by its pool's oversubscription ratio, so that a share of 1 is the pool's limit."""
     pools = cluster.pools
     scale = np.array([1 / float(ratio(pool.settings, pool.figures)) for pool in pools])
     # A claim may be newer than the last report.

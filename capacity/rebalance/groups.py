@@ -7,9 +7,9 @@ from capacity.rebalance.refusals import Refusals
 
 
 def find_groups(cluster: Cluster, refusals: Refusals, usable: Mask) -> list[Ints]:
-    """Two pools are joined when one holds a volume that suits the other, were there room and were it free to move.
+    """Two pools are in one group if a volume on one suits the other, ignoring free space and whether it is pinned.
 
-    Of each kind, only the smallest and the largest volume of a group are tried, and only on pools outside it.
+    For speed, only a group's smallest and largest volume of each kind are tried, and only on pools outside the group.
     """
     label = np.arange(len(cluster.pools))
     volumes = np.flatnonzero(usable[cluster.home])
@@ -20,7 +20,7 @@ def find_groups(cluster: Cluster, refusals: Refusals, usable: Mask) -> list[Ints
             while len(waiting):
                 volume = int(waiting[0])
                 own = label[cluster.home[volume]]
-                for target in refusals.hopeful(volume, usable & (label != own)).tolist():
+                for target in refusals.candidates(volume, usable & (label != own)).tolist():
                     if label[target] != own and refusals.suits(volume, target):
                         label[label == label[target]] = own
                 waiting = waiting[label[cluster.home[waiting]] != own]

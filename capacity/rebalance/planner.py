@@ -1,4 +1,4 @@
-"""Plans the moves that even out pools. Pure: the same snapshot gives the same plan."""
+"""Plans the moves that even out pools. Pure: the same input gives the same plan."""
 
 import heapq
 import math
@@ -15,31 +15,34 @@ from capacity.rebalance.gauges import DECLARED, gauge_for
 from capacity.rebalance.groups import find_groups
 from capacity.rebalance.refusals import Refusals
 from capacity.rebalance.search import Search
-from capacity.rebalance.values import Change, Group, Move, Plan, Settings, Snapshot
+from capacity.rebalance.values import Change, Group, Move, Plan, PlannerInput, Settings
 from capacity.units import GIB, exact, show_gb
 
-#: A volume stays if it would take more than 100 poolfuls of its like to make up a threshold.
-DUST = 0.01
-_NAMED = 5
+#: A volume is too small to be worth moving if its share of the pool, times the number of movable volumes there,
+#: is less than this fraction of the threshold.
+NEGLIGIBLE = 0.01
+_MAX_NAMES_SHOWN = 5
 
 
-def plan(snapshot: Snapshot, settings: Settings, *, max_moves: int | None = None, max_gb: float | None = None) -> Plan:
+def plan(
+    inputs: PlannerInput, settings: Settings, *, max_moves: int | None = None, max_gb: float | None = None
+) -> Plan:
     if max_moves is not None and (type(max_moves) is not int or max_moves < 0):
         raise InvalidRequest(f"max_moves must be a whole number from 0 up, not {max_moves!r:.40}")
     if max_gb is not None and (exact(max_gb) is None or max_gb < 0):
         raise InvalidRequest(f"max_gb must be a number from 0 up, not {max_gb!r:.40}")
-    return _Planner(snapshot, settings, max_moves, max_gb).run()
+    return _Planner(inputs, settings, max_moves, max_gb).run()
 
 
 class _Planner:
-    def __init__(self, snapshot: Snapshot, settings: Settings, max_moves: int | None, max_gb: float | None) -> None:
-        self._snapshot = snapshot
+    def __init__(self, inputs: PlannerInput, settings: Settings, max_moves: int | None, max_gb: float | None) -> None:
+        self._inputs = inputs
         self._settings = settings
         self._max_moves = max_moves
         self._left_bytes = math.inf if max_gb is None else max_gb * GIB
-        self._cluster = Cluster(snapshot)
+        self._cluster = Cluster(inputs)
         self._refusals = Refusals(self._cluster)
-        self._gauges = {metric: gauge_for(metric, self._cluster, snapshot.loads) for metric in settings.metrics}
+        self._gauges = {metric: gauge_for(metric, self._cluster, inputs.loads) for metric in settings.metrics}
         self._moves: list[Move] = []
         self._notes: list[str] = []
         self._all_measured = True
@@ -80,10 +83,13 @@ class _Planner:
         )
 
     def _round(self, searches: Sequence[Search]) -> bool:
-        """Give every pool a turn, the worst group first. A move may open one for a pool whose turn is over."""
+        """Give every pool a turn, the worst group first. True if anything moved.
+
+        Another round is then needed, because a move can make room for a pool that has had its turn.
+        """
         count = len(self._moves)
         for search in searches:
-            search.revive()
+            search.retry_all_sources()
             search.measure()
         queue = sorted((-search.excess, index) for index, search in enumerate(searches))
         while queue and len(self._moves) != self._max_moves:
@@ -109,7 +115,7 @@ class _Planner:
         for p, pool in enumerate(self._cluster.pools):
             if pool.status is not PoolStatus.UP:
                 reason: str | None = f"{pool.status}: {pool.reason}" if pool.reason else pool.status
-            elif (reason := self._snapshot.sealed.get(pool.name)) is None:
+            elif (reason := self._inputs.no_copy_reasons.get(pool.name)) is None:
                 reason = self._unknown_share(p)
             if reason is not None:
                 usable[p] = False
@@ -125,7 +131,7 @@ class _Planner:
             return "no usable capacity"
         self._all_measured = False
         metric = unknown[0]
-        if problem := self._snapshot.loads.get(metric, Load()).problem:
+        if problem := self._inputs.loads.get(metric, Load()).problem:
             return f"no measurement of {metric}: {problem}"
         if np.isnan(self._gauges[metric].capacity[p]):
             advice = f" (set {DECLARED[metric]}, or have the collector measure it)" if metric in DECLARED else ""
@@ -155,16 +161,16 @@ class _Planner:
         for reason, volumes in staying.items():
             if volumes:
                 self._notes.append(f"can't move ({reason}): {_listed([cluster.volumes[v].id for v in volumes])}")
-        chosen = self._without_dust(np.flatnonzero(free))
+        chosen = self._without_negligible(np.flatnonzero(free))
         chosen = chosen[np.lexsort((-cluster.size_bytes[chosen], cluster.home[chosen]))]
         return np.split(chosen, np.searchsorted(cluster.home[chosen], np.arange(1, len(cluster.pools))))
 
-    def _without_dust(self, volumes: Ints) -> Ints:
+    def _without_negligible(self, volumes: Ints) -> Ints:
         homes = self._cluster.home[volumes]
-        company = np.bincount(homes)[homes]
+        volumes_on_pool = np.bincount(homes)[homes]
         matters = np.zeros(len(volumes), np.bool_)
         for metric, gauge in self._gauges.items():
-            matters |= gauge.leaving(volumes, homes) * company > DUST * self._settings.thresholds[metric]
+            matters |= gauge.leaving(volumes, homes) * volumes_on_pool > NEGLIGIBLE * self._settings.thresholds[metric]
         return volumes[matters]
 
     def _shortfall(self, search: Search) -> str | None:
@@ -181,14 +187,14 @@ class _Planner:
     def _cause(self, search: Search) -> str:
         if len(self._moves) == self._max_moves:
             return f"the limit on moves ({self._max_moves}) is reached"
-        wish = search.best_wish()
-        if wish is None:
+        move = search.best_ignoring_rules()
+        if move is None:
             return "no volume that is free to move would lower the weighted deviation by a real margin"
-        volume = self._cluster.volumes[wish[0]]
-        reason = self._refusals.reason(*wish) or (
+        volume = self._cluster.volumes[move[0]]
+        reason = self._refusals.reason(*move) or (
             f"it is {show_gb(volume.size_bytes)} GB, and the limit on GB leaves {show_gb(int(self._left_bytes))}"
         )
-        example = f"{volume.id} from {volume.pool} to {self._name(wish[1])}"
+        example = f"{volume.id} from {volume.pool} to {self._name(move[1])}"
         return f"no move that would help is allowed, such as {example}: {reason}"
 
     def _shares(self) -> dict[str, list[float]]:
@@ -199,4 +205,6 @@ class _Planner:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+    return ", ".join(names[:_MAX_NAMES_SHOWN]) + (
+        f" and {len(names) - _MAX_NAMES_SHOWN} more" if len(names) > _MAX_NAMES_SHOWN else ""
+    )

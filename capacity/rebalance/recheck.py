@@ -7,7 +7,7 @@ import numpy as np
 from capacity.model import Policy, PoolState, Request
 from capacity.rebalance.cluster import Cluster
 from capacity.rebalance.gauges import gauge_for
-from capacity.rebalance.values import Move, PlacedVolume, Plan, Snapshot
+from capacity.rebalance.values import Move, PlacedVolume, Plan, PlannerInput
 
 
 def still_helps(pools: Mapping[str, PoolState], plan: Plan, move: Move) -> bool:
@@ -17,7 +17,7 @@ def still_helps(pools: Mapping[str, PoolState], plan: Plan, move: Move) -> bool:
         return True
     stores = {pools[name].store for name in group if name in pools}
     volume = PlacedVolume(move.volume_id, move.source, move.size_bytes, None, Request(0), Policy(""))
-    cluster = Cluster(Snapshot([pool for pool in pools.values() if pool.store in stores], [volume]))
+    cluster = Cluster(PlannerInput([pool for pool in pools.values() if pool.store in stores], [volume]))
     gauge = gauge_for("provisioned", cluster, {})
     cells = np.unique(gauge.cell[[cluster.index[name] for name in group if name in pools]])
     after = gauge.after(0, cluster.index[move.source], cluster.index[move.target])

@@ -1,4 +1,4 @@
-"""Spares the scheduler the questions that it is sure to answer with no. Only its verdict allows a move."""
+"""Caches the scheduler's refusals, so that it isn't asked again. Every planned move still gets its verdict."""
 
 from functools import cache
 
@@ -28,25 +28,25 @@ class Refusals:
         self._plan = cache(policy.plan)
         self._fixed, row_of_kind = self._fixed_refusals()
         self._fixed_row = row_of_kind[cluster.kind]
-        # Volumes of one kind and one size are twins: what is said to one holds for all.
+        # Volumes of the same kind and size get the same verdicts, so they form a class that shares its refusals.
         sizes, size_index = np.unique(cluster.size_bytes, return_inverse=True)
-        self._twins = np.unique(cluster.kind * len(sizes) + size_index, return_inverse=True)[1]
-        # Row 0 stays empty, for all the twins that were never refused.
+        self._class = np.unique(cluster.kind * len(sizes) + size_index, return_inverse=True)[1]
+        # Row 0 stays empty, for the classes that were never refused.
         self._learnt = np.zeros((2, len(cluster.pools)), np.bool_)
         self._learnt_row = np.zeros(len(cluster.volumes), np.int64)
         self._rows_used = 1
 
-    def barred(self, volumes: Ints) -> Mask:
+    def known_refusals(self, volumes: Ints) -> Mask:
         """Whether each volume (a row) is known to be refused by each pool (a column)."""
-        return self._fixed[self._fixed_row[volumes]] | self._learnt[self._learnt_row[self._twins[volumes]]]
+        return self._fixed[self._fixed_row[volumes]] | self._learnt[self._learnt_row[self._class[volumes]]]
 
-    def hopeful(self, volume: int, among: Mask) -> Ints:
+    def candidates(self, volume: int, among: Mask) -> Ints:
         """Before any move is planned: those of these pools that no filter refuses."""
         among = among & ~self._fixed[self._fixed_row[volume]]
         return np.flatnonzero(among & self._passing(volume, fixed_only=False) if among.any() else among)
 
     def suits(self, volume: int, target: int) -> bool:
-        """Whether the volume could go there, were there room."""
+        """Whether the volume could go there if there were room."""
         return self._cluster.judge(volume, target).kind in (VerdictKind.FITS, VerdictKind.FULL)
 
     def reason(self, volume: int, target: int) -> str | None:
@@ -54,20 +54,20 @@ class Refusals:
         verdict = self._cluster.judge(volume, target)
         if verdict.kind is VerdictKind.FITS:
             return self._cluster.obstacle(volume, target)
-        self._learn(self._twins[volume], target)
+        self._learn(self._class[volume], target)
         return verdict.reason
 
     def freed(self, pools: list[int]) -> None:
-        """These pools hold less than they did, and may answer otherwise."""
+        """Forget these pools' refusals, because they now have more room."""
         self._learnt[: self._rows_used, pools] = False
 
-    def _learn(self, twins: int, target: int) -> None:
-        if not self._learnt_row[twins]:
+    def _learn(self, volume_class: int, target: int) -> None:
+        if not self._learnt_row[volume_class]:
             if self._rows_used == len(self._learnt):
                 self._learnt = np.concatenate((self._learnt, np.zeros_like(self._learnt)))
-            self._learnt_row[twins] = self._rows_used
+            self._learnt_row[volume_class] = self._rows_used
             self._rows_used += 1
-        self._learnt[self._learnt_row[twins], target] = True
+        self._learnt[self._learnt_row[volume_class], target] = True
 
     def _fixed_refusals(self) -> tuple[Mask, Ints]:
         """The distinct sets of pools that some kind may never use, and which set is each kind's."""

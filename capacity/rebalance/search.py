@@ -12,13 +12,13 @@ from capacity.rebalance.gauges import Gauge
 from capacity.rebalance.refusals import Refusals
 from capacity.rebalance.values import Settings
 
-#: A move must gain this part of the share that it shifts, spread over the group's pools. A fixed amount
-#: wouldn't do: among a thousand pools, the best move changes the deviation in its fifth decimal.
+#: A move must lower the deviation by this fraction of the share that it shifts, divided by the number of pools.
+#: A fixed amount wouldn't do: among a thousand pools, the best move changes the deviation in its fifth decimal.
 MARGIN = 0.1
 #: A deviation that lands on its threshold is within it, whatever rounding says.
 EPSILON = 1e-9
 #: Moves are ranked by gain / size ** this. 0 makes the fewest moves, 1 copies the fewest GB.
-THRIFT = 0.25
+SIZE_EXPONENT = 0.25
 
 _FIRST_VOLUMES = 128
 _FIRST_TARGETS = 8
@@ -58,7 +58,7 @@ class Search:
         #: By pool, the volumes that may still move, largest first.
         self._movable = movable
         self._cells = {metric: np.unique(gauge.cell[pools]) for metric, gauge in gauges.items()}
-        self._spent: Mask = np.zeros(len(pools), np.bool_)
+        self._exhausted: Mask = np.zeros(len(pools), np.bool_)
         self._chance = random.Random(0)
         self._last_target = -1
         self.measure()
@@ -74,9 +74,9 @@ class Search:
         self._over = [spread for spread in self.spreads.values() if spread.excess and spread.weight]
         self.excess = sum(spread.weight * spread.excess for spread in self._over)
 
-    def revive(self) -> None:
-        """Give the pools that had nothing to offer another turn."""
-        self._spent[:] = False
+    def retry_all_sources(self) -> None:
+        """Forget which pools had no useful move, so that they are searched again."""
+        self._exhausted[:] = False
 
     def next_move(self, left_bytes: float) -> tuple[int, int] | None:
         """A volume and its target: from the most loaded pool that has a move that is allowed and worth it."""
@@ -84,16 +84,16 @@ class Search:
         if not self._over:
             return None
         pressure = self._pressure()
-        while not self._spent.all():
-            position = np.where(self._spent, -np.inf, pressure).argmax()
+        while not self._exhausted.all():
+            position = np.where(self._exhausted, -np.inf, pressure).argmax()
             if found := self._move_from(int(self.pools[position]), pressure, left_bytes):
                 self._last_target = found[1]
                 return found
-            self._spent[position] = True
+            self._exhausted[position] = True
         return None
 
-    def best_wish(self) -> tuple[int, int] | None:
-        """A move from one of the most loaded pools that would be worth making, were it allowed."""
+    def best_ignoring_rules(self) -> tuple[int, int] | None:
+        """A move from one of the most loaded pools that would help, whether or not it is allowed."""
         if not self._over:
             return None
         pressure = self._pressure()
@@ -114,7 +114,10 @@ class Search:
         return pressure
 
     def _emptier(self, source: int) -> Mask:
-        """Between pools of unlike size, loading the fuller one can lower a deviation too. Nobody wants that."""
+        """The pools that are less loaded than the source, which are the only targets.
+
+        Where pools differ in size, a move to a fuller pool can lower the deviation too, but is never useful.
+        """
         emptier = np.zeros(len(self.pools), np.bool_)
         for s in self._over:
             emptier |= s.gauge.shares[s.gauge.cell[self.pools]] < s.gauge.shares[s.gauge.cell[source]]
@@ -131,7 +134,7 @@ class Search:
         # The first few pools and a sample of the volumes nearly always hold a good move. Failing that, try all.
         for some in _batches(volumes, len(targets)):
             waiting, count = targets, width
-            while len(waiting := waiting[~np.logical_and.reduce(self._refusals.barred(some))[waiting]]):
+            while len(waiting := waiting[~np.logical_and.reduce(self._refusals.known_refusals(some))[waiting]]):
                 if found := self._best_of(some, source, waiting[:count]):
                     return found
                 waiting, count = waiting[count:], count * 8
@@ -149,7 +152,7 @@ class Search:
     def _best_of(self, volumes: Ints, source: int, targets: Ints) -> tuple[int, int] | None:
         scores = self._scores(volumes, source, targets)
         scores[self._cluster.size_bytes[volumes, None] > self._cluster.room_bytes[targets]] = 0
-        scores[self._refusals.barred(volumes)[:, targets]] = 0
+        scores[self._refusals.known_refusals(volumes)[:, targets]] = 0
         while True:
             row, column = divmod(int(scores.argmax()), len(targets))
             if not scores[row, column]:
@@ -158,7 +161,7 @@ class Search:
             if self._refusals.reason(volume, target) is None and self._confirmed(volume, source, target):
                 return volume, target
             scores[row, column] = 0
-            scores[self._refusals.barred(volumes)[:, target], column] = 0
+            scores[self._refusals.known_refusals(volumes)[:, target], column] = 0
 
     def _scores(self, volumes: Ints, source: int, targets: Ints) -> Floats:
         """Each volume (a row) on each target (a column): above 0 where the move is worth making."""
@@ -173,7 +176,7 @@ class Search:
             change[:, gauge.cell[targets] == gauge.cell[source]] = 0
             deviations.append(np.sqrt(np.maximum(s.deviation**2 + change / count, 0)))
             shifts.append((out + into) / (2 * count))
-        return self._worth(deviations, shifts) / self._cluster.size_bytes[volumes, None] ** THRIFT
+        return self._worth(deviations, shifts) / self._cluster.size_bytes[volumes, None] ** SIZE_EXPONENT
 
     def _worth(self, deviations: list[Floats], shifts: list[Floats]) -> Floats:
         """How much nearer these deviations are to their thresholds, or 0 where the margin is not met."""
@@ -182,11 +185,11 @@ class Search:
             gain = gain + s.weight * (s.deviation - deviation)
             relief = relief + s.weight * (s.excess - np.maximum(deviation - (s.threshold + EPSILON), 0))
             margin = margin + (s.weight * MARGIN) * shift
-        # Without the second test, a metric that can't be helped would have the others polished for nothing.
+        # The second test stops moves that only improve metrics which are within their thresholds already.
         return np.where((gain > margin) & (relief >= np.minimum(margin, self.excess)), relief, 0)
 
     def _confirmed(self, volume: int, source: int, target: int) -> bool:
-        """`_scores` takes it that two shares change. On a shared store more may, so work it out in full."""
+        """`_scores` assumes that only two shares change. On a shared store more can, so compute them all."""
         cluster = self._cluster
         if all(len(cluster.stores[cluster.pools[p].store]) == 1 for p in (source, target)):
             return True

@@ -45,21 +45,21 @@ class PlacedVolume(NamedTuple):
     size_bytes: int
     #: The physical space that it takes. None has it estimated from its pool's figures.
     allocated_bytes: int | None
-    #: What it was placed with. Like volumes share one, so its size is not read.
+    #: What it was placed with. Similar volumes share one Request object, so ignore the size in it.
     request: Request
     policy: Policy
     #: Why it can't move now, in a word or two: "attached".
     pinned: str | None = None
-    #: The ids of the volumes that it must not share a pool with. One of the two saying so is enough.
+    #: The ids of the volumes that it must not share a pool with. It is enough that one volume of a pair lists the other.
     apart: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Snapshot:
+class PlannerInput:
     pools: Sequence[PoolState]
     volumes: Sequence[PlacedVolume]
-    #: The pools that this process can't copy from or to, with the reason.
-    sealed: Mapping[str, str] = field(default_factory=dict)
+    #: By pool name: why this process can't copy from or to that pool.
+    no_copy_reasons: Mapping[str, str] = field(default_factory=dict)
     #: By metric.
     loads: Mapping[str, Load] = field(default_factory=dict)
 
@@ -95,7 +95,7 @@ class Group:
 class Plan:
     #: In order: a move may need the room that an earlier one leaves.
     moves: tuple[Move, ...] = ()
-    #: After the moves every metric is within its threshold, and no pool was left out for want of a measurement.
+    #: After the moves every metric is within its threshold, and no pool was left out for lack of a measurement.
     balanced: bool = True
     #: By metric.
     thresholds: Mapping[str, float] = field(default_factory=dict)

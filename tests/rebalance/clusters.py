@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from capacity import accounting
 from capacity.model import Budget, Figures, Policy, PoolSettings, PoolState, Request, Resource
-from capacity.rebalance.values import PlacedVolume, Settings, Snapshot
+from capacity.rebalance.values import PlacedVolume, PlannerInput, Settings
 from capacity.units import GIB, MIB, round_up
 
 POLICY = Policy("default", ("CapabilitiesFilter",))
@@ -48,14 +48,14 @@ class Layout:
             )
         return replace(self, volumes=list(volumes.values()), written=written)
 
-    def snapshot(self, **more):
+    def planner_input(self, **more):
         held, stores = defaultdict(list), defaultdict(list)
         for volume in self.volumes:
             held[volume.pool].append(volume)
         for name, (store, *_) in self.pools.items():
             stores[store].append(self._member(name, held[name]))
         pools = [pool for key, members in enumerate(stores.values()) for pool in self._store(key, members)]
-        return Snapshot(pools, self.volumes, **more)
+        return PlannerInput(pools, self.volumes, **more)
 
     def _member(self, name, volumes):
         _, _, settings, figures, _ = self.pools[name]

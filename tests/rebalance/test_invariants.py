@@ -56,13 +56,13 @@ def mixed(chance):
     return layout
 
 
-def snapshot_of(layout, iops):
+def input_of(layout, iops):
     pools = {name: sum(iops[v.id] for v in layout.volumes if v.pool == name) for name in layout.pools}
-    return layout.snapshot(loads={"iops": Load(pools, iops)})
+    return layout.planner_input(loads={"iops": Load(pools, iops)})
 
 
-def weighted_deviation(layout, snapshot, chosen, pools):
-    shares, total = plan(snapshot, chosen, max_moves=0).shares, 0
+def weighted_deviation(layout, inputs, chosen, pools):
+    shares, total = plan(inputs, chosen, max_moves=0).shares, 0
     for metric, weight in chosen.weights.items():
         # For space, the pools of one store that have no cap count once.
         cells = {
@@ -85,16 +85,16 @@ def test_every_move_is_allowed_when_its_turn_comes_and_does_what_the_plan_says(s
         **{metric: chance.choice([0, 0.03, 0.1]) for metric in metrics},
     )
     max_gb = chance.choice([None, None, 30])
-    snapshot = snapshot_of(layout, iops)
-    result = plan(snapshot, chosen, max_gb=max_gb)
-    assert snapshot == snapshot_of(layout, iops)
+    inputs = input_of(layout, iops)
+    result = plan(inputs, chosen, max_gb=max_gb)
+    assert inputs == input_of(layout, iops)
     assert Plan.from_json(result.to_json()) == result
     assert len({move.volume_id for move in result.moves}) == len(result.moves)
     assert max_gb is None or result.total_gb <= max_gb
 
     for move in result.moves:
         (volume,) = (each for each in layout.volumes if each.id == move.volume_id)
-        pools = {pool.name: pool for pool in snapshot.pools}
+        pools = {pool.name: pool for pool in inputs.pools}
         request = volume.request._replace(size_bytes=volume.size_bytes)
         assert (volume.pool, volume.pinned, pools[move.source].status) == (move.source, None, PoolStatus.UP)
         assert Scheduler().judge(request, volume.policy, pools[move.target]).kind is VerdictKind.FITS
@@ -103,12 +103,12 @@ def test_every_move_is_allowed_when_its_turn_comes_and_does_what_the_plan_says(s
         assert not any(each.id in volume.apart or volume.id in each.apart for each in neighbours)
 
         (group,) = (each.pools for each in result.groups if {move.source, move.target} <= set(each.pools))
-        before = weighted_deviation(layout, snapshot, chosen, group)
+        before = weighted_deviation(layout, inputs, chosen, group)
         layout = layout.after(move)
-        snapshot = snapshot_of(layout, iops)
-        assert weighted_deviation(layout, snapshot, chosen, group) < before - 1e-6
+        inputs = input_of(layout, iops)
+        assert weighted_deviation(layout, inputs, chosen, group) < before - 1e-6
 
-    second = plan(snapshot, chosen)
+    second = plan(inputs, chosen)
     for name, shares in result.shares.items():
         assert {m: c.before for m, c in second.shares[name].items()} == pytest.approx(
             {m: c.after for m, c in shares.items()}

@@ -7,7 +7,7 @@ from capacity.errors import InvalidRequest
 from capacity.model import Policy, PoolStatus
 from capacity.model.load import Load
 from capacity.rebalance.planner import plan
-from capacity.rebalance.values import Change, Snapshot
+from capacity.rebalance.values import Change, PlannerInput
 from capacity.units import GIB
 from tests.rebalance.clusters import Layout, drifted, settings
 
@@ -16,7 +16,7 @@ CHOICES = ["fullsearch", "retry", "cycle"]
 
 def planned(layout, chosen=None, **more):
     bounds = {name: more.pop(name) for name in ("max_moves", "max_gb") if name in more}
-    return plan(layout.snapshot(**more), chosen or settings(), **bounds)
+    return plan(layout.planner_input(**more), chosen or settings(), **bounds)
 
 
 def moves(result):
@@ -143,11 +143,11 @@ class TestRules:
 
 
 class TestWhichPoolsAreCompared:
-    def test_pools_that_are_down_disabled_sealed_or_all_reserve_are_left_out_by_name(self):
+    def test_pools_that_are_down_disabled_uncopyable_or_all_reserve_are_left_out_by_name(self):
         layout = Layout().pool("a", 40, 10).pool("b", 40).pool("nfs").pool("kept", reserved_percentage=Fraction(100))
         layout.pool("dead", 90, state={"status": PoolStatus.DOWN, "reason": "no route"})
         layout.pool("shut", state={"status": PoolStatus.DISABLED})
-        result = planned(layout, sealed={"nfs": "its driver can't copy"})
+        result = planned(layout, no_copy_reasons={"nfs": "its driver can't copy"})
         assert (result.moves, result.balanced, list(result.shares)) == ((), True, ["a", "b"])
         assert result.notes == (
             "left out dead: down: no route",
@@ -310,10 +310,10 @@ class TestBoundsAndChoice:
 
     @pytest.mark.parametrize("choice", CHOICES)
     def test_every_choice_balances_and_gives_the_same_plan_whatever_the_order_of_rows(self, choice):
-        snapshot, chosen = drifted(30, seed=1).snapshot(), settings(pool_choice=choice)
-        result = plan(snapshot, chosen)
+        inputs, chosen = drifted(30, seed=1).planner_input(), settings(pool_choice=choice)
+        result = plan(inputs, chosen)
         assert result.balanced
-        assert plan(Snapshot(snapshot.pools[::-1], snapshot.volumes[::-1]), chosen) == result
+        assert plan(PlannerInput(inputs.pools[::-1], inputs.volumes[::-1]), chosen) == result
 
     def test_cycle_takes_the_pools_in_turn(self):
         layout = Layout().pool("a", *[5] * 18).pool("b", outside=20).pool("c", outside=10).pool("d")

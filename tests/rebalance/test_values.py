@@ -10,7 +10,9 @@ from capacity.rebalance.planner import plan
 from capacity.rebalance.values import Plan, Settings
 from tests.rebalance.clusters import Layout
 
-PLAN = plan(Layout().pool("é", *[10] * 8).pool("b").pool("c").snapshot(sealed={"c": "remote"}), Settings())
+PLAN = plan(
+    Layout().pool("é", *[10] * 8).pool("b").pool("c").planner_input(no_copy_reasons={"c": "remote"}), Settings()
+)
 MOVE = PLAN.to_json()["moves"][0]
 
 
