@@ -22,7 +22,7 @@ class BaseDriver(abc.ABC):
     """Subclass this, and register the class in the entry point group `capacity.drivers`.
 
     Only `create_volume` and `delete_volume` are required. Any call may be repeated, arrive late, or run at
-    the same time as its twin in another thread or process.
+    the same time as a duplicate of itself in another thread or process.
 
     Raise `BackendError` when a call failed and is over, `OutcomeUnknown` when it timed out and may still
     land, `VolumeInUse` when you left a volume alone for that reason, and `InvalidRequest` when no pool could
@@ -48,7 +48,7 @@ class BaseDriver(abc.ABC):
         """Called once, before the first use. It may mark the storage as ours only while `first_contact`."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of what `setup` opened."""
+        """Release what `setup` opened."""
 
     def get_capacity_info(self) -> Report:
         """The pool's facts, or each of several pools' by your own key for it.
@@ -100,7 +100,7 @@ class BaseDriver(abc.ABC):
     def fence_volume(self, volume: BackendVolume) -> AbstractContextManager[Callable[[], bool]]:
         """Keep writers out while it is copied; `open_volume(volume, "rb")` must still work.
 
-        Raise `VolumeInUse` if one is there already. The context gives a cheap function that turns false once
+        Raise `VolumeInUse` if it has a writer already. The context gives a cheap function that turns false once
         a writer has come. A killed process must not leave the volume unusable.
         """
         raise NotImplementedError

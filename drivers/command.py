@@ -73,7 +73,7 @@ class Runner:
             self._command([program])
 
     def run(self, *argv: str, unshown: Sequence[str] = ()) -> str:
-        """Its output, or `CommandFailed`, `AccessDenied` or `OutcomeUnknown`. Messages leave out the last arguments."""
+        """Its output, or `CommandFailed`, `AccessDenied` or `OutcomeUnknown`. Messages leave out `unshown`."""
         with self.start(*argv, unshown=unshown) as process:
             return process.finish()
 
@@ -82,7 +82,7 @@ class Runner:
         """A running program to read from and write to. It is stopped when the context ends."""
         command = self._command([*argv, *unshown])
         inherited = {key: value for key, value in os.environ.items() if key not in self.unset}
-        # A file, so that a program which complains a lot never blocks on it.
+        # A file, so that a program which writes many errors never blocks on it.
         with tempfile.TemporaryFile() as stderr:
             try:
                 child = subprocess.Popen(
@@ -141,7 +141,7 @@ class Process:
         """Whether it still runs, and has printed nothing since the last read."""
         return not _ready(self._stdout, select.POLLIN, 0)
 
-    def complaints(self) -> str:
+    def stderr_text(self) -> str:
         """What it has written to stderr so far."""
         fd = self._stderr.fileno()
         return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
@@ -154,15 +154,15 @@ class Process:
         except subprocess.TimeoutExpired:
             raise self._timed_out(wait_s) from None
         if status := self._child.returncode:
-            raise self._failure(status, stdout, self.complaints())
+            raise self._failure(status, stdout, self.stderr_text())
         return stdout
 
-    def stop(self, patience_s: float = 0) -> None:
+    def stop(self, wait_s: float = 0) -> None:
         """Close its pipes, give it this long to end by itself, and then end it."""
         self._stdin.close()
         self._stdout.close()
         with suppress(subprocess.TimeoutExpired):
-            self._child.wait(patience_s)
+            self._child.wait(wait_s)
         # sudo passes on SIGTERM but not SIGKILL. One that is stuck in the kernel is left behind.
         for send in (self._child.terminate, self._child.kill):
             with suppress(PermissionError, subprocess.TimeoutExpired):
@@ -177,8 +177,8 @@ class Process:
             return OutcomeUnknown(f"`{self._shown}` was ended by signal {-status}: {said}")
         helper = self._runner.root_helper
         last_line = stderr.strip().rpartition("\n")[2]
-        speakers = (f"{os.path.basename(word)}{end}:" for word in helper for end in ("", "-rs"))
-        if helper and status == 1 and last_line.startswith((*speakers, "Sorry, user")):
+        prefixes = (f"{os.path.basename(word)}{end}:" for word in helper for end in ("", "-rs"))
+        if helper and status == 1 and last_line.startswith((*prefixes, "Sorry, user")):
             return AccessDenied(
                 f"user {os.geteuid()} needs the right to run `{self._shown}` through {helper[0]} "
                 f"without a password: {said}"
@@ -198,20 +198,20 @@ class Process:
 
 
 def paced(check: Callable[[], bool]) -> Callable[[], bool]:
-    """A check that runs a command, made cheap: after its first second it gets a tenth of the time.
+    """Rate-limit a check that runs a command. After its first second of work, it may use a tenth of the time.
 
-    A call that is skipped repeats the last answer, and false is final.
+    A call that is skipped repeats the last answer. Once the answer is false, it stays false.
     """
     due = time.monotonic() - 10
-    holds = True
+    answer = True
 
     def call() -> bool:
-        nonlocal due, holds
+        nonlocal due, answer
         began = time.monotonic()
-        if holds and began >= due:
-            holds = check()
+        if answer and began >= due:
+            answer = check()
             due += 10 * (time.monotonic() - began)
-        return holds
+        return answer
 
     return call
 

@@ -14,7 +14,7 @@ from capacity.model import BackendVolume
 from capacity.testing.trial import Trial, expect, must_succeed, new_tags
 from capacity.units import MIB
 
-TWINS = 4
+DUPLICATES = 4
 _SAMPLE = random.Random(0).randbytes(MIB)
 
 
@@ -121,19 +121,21 @@ def _together(calls: Sequence[Callable[[], object]], what: str) -> None:
     with ThreadPoolExecutor(len(calls)) as threads:
         futures = [threads.submit(run, call) for call in calls]
     for future in futures:
-        must_succeed(future.result, f"one of several {what} at once", "any call may run beside others and its twin")
+        must_succeed(future.result, f"one of several {what} at once", "calls may overlap, duplicates too")
 
 
 def twins_can_overlap(trial: Trial) -> None:
     planned = trial.plan()
-    _together([partial(trial.create, planned)] * TWINS, "creates of one volume")
+    _together([partial(trial.create, planned)] * DUPLICATES, "creates of one volume")
     volume = _with_data(trial, trial.create(planned))
     if trial.driver.supports("extend_volume"):
         larger = replace(volume, size_bytes=2 * volume.size_bytes)
-        _together([partial(trial.driver.extend_volume, each) for each in (larger, volume) * (TWINS // 2)], "extends")
+        _together(
+            [partial(trial.driver.extend_volume, each) for each in (larger, volume) * (DUPLICATES // 2)], "extends"
+        )
         volume = larger
     _expect_intact(trial, volume, "overlapping calls")
-    _together([partial(trial.delete, volume)] * TWINS, "deletes of one volume")
+    _together([partial(trial.delete, volume)] * DUPLICATES, "deletes of one volume")
     _expect_absent(trial, volume, "a volume is still listed after overlapping deletes; it must be gone")
 
 
@@ -153,8 +155,8 @@ def listing_has_size_location_and_tags(trial: Trial) -> None:
     listed = trial.listed(volume)
     expect(listed, "a new volume is not listed; list_volumes gives every finished volume")
     for field in ("pool", "size_bytes", "location", "tags"):
-        found, wanted = getattr(listed, field), getattr(volume, field)
-        expect(found == wanted, f"list_volumes gave {field} = {found!r}; it must give back {wanted!r}")
+        found, expected = getattr(listed, field), getattr(volume, field)
+        expect(found == expected, f"list_volumes gave {field} = {found!r}; it must give back {expected!r}")
 
 
 def adopt_changes_only_the_tags(trial: Trial) -> None:

@@ -25,7 +25,7 @@ _ALLOCATED = "allocated_gb is the physical space that the volumes take now"
 
 
 class _Gauge:
-    """Holds one figure against what it was at the start."""
+    """Compares one figure with its value at the start."""
 
     def __init__(self, trial: Trial, start: Figures, name: str, margin_bytes: int, contract: str) -> None:
         self._trial = trial
@@ -86,7 +86,7 @@ def ratio_and_reserve_are_left_to_the_core(trial: Trial) -> None:
 def provisioned_follows_sizes(trial: Trial) -> None:
     trial.needs("get_capacity_info")
     planned = trial.plan(VOLUME_MB)
-    gauge = _Gauge(trial, trial.settled_figures(), "provisioned", planned.size_bytes // 100, _PROVISIONED)
+    gauge = _Gauge(trial, trial.up_to_date_figures(), "provisioned", planned.size_bytes // 100, _PROVISIONED)
     volume = created = trial.create(planned)
     gauge.expect(volume.size_bytes, "a create")
     if trial.driver.supports("open_volume"):
@@ -107,7 +107,7 @@ def thick_volumes_take_their_size(trial: Trial) -> None:
         raise Skipped("the pool is thin")
     planned = trial.plan(VOLUME_MB)
     # Wide enough for the storage's own records, and too narrow for decimal GB.
-    gauge = _Gauge(trial, trial.settled_figures(), "available", planned.size_bytes // 20, _THICK)
+    gauge = _Gauge(trial, trial.up_to_date_figures(), "available", planned.size_bytes // 20, _THICK)
     volume = trial.create(planned)
     gauge.expect(-volume.size_bytes, "a create")
     if trial.driver.supports("extend_volume"):
@@ -120,7 +120,7 @@ def thick_volumes_take_their_size(trial: Trial) -> None:
 def thin_volumes_take_what_is_written(trial: Trial) -> None:
     if not trial.figures().thin:
         raise Skipped("the pool is thick")
-    start = trial.settled_figures()
+    start = trial.up_to_date_figures()
     # Thin storage may know its use only to a hundredth of a percent.
     margin = WRITTEN_BYTES // 4 + (start.allocated_bytes + start.available_bytes) // 10_000
     if margin >= WRITTEN_BYTES:
@@ -139,17 +139,17 @@ def thin_volumes_take_what_is_written(trial: Trial) -> None:
 
 
 def thin_available_is_in_binary_gb(trial: Trial) -> None:
-    """Decimal GB are 7.4% too many, which the check before must allow for the storage's own records."""
+    """Decimal GB are 7.4% too many. The previous check can't see that, as its margin allows for metadata."""
     if not trial.figures().thin:
         raise Skipped("the pool is thick")
     contract = "available_gb is in GB of 2**30 bytes, and not of 10**9"
     guest = Guest(trial, VOLUME_MB, filled=False)
-    start = trial.settled_figures()
+    start = trial.up_to_date_figures()
     on_disk = guest.path and guest.path.is_file()
     if guest.path and on_disk:
         disk = os.statvfs(guest.path)
         free = [blocks * disk.f_frsize for blocks in (disk.f_bavail, disk.f_bfree) if blocks]
-        # Of all that it could be, the one that it is nearest to. Bytes, KiB or MiB may have been divided by thousands.
+        # The driver may have divided by 1000 instead of 1024 up to three times. Find the count that fits best.
         guesses = [(abs(start.available_bytes / each / 1.024**n - 1), n) for each in free for n in range(4)]
         if guesses and min(guesses)[0] < 0.008 and min(guesses)[1]:
             excess = 1.024 ** min(guesses)[1] - 1
@@ -160,7 +160,7 @@ def thin_available_is_in_binary_gb(trial: Trial) -> None:
             raise Unchecked("the pool is too large for a small write to be measured so finely")
         return
     guest.fill(random.randbytes(written_bytes))
-    fallen_bytes = start.available_bytes - trial.settled_figures().available_bytes
+    fallen_bytes = start.available_bytes - trial.up_to_date_figures().available_bytes
     if abs(fallen_bytes / written_bytes - GIB / 10**9) < 0.025:
         raise FiguresOff(f"available_gb fell by 7.4% more than was written: {contract}")
 
@@ -169,7 +169,7 @@ def outside_use_shows(trial: Trial) -> None:
     trial.needs("get_capacity_info")
     driver, planned = trial.driver, trial.plan(VOLUME_MB)
     contract = "the report measures the storage, with what other processes and other people put there"
-    gauge = _Gauge(trial, trial.settled_figures(), "provisioned", planned.size_bytes // 100, contract)
+    gauge = _Gauge(trial, trial.up_to_date_figures(), "provisioned", planned.size_bytes // 100, contract)
     with stand_in.another(driver) as other:
         untagged = trial.track(replace(planned, tags={}))
         volume = trial.track(replace(untagged, location=other.create_volume(untagged)))

@@ -20,7 +20,7 @@ from capacity.testing.guest import Guest, named_path, size_of, start_of
 from capacity.testing.trial import Broken, Trial, Unchecked, expect, must_succeed
 from capacity.units import MIB
 
-_WRITER_PATIENCE_S = 10
+_WRITER_TIMEOUT_S = 10
 _SECRET_NAME = re.compile(r"(?i)(?!(pool|volume|public|host)[_.-]?key$).*(password|passwd|passphrase|secret|token|key)")
 _URL_WITH_PASSWORD = re.compile(r"(?i)://[^/@\s]*(:|%3A)[^/@\s]+@")
 _CEPHX_KEY = re.compile(r"\bAQ[A-Za-z0-9+/]{36}==")
@@ -53,7 +53,7 @@ def _expect_in_use(call: Callable[[], object], what: str) -> None:
 def open_volume_is_in_use(trial: Trial) -> None:
     trial.needs("is_in_use")
     guest = Guest(trial)
-    with guest.holding():
+    with guest.keeping_open():
         answer = trial.driver.is_in_use(guest.volume)
     expect(answer is True or answer is None, f"is_in_use gave {answer!r} for an open volume; it must be True, or None")
 
@@ -61,7 +61,7 @@ def open_volume_is_in_use(trial: Trial) -> None:
 def open_volume_is_not_deleted(trial: Trial) -> None:
     guest = Guest(trial)
     was = guest.path.stat() if guest.path else None
-    with guest.holding():
+    with guest.keeping_open():
         for volume, what in ((guest.volume, "a delete"), (guest.planned, "a delete, without the location,")):
             _expect_in_use(partial(trial.driver.delete_volume, volume), what)
             _expect_kept(trial, guest, was, "after a delete that was refused")
@@ -82,7 +82,7 @@ def open_volume_survives_other_calls(trial: Trial) -> None:
         with suppress(*([VolumeInUse] if method == "extend_volume" else [])):
             getattr(driver, method)(calls[method])
 
-    with guest.holding():
+    with guest.keeping_open():
         for method in trial.supported(calls):
             must_succeed(partial(call, method), f"{method} on an open volume", "guests stay connected meanwhile")
             _expect_kept(trial, guest, was, f"after {method}")
@@ -91,7 +91,7 @@ def open_volume_survives_other_calls(trial: Trial) -> None:
 def open_volume_is_not_fenced(trial: Trial) -> None:
     trial.needs("fence_volume")
     guest = Guest(trial)
-    with guest.holding(), ExitStack() as fence:
+    with guest.keeping_open(), ExitStack() as fence:
         _expect_in_use(lambda: fence.enter_context(trial.driver.fence_volume(guest.volume)), "a fence")
 
 
@@ -101,7 +101,7 @@ def fence_stops_or_notices_a_writer(trial: Trial) -> None:
     # The fence must come down first, since the writer may be waiting for that.
     with ExitStack() as writer, trial.driver.fence_volume(guest.volume) as untouched:
         ended = writer.enter_context(guest.writing(random.randbytes(MIB)))
-        deadline = time.monotonic() + _WRITER_PATIENCE_S
+        deadline = time.monotonic() + _WRITER_TIMEOUT_S
         while (written := ended(0.05)) is None and time.monotonic() < deadline:
             if not untouched():
                 return
@@ -135,9 +135,9 @@ def connection_info_leads_to_the_volume(trial: Trial) -> None:
 def _expect_volume_at(named: object, info: Mapping[str, object], guest: Guest) -> None:
     said = f"connection_info gives the path {named!r}"
     expect(isinstance(named, str) and os.path.isabs(named), f"{said}; a {info['kind']} volume needs an absolute one")
-    path, wanted = Path(str(named)), stat.S_IFBLK if info["kind"] == "block" else stat.S_IFREG
+    path, file_type = Path(str(named)), stat.S_IFBLK if info["kind"] == "block" else stat.S_IFREG
     try:
-        expect(stat.S_IFMT(path.stat().st_mode) == wanted, f"{said}, which is no {info['kind']} volume")
+        expect(stat.S_IFMT(path.stat().st_mode) == file_type, f"{said}, which is no {info['kind']} volume")
         start = start_of(path)
     except PermissionError:
         raise Unchecked(f"this user may not read {path}") from None

@@ -68,7 +68,7 @@ def _successes(trial: Trial, driver: BaseDriver, volume: BackendVolume) -> list[
         time.sleep(trial.first_info.age_s)
         return isinstance(reports(driver).get(trial.pool), CapacityInfo)
 
-    # Those that can answer "I don't know" give False for it. The create is last, as it may put a folder in the gap.
+    # False means that the driver answered "I don't know". The create is last, as it may make the missing folder.
     calls: dict[str, Callable[[], object]] = {
         "get_capacity_info": report,
         "list_volumes": lambda: list(driver.list_volumes(trial.pool)),

@@ -40,7 +40,7 @@ def _others(trial: Trial, drivers: Mapping[str, BaseDriver]) -> list[_Neighbour]
 
 @contextmanager
 def _neighbours(trial: Trial, guest: Guest, same_disk: bool = False) -> Iterator[dict[str, BaseDriver]]:
-    """The author's, and for a driver that works on a folder, one on an empty folder. By what to call them."""
+    """Other pools' drivers, by label: those in the hooks and, if the driver uses a folder, one on an empty folder."""
     with ExitStack() as stack:
         drivers = {f"neighbour {number} ({each.name})": each for number, each in enumerate(trial.hooks.neighbours, 1)}
         if option := stand_in.folder_option(trial.driver, guest.path):

@@ -15,7 +15,7 @@ from capacity.testing.trial import Broken, FiguresOff, Skipped, Trial, Unchecked
 
 Status = Literal["passed", "failed", "skipped"]
 
-#: A wrong driver is wrong every time; other people's work on the pool rarely spoils this many measurements.
+#: A check of figures is repeated, since other work on the pool can spoil a measurement. A wrong driver fails them all.
 MAX_ATTEMPTS = 5
 
 CHECKS: Mapping[str, Callable[[Trial], None]] = {

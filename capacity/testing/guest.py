@@ -15,16 +15,16 @@ from capacity.model import BackendVolume
 from capacity.testing.trial import Trial, Unchecked, expect
 from capacity.units import MIB
 
-_PATIENCE_S = 60
-# Another process, since locks don't bind their own. It takes the byte locks of QEMU, which reach other hosts too.
-# It lets go in the end, in case the driver waits for that.
-_HOLD = f"""
+_TIMEOUT_S = 60
+# Runs in another process, since a process is not blocked by its own locks. It takes QEMU's byte locks, which other
+# hosts see too. It exits after the timeout, in case the driver is waiting for it.
+_KEEP_OPEN = f"""
 import fcntl, select, sys
 with open(sys.argv[1], "r+b", 0) as volume:
     for byte in (100, 101, 201):
         fcntl.lockf(volume, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, byte)
     print(flush=True)
-    select.select([sys.stdin], [], [], {_PATIENCE_S})
+    select.select([sys.stdin], [], [], {_TIMEOUT_S})
 """
 _WRITE = """
 import os, sys
@@ -93,10 +93,10 @@ class Guest:
 
     def write(self, data: bytes) -> None:
         with self.writing(data) as ended:
-            expect(ended(_PATIENCE_S), "a guest could not write to a new volume")
+            expect(ended(_TIMEOUT_S), "a guest could not write to a new volume")
 
     def fill(self, data: bytes) -> None:
-        """By whatever way there is."""
+        """Through `open_volume` if the driver has it, and otherwise as a guest."""
         if self._opens:
             self._trial.write(self.volume, data)
         else:
@@ -124,12 +124,14 @@ class Guest:
             yield ended
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
+    def keeping_open(self) -> Iterator[None]:
         if self._hooks.hold_open:
             with self._hooks.hold_open(self.volume):
                 yield
         elif self.path:
-            with subprocess.Popen(_python(_HOLD, self.path), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+            with subprocess.Popen(
+                _python(_KEEP_OPEN, self.path), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            ) as holder:
                 expect(holder.stdout and holder.stdout.readline(), f"a guest could not open and lock {self.path}")
                 yield
         else:

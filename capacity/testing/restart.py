@@ -14,7 +14,7 @@ from capacity.drivers.base import BaseDriver
 from capacity.testing.stand_in import OtherSettings
 from capacity.testing.trial import Unchecked, reports
 
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 # Not through PYTHONPATH, which would reach the driver's own programs too.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import answer; answer()"
 
@@ -35,7 +35,7 @@ def ask(driver: BaseDriver, pool: str) -> Seen:
         # On stdin, since the options may hold secrets.
         question = (f"{cls.__module__}:{cls.__qualname__}", driver.name, dict(driver.conf), driver.state_path, pool)
         command = [sys.executable, "-c", _PROGRAM, *sys.path]
-        done = subprocess.run(command, input=pickle.dumps(question), env=env, capture_output=True, timeout=_PATIENCE_S)
+        done = subprocess.run(command, input=pickle.dumps(question), env=env, capture_output=True, timeout=_TIMEOUT_S)
         return Seen(*json.loads(done.stdout.splitlines()[-1]))
     except Exception as error:
         raise Unchecked("the driver gave no report in a new process") from error

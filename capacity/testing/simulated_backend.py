@@ -1,4 +1,4 @@
-"""A test's handle on simulated storage: it injects faults, holds calls and makes outside changes."""
+"""A test's handle on simulated storage: it injects faults, pauses calls and makes outside changes."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def wait_until(happened: Callable[[], bool], timeout_s: float) -> bool:
 
 
 class SimulatedBackend:
-    """Works from any process, before or after the driver is set up. It holds nothing open."""
+    """Works from any process, before or after the driver is set up. It keeps nothing open."""
 
     def __init__(self, state_file: str | os.PathLike[str], section: str) -> None:
         self.state_file = Path(state_file).absolute()
@@ -75,7 +75,7 @@ class SimulatedBackend:
         self._run("INSERT INTO faults VALUES (NULL, ?, ?, ?, ?, ?, ?)", self.section, call, pool, error, when, times)
 
     def pause(self, call: str, when: Literal["before", "after"] = "before") -> "Gate":
-        """Hold the next such call, in whichever process, before or after its work."""
+        """Pause the next such call, in whichever process, before or after its work."""
         _one_of("call", call, CALLS)
         _one_of("when", when, ("before", "after"))
         query = "INSERT INTO gates (section, call, moment) VALUES (?, ?, ?) RETURNING id"
@@ -152,7 +152,7 @@ class SimulatedBackend:
 
 
 class Gate:
-    """Holds one call until `resume`, or for a minute at most. Leaving it as a context resumes it too."""
+    """Pauses one call until `resume`, or for a minute at most. Leaving it as a context resumes it too."""
 
     def __init__(self, backend: SimulatedBackend, number: int) -> None:
         self._backend = backend
@@ -163,7 +163,7 @@ class Gate:
         return bool(self._backend._run("SELECT reached FROM gates WHERE id = ?", self._number)[0])
 
     def wait_reached(self, timeout: float = 30) -> bool:
-        """Return True once a call is held here, or raise `TimeoutError` after that many seconds."""
+        """Return True once a call is paused here, or raise `TimeoutError` after that many seconds."""
         if not wait_until(lambda: self.reached, timeout):
             raise TimeoutError(f"no call reached the gate within {timeout} s")
         return True

@@ -77,7 +77,7 @@ class StateFile:
         private.make_folder(self._path.parent)
         folder = os.open(self._path.parent, os.O_RDONLY)
         try:
-            # SQLite doesn't wait for a rival that is switching the same new file to WAL.
+            # SQLite doesn't wait for another process that is switching the same new file to WAL.
             fcntl.flock(folder, fcntl.LOCK_EX)
             if not self._path.exists():
                 os.close(private.open_file(self._path, os.O_RDWR))

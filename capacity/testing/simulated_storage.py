@@ -1,4 +1,4 @@
-"""What simulated storage does, within one transaction. Running totals keep a call's cost apart from the volumes."""
+"""What simulated storage does, within one transaction. With running totals, no call has to sum the volumes."""
 
 import json
 import sqlite3

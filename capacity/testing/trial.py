@@ -15,7 +15,7 @@ from capacity.units import MIB, round_up
 
 
 class Broken(Exception):
-    """The driver broke the contract. The message says what the contract wants."""
+    """The driver broke the contract. The message says what the contract requires."""
 
 
 class FiguresOff(Broken):
@@ -30,8 +30,8 @@ class Unchecked(Skipped):
     """It applies, but the kit has no way to run it."""
 
 
-def expect(holds: object, otherwise: str) -> None:
-    if not holds:
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
         raise Broken(otherwise)
 
 
@@ -82,8 +82,8 @@ class Trial:
     def first_info(self) -> CapacityInfo:
         return self.info() if self.driver.supports("get_capacity_info") else CapacityInfo(0, 0, 0)
 
-    def settled_figures(self) -> Figures:
-        """Figures that hold all earlier work, however much reports lag."""
+    def up_to_date_figures(self) -> Figures:
+        """Wait out the lag of the driver's reports, so that the figures include all earlier work."""
         time.sleep(self.first_info.age_s)
         return self.figures()
 

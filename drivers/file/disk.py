@@ -31,7 +31,7 @@ class Disk(NamedTuple):
     mount: Mount
     #: A file or folder on it.
     path: str
-    #: It is only the likeliest of the filesystems of its size.
+    #: It was picked from the filesystems of the same size as the best match, and may be the wrong one.
     guessed: bool = False
 
     def opened(self) -> AbstractContextManager[int]:
@@ -39,7 +39,7 @@ class Disk(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Equal for all that share its free space, on this host and for now."""
+        """Equal for all disks that share their free space. Valid only on this host, until the next mount or unmount."""
         return f"zfs:{self.mount.source.partition('/')[0]}" if self.mount.kind == "zfs" else self.mount.device
 
     def own_id(self) -> str:
@@ -66,14 +66,14 @@ def disk_of(fd: int, mount: Mount) -> Disk:
     upper = _upper_device(mount)
     if certain := [disk for _, disk in matches if disk.mount.device == upper]:
         return certain[0]._replace(guessed=False)
-    # Another machine's disk may have the size of one of ours, but hardly its use too.
+    # Another machine's disk may be the same size as one of ours, but is unlikely to have the same free space too.
     if matches and (mount.kind == "overlay" or min(matches)[0][0] < _size_bytes(shown) // 100):
         return min(matches)[1]
     return own
 
 
 def _upper_device(mount: Mount) -> str | None:
-    """That of the folder which an overlay writes to, if that folder can be seen from here."""
+    """The device of the folder that an overlay writes to, if that folder can be seen from here."""
     if mount.upper_folder:
         with suppress(OSError), _opened(mount.upper_folder) as fd:
             return mount_of(fd).device
@@ -138,7 +138,10 @@ def store_of(disk: Disk, pool_id: str, size_bytes: int) -> Store:
 
 
 def _remote_store(mount: Mount) -> Store:
-    """Nothing shows whether two exports draw on one disk, so a server counts as one. So does a kind without servers."""
+    """Nothing shows whether two exports draw on one disk, so each server counts as one store.
+
+    Where the mount names no server, all filesystems of its kind count as one store.
+    """
     kind = _SAME_PROTOCOL.get(mount.kind, mount.kind)
     # Ceph's source lists monitors, in any order and number.
     if kind == "ceph" or not (server := _SERVER.match(mount.source)):

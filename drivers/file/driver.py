@@ -85,7 +85,7 @@ class FileDriver(BaseDriver):
                 store_aliases=store.aliases,
                 store_resembles=store.resembles,
                 full_because=space.full_because(folder, free.disk),
-                capabilities={name: True for name, holds in traits.items() if holds},
+                capabilities={name: True for name, present in traits.items() if present},
             )
 
     def create_volume(self, volume: BackendVolume) -> str:
@@ -102,7 +102,7 @@ class FileDriver(BaseDriver):
             raise BackendError(f"{folder.location(name)} keeps being removed while it is made")
 
     def _build(self, folder: Folder, volume: BackendVolume) -> bool:
-        """Make it under a hidden name, which twins and repeats share. False if one of those came between."""
+        """Make it under a hidden name, which duplicate calls share. False if one of them got there first."""
         name, partial = volume.backend_name, partial_name(volume.backend_name)
         with locks.locked(folder, partial, os.O_CREAT) as fd:
             if not _is_named(folder, partial, fd):
@@ -112,7 +112,7 @@ class FileDriver(BaseDriver):
                     return False
                 if folder.needs_nocow and not self.conf.thin_provisioning:
                     btrfs.set_nocow(fd)
-                folder.give(fd, int(self.conf.volume_mode, 8), self._group_id())
+                folder.set_permissions(fd, int(self.conf.volume_mode, 8), self._group_id())
                 tagging.write(folder, name, fd, volume.tags)
                 self._grow(folder, fd, volume.size_bytes)
                 # Unlike a rename, this never replaces a file.
@@ -152,7 +152,7 @@ class FileDriver(BaseDriver):
             except OSError:
                 # ext4 keeps what it got before it ran out.
                 os.ftruncate(fd, before)
-                space.settle(folder)
+                space.flush(folder)
                 raise
         os.fsync(fd)
 
@@ -160,14 +160,14 @@ class FileDriver(BaseDriver):
         name = volume.backend_name
         with self._pool(volume) as folder:
             _remove_partial(folder, name)
-            # A twin may get there first.
+            # A concurrent delete may get there first.
             with suppress(FileNotFoundError):
                 if folder.has_file(name) and tagging.is_own(tagging.read(folder, name), volume):
                     _remove(folder, name)
             if folder.stat(name):
                 raise _not_own(folder, name)
             tagging.remove(folder, name)
-            space.settle(folder)
+            space.flush(folder)
 
     def list_volumes(self, pool: str) -> list[BackendVolume]:
         with self._pool() as folder:
@@ -195,7 +195,7 @@ class FileDriver(BaseDriver):
             if qcow2.overlay_of(folder, name):
                 return True
             try:
-                with locks.alone(folder, name, os.O_RDONLY, fcntl.F_WRLCK) as (_, leased):
+                with locks.open_unused(folder, name, os.O_RDONLY, fcntl.F_WRLCK) as (_, leased):
                     return False if leased else None
             except VolumeInUse:
                 return True
@@ -221,7 +221,7 @@ class FileDriver(BaseDriver):
             with self._errors():
                 folder = stack.enter_context(self._marked(volume))
                 _require_own(folder, volume)
-                fd, leased = stack.enter_context(locks.alone(folder, name, os.O_RDONLY, fcntl.F_RDLCK))
+                fd, leased = stack.enter_context(locks.open_unused(folder, name, os.O_RDONLY, fcntl.F_RDLCK))
             yield (lambda: locks.still_leased(fd, fcntl.F_RDLCK)) if leased else locks.watch(folder, name)
 
     def connection_info(self, volume: BackendVolume) -> Mapping[str, Any]:
@@ -252,7 +252,7 @@ class FileDriver(BaseDriver):
 
     @contextmanager
     def _marked(self, volume: BackendVolume | None) -> Iterator[Folder]:
-        """The folder, once its marker has shown that it is the pool."""
+        """The open folder, after checking that its marker file names the right pool."""
         if volume and not is_volume_name(volume.backend_name):
             raise InvalidRequest(f"{volume.backend_name!r} is not the name of a volume's file")
         with closing(Folder(self.conf.path)) as folder:
@@ -295,7 +295,7 @@ def _listed(folder: Folder, pool: str, name: str, found: os.stat_result) -> Back
         return None
     except PermissionError:
         tags = None
-    # A hard link shows the tags of the volume's own name, but is no copy that could become a volume.
+    # A hard link to a volume shares its tags. List it without them, so that it isn't taken for that volume.
     if tags and found.st_nlink > 1 and is_for_another_name(tags, name):
         tags = None
     size_bytes = qcow2.nominal_bytes(folder, name, found)
@@ -348,9 +348,9 @@ def _remove_partial(folder: Folder, name: str) -> None:
 def _remove(folder: Folder, name: str) -> None:
     if overlay := qcow2.overlay_of(folder, name):
         raise VolumeInUse(f"{folder.location(name)} is the backing file of {overlay!r}")
-    with locks.alone(folder, name, os.O_RDWR, fcntl.F_WRLCK) as (fd, leased):
+    with locks.open_unused(folder, name, os.O_RDWR, fcntl.F_WRLCK) as (fd, leased):
         if leased:
             _unlink(folder, name, fd)
         else:
-            # Someone unseen may have it open, so it is not emptied under them.
+            # Without a lease, someone may still have it open, so it is unlinked but not truncated.
             os.unlink(folder.at(name))

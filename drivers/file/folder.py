@@ -1,4 +1,4 @@
-"""A pool's folder, held open so that a call can't stray onto the disk beneath a mount that goes away."""
+"""A pool's folder, kept open so that, if its mount goes away, a call can't write to the disk beneath."""
 
 import hashlib
 import os
@@ -56,7 +56,7 @@ class Folder:
 
     @property
     def needs_nocow(self) -> bool:
-        """Whether that holds only for files that are NOCOW."""
+        """Whether preallocation keeps the space only for files that are NOCOW."""
         return self.reserves and self.disk.mount.kind == "btrfs"
 
     def whole_disk(self) -> os.statvfs_result:
@@ -78,13 +78,13 @@ class Folder:
             raise BackendError(f"{self.path}/{MARKER} is damaged: it must hold the pool's id") from None
 
     def mark(self) -> None:
-        """Give the pool an id, unless it has one or a rival is quicker."""
+        """Give the pool an id, unless it has one or another process is quicker."""
         if not self.stat(MARKER):
             with suppress(FileExistsError):
                 self.write(MARKER, f"{uuid.uuid4()}\n".encode(), os.link)
 
     def at(self, name: str) -> str:
-        """A path through the open folder. Unlike `dir_fd`, it serves every call."""
+        """A path through the open folder. Unlike `dir_fd`, it works with every system call."""
         return f"/proc/self/fd/{self.fd}/{name}"
 
     def location(self, name: str) -> str:
@@ -139,7 +139,7 @@ class Folder:
             with open(self.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
                 file.write(data)
                 file.flush()
-                self.give(file.fileno(), 0o644)
+                self.set_permissions(file.fileno(), 0o644)
                 os.fsync(file.fileno())
             publish(self.at(draft), self.at(name))
         finally:
@@ -147,8 +147,8 @@ class Folder:
                 os.unlink(self.at(draft))
         os.fsync(self.fd)
 
-    def give(self, fd: int, mode: int, group_id: int = -1) -> None:
-        """Set a new file's rights. What root makes goes to the folder's owner, whose service has to manage it."""
+    def set_permissions(self, fd: int, mode: int, group_id: int = -1) -> None:
+        """A file that root makes is given to the folder's owner, because that user's service has to manage it."""
         owner_id = os.fstat(self.fd).st_uid if os.fstat(fd).st_uid == 0 else -1
         if owner_id > 0 or group_id != -1:
             os.fchown(fd, owner_id, group_id)

@@ -14,8 +14,8 @@ from capacity.drivers.file.folder import Folder
 from capacity.errors import AccessDenied, OutcomeUnknown, VolumeInUse
 
 LOCK_WAIT_S = 30
-# A twin's probe, or a child between fork and exec, has the file open for a moment. A user has it for longer.
-_PATIENCE_S = 0.25
+# A concurrent call, or a child between fork and exec, has the file open for a moment. A real user has it for longer.
+_BRIEF_OPEN_S = 0.25
 # Past any data, and clear of the bytes that QEMU locks.
 _OUR_BYTE = 1 << 62
 _FLOCK = struct.Struct("hhqqi4x")
@@ -23,7 +23,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 @contextmanager
 def locked(folder: Folder, name: str, flags: int = 0) -> Iterator[int]:
-    """The file, open for writing, once no twin is changing it. A killed process lets go."""
+    """The file, open for writing, and locked against concurrent calls. A killed process releases the lock."""
     with open(folder.open(name, os.O_RDWR | flags), "r+b", buffering=0) as file:
         deadline = time.monotonic() + LOCK_WAIT_S
         while not _try_lock(file.fileno(), fcntl.F_WRLCK):
@@ -51,13 +51,13 @@ def _locked_by_a_user(fd: int) -> bool:
 
 
 @contextmanager
-def alone(folder: Folder, name: str, flags: int, kind: int) -> Iterator[tuple[int, bool]]:
+def open_unused(folder: Folder, name: str, flags: int, kind: int) -> Iterator[tuple[int, bool]]:
     """The open file, and whether it is leased: against all openers with F_WRLCK, against writers with F_RDLCK.
 
-    Raises `VolumeInUse` if such a one is there. Only on a filesystem that is known to be local does
-    a lease show that there is none. On any other, the users of other hosts are seen only if they lock the file.
+    Raises `VolumeInUse` if there is such an opener or writer. A lease proves that there is none only on a local
+    filesystem. On any other, users on other hosts are seen only if they lock the file.
     """
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _BRIEF_OPEN_S
     while True:
         with open(folder.open_lowest(name, flags), "rb", buffering=0) as file:
             leased = _lease(folder, name, file.fileno(), kind)
@@ -99,7 +99,7 @@ def still_leased(fd: int, kind: int) -> bool:
 
 
 def watch(folder: Folder, name: str) -> Callable[[], bool]:
-    """For want of a lease: a function that turns false once the file has been changed or locked."""
+    """Where there is no lease: a function that turns false once the file has been changed or locked."""
 
     def look() -> tuple[int, int, int, bool] | None:
         try:

@@ -36,7 +36,7 @@ def probe(folder: Folder, name: str) -> Image | None:
 
 
 def nominal_bytes(folder: Folder, name: str, found: os.stat_result) -> int:
-    """The size that a file may grow to. Only the suffix is gone by, so that a report needn't open every file."""
+    """The size that a file may grow to. Only *.qcow2 files are probed, so that a report needn't open them all."""
     if name.endswith(".qcow2"):
         with suppress(OSError):
             if image := probe(folder, name):

@@ -81,7 +81,7 @@ def require_writable(folder: Folder) -> None:
     """Raise if no volume could be made or removed here."""
     if folder.mount.read_only:
         raise BackendError(f"{folder.path} is on a filesystem that is read-only; if not by choice, see `dmesg`")
-    # Other processes may have another view or other rights, so these two are this one's trouble.
+    # Other processes may have another view or other rights, so these two errors concern only this process.
     if os.fstatvfs(folder.fd).f_flag & os.ST_RDONLY:
         raise AccessDenied(f"{folder.path} is mounted read-only here; under systemd, add it to ReadWritePaths")
     if not os.access(folder.at(""), os.W_OK | os.X_OK, effective_ids=True):
@@ -95,7 +95,7 @@ def full_because(folder: Folder, disk: os.statvfs_result) -> str | None:
     return "its filesystem has no inodes left" if counted and disk.f_favail < 2 else None
 
 
-def settle(folder: Folder) -> None:
+def flush(folder: Folder) -> None:
     """Make the folder's changes durable, and the space that they freed usable."""
     if folder.disk.mount.kind == "btrfs":
         # Freed extents come back only when a transaction commits, by default every 30 s.

@@ -14,7 +14,7 @@ _ATTRIBUTE = "user.capacity"
 
 
 def is_own(stored: Mapping[str, str] | None, volume: BackendVolume) -> bool:
-    """Whether what stands under the volume's name, with these tags, is that volume."""
+    """Whether the file that has the volume's name and these tags is that volume."""
     if stored is None:
         # A plain copy drops tags. A location shows that the create or adoption of this name did succeed.
         return volume.location is not None

@@ -29,7 +29,7 @@ _SITE_SETTINGS = (
     *("backup/archive", "backup/archive_dir", "backup/backup", "backup/backup_dir"),
 )
 _PACKAGES = {"lvm": "lvm2", "dmsetup": "dmsetup", "chown": "coreutils"}
-#: The site's log level holds until LVM has read --config, and again once the command is done.
+#: The site's log level applies until LVM has read --config, and again once the command is done.
 _DEBUG_LINE = re.compile(r"\w\.c:\d+")
 _IN_USE = re.compile(r"olume \S+ (in use|contains a filesystem in use|is used by another device)|locked by other host")
 

@@ -47,7 +47,7 @@ def opened(runner: Runner, path: str, flags: int) -> Iterator[int]:
 
 
 def _open(runner: Runner, path: str, flags: int) -> int:
-    """A user who may not open the device owns it for just as long as the opening takes."""
+    """If this user may not open the device, chown it to the user for the open, and back afterwards."""
     with suppress(PermissionError):
         return os.open(path, flags)
     owner = os.stat(path).st_uid
@@ -58,7 +58,7 @@ def _open(runner: Runner, path: str, flags: int) -> int:
             with suppress(PermissionError):
                 return os.open(path, flags)
         finally:
-            # Giving it back is a courtesy, which must not cost the open descriptor.
+            # A failure to restore the owner must not lose the descriptor that was just opened.
             with suppress(BackendError):
                 runner.run("chown", str(owner), path)
     raise AccessDenied(f"user {os.geteuid()} needs the right to open {path}")

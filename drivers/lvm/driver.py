@@ -21,8 +21,8 @@ from capacity.errors import VolumeInUse
 from capacity.model import BackendVolume, CapacityInfo
 
 #: udev opens a device for a moment after it was activated or written.
-_SETTLE_S = 0.3
-_SETTLE_TRIES = 3
+_UDEV_WAIT_S = 0.3
+_UDEV_TRIES = 3
 
 
 class LvmDriver(BaseDriver):
@@ -104,7 +104,7 @@ class LvmDriver(BaseDriver):
 
     def delete_volume(self, volume: BackendVolume) -> None:
         name, zeroing = volume.backend_name, Zeroing(self._client, volume)
-        pool = zeroing.remove_scratch(self._settled(volume))
+        pool = zeroing.remove_scratch(self._read_after_udev(volume))
         if name not in pool.group.volumes:
             return
         lv = pool.own(volume)
@@ -113,7 +113,7 @@ class LvmDriver(BaseDriver):
             if not self._zeroes(pool):
                 self._client.remove(name)
                 return
-            zeroing.set_aside(lv)
+            zeroing.rename_for_clearing(lv)
         zeroing.remove_scratch(self._client.read(volume))
 
     def list_volumes(self, pool: str) -> list[BackendVolume]:
@@ -133,14 +133,14 @@ class LvmDriver(BaseDriver):
 
     def adopt_volume(self, volume: BackendVolume) -> str:
         lv = self._client.read(volume).existing(volume.backend_name)
-        wanted = lvm_tags(volume.tags)
-        changes = [("--deltag", tag) for tag in sorted(lv.own_lvm_tags - wanted)]
-        changes += [("--addtag", tag) for tag in sorted(wanted)]
+        tags = lvm_tags(volume.tags)
+        changes = [("--deltag", tag) for tag in sorted(lv.own_lvm_tags - tags)]
+        changes += [("--addtag", tag) for tag in sorted(tags)]
         self._client.run("lvchange", *(word for change in changes for word in change), self._client.spec(lv.name))
         return self._client.path(lv.name)
 
     def is_in_use(self, volume: BackendVolume) -> bool | None:
-        pool = self._settled(volume)
+        pool = self._read_after_udev(volume)
         if pool.existing(volume.backend_name).open or pool.group.snapshots_of(volume.backend_name):
             return True
         return None if pool.group.shared else False
@@ -166,7 +166,7 @@ class LvmDriver(BaseDriver):
     @contextmanager
     def fence_volume(self, volume: BackendVolume) -> Iterator[Callable[[], bool]]:
         name = volume.backend_name
-        pool = self._settled(volume)
+        pool = self._read_after_udev(volume)
         lv = pool.own(volume)
         pool.require_unused(name)
         path = self._device(lv)
@@ -176,18 +176,18 @@ class LvmDriver(BaseDriver):
             with device.device_errors(path):
                 fcntl.lockf(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 before = device.changed_sectors(fd)
-            alone = paced(lambda: self._is_alone(path))
+            alone = paced(lambda: self._is_only_opener(path))
             if not alone():
                 raise VolumeInUse(f"{path} is open")
             self._fences[name] = fd
             stack.callback(self._fences.pop, name)
             yield lambda: alone() and device.changed_sectors(fd) == before
 
-    def _is_alone(self, path: str) -> bool:
-        for _ in range(_SETTLE_TRIES):
+    def _is_only_opener(self, path: str) -> bool:
+        for _ in range(_UDEV_TRIES):
             if int(self._client.runner.run("dmsetup", "info", "--columns", "--noheadings", "-o", "open", path)) == 1:
                 return True
-            time.sleep(_SETTLE_S)
+            time.sleep(_UDEV_WAIT_S)
         return False
 
     def connection_info(self, volume: BackendVolume) -> Mapping[str, Any]:
@@ -198,18 +198,18 @@ class LvmDriver(BaseDriver):
         """A thin pool zeroes each block by itself, as it hands it out."""
         return not pool.thin and self.conf.volume_clear == "zero"
 
-    def _settled(self, volume: BackendVolume) -> Pool:
-        """A reading in which the volume is open only if it stays so."""
-        for _ in range(_SETTLE_TRIES - 1):
+    def _read_after_udev(self, volume: BackendVolume) -> Pool:
+        """Read the pool. If the volume is open, wait and read again, in case only udev had it open."""
+        for _ in range(_UDEV_TRIES - 1):
             pool = self._client.read(volume)
             if not ((lv := pool.volumes.get(volume.backend_name)) and lv.open):
                 return pool
-            time.sleep(_SETTLE_S)
+            time.sleep(_UDEV_WAIT_S)
         return self._client.read(volume)
 
     @contextmanager
     def _unless_done(self, volume: BackendVolume, done: Callable[[Pool], bool]) -> Iterator[None]:
-        """Passes over a command that failed because a twin had done the work."""
+        """Ignore a command's failure if a concurrent duplicate call has done the work."""
         try:
             yield
         except CommandFailed:

@@ -134,7 +134,7 @@ class Group:
         return sum(int(pv["pv_free"]) for pv in self._rows["pv"] if pv["pv_allocatable"] == "1")
 
     def segment(self, lv: LogicalVolume) -> Row:
-        """Its last one, which an extend goes by."""
+        """Its last segment, whose layout an extend continues."""
         rows: list[Row] = [row for row in self._rows["seg"] if row["lv_uuid"] == lv.uuid]
         return max(rows, key=lambda row: int(row["seg_start"]))
 
@@ -172,9 +172,9 @@ class Group:
         )
         return free if enough else []
 
-    def are_free(self, wanted: Iterable[Extents]) -> bool:
+    def are_free(self, extents: Iterable[Extents]) -> bool:
         free = self._extents_of("")
-        return all(any(f.disk == w.disk and f.first <= w.first and w.last <= f.last for f in free) for w in wanted)
+        return all(any(f.disk == e.disk and f.first <= e.first and e.last <= f.last for f in free) for e in extents)
 
     def _extents_of(self, lv_uuid: str) -> list[Extents]:
         disks = {pv["pv_uuid"]: pv for pv in self._rows["pv"]}
@@ -236,7 +236,7 @@ class Pool:
         return self.volumes[name]
 
     def own(self, volume: BackendVolume, name: str | None = None) -> LogicalVolume:
-        """What has the volume's name, or this one, provided that it has the volume's tags."""
+        """The logical volume called `name`, by default the volume's own. Raises unless it has the volume's tags."""
         lv = self.existing(name or volume.backend_name)
         if (tags := lv.tags) is None and volume.location is not None:
             raise BackendError(f"{volume.location} has lost its tags, and was left alone: adopt it again")

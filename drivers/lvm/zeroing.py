@@ -18,12 +18,12 @@ from capacity.errors import BackendError, OutcomeUnknown, VolumeInUse
 from capacity.model import BackendVolume
 
 _MAKING, _GROWING, _CLEARING = SCRATCH = ("capacity-making-", "capacity-growing-", "capacity-clearing-")
-#: Failures that someone else's change to the group may explain.
-_MAX_UPSETS = 12
+#: How often a step is retried when a concurrent change to the group may explain its failure.
+_MAX_RETRIES = 12
 
 
 class Zeroing:
-    """One call's work on one volume. Each step looks at the group anew, since a twin may have done it."""
+    """One call's work on one volume. Each step reads the group again, since a duplicate call may have done it."""
 
     def __init__(self, client: Client, volume: BackendVolume) -> None:
         self._client, self._volume, self._name = client, volume, volume.backend_name
@@ -49,7 +49,7 @@ class Zeroing:
             self._was_making = True
         else:
             self._was_making = True
-            with self._held_and_zeroed(pool, scratch):
+            with self._locked_and_zeroed(pool, scratch):
                 self._client.run("lvrename", self._client.spec(scratch.name), self._name)
         return False
 
@@ -77,7 +77,7 @@ class Zeroing:
         stripes, size_bytes = pool.group.growth(lv, self._volume.size_bytes)
         if scratch:
             if scratch.size_bytes == size_bytes:
-                with self._held_and_zeroed(pool, scratch):
+                with self._locked_and_zeroed(pool, scratch):
                     self._clean_extents = pool.group.extents(scratch)
             self._client.remove(scratch.name)
         elif self._clean_extents and pool.group.are_free(self._clean_extents):
@@ -90,8 +90,8 @@ class Zeroing:
             self._client.create(pool, _GROWING + self._digest, self._volume, size_bytes, stripes, near)
         return False
 
-    def set_aside(self, lv: LogicalVolume) -> None:
-        """Rename an unused volume, so that nobody comes upon it half cleared, and a repeated delete finds it."""
+    def rename_for_clearing(self, lv: LogicalVolume) -> None:
+        """Rename an unused volume, so that nobody opens it half cleared, and a repeated delete finds it."""
         client, spec = self._client, self._client.spec(lv.name)
         if lv.row["lv_permissions"] == "read-only-override":
             raise BackendError(f"{spec} can't be zeroed, since lvm.conf has it in read_only_volume_list")
@@ -121,21 +121,21 @@ class Zeroing:
         if snapshots := pool.group.snapshots_of(scratch.name):
             raise BackendError(f"{self._client.spec(scratch.name)} got the snapshot {snapshots[0]} while being deleted")
         if scratch.name.startswith(_CLEARING) and scratch.uuid not in self._zeroed:
-            with self._held_and_zeroed(pool, scratch):
+            with self._locked_and_zeroed(pool, scratch):
                 return False
         self._client.remove(scratch.name)
         return False
 
     def _scratch(self, pool: Pool, prefix: str) -> LogicalVolume | None:
         name = prefix + self._digest
-        # One for growth holds no data, and may be from before the volume was adopted under other tags.
+        # The tags of a scratch volume for growth aren't checked. It has no data, and they may predate an adoption.
         if prefix == _GROWING or name not in pool.volumes:
             return pool.volumes.get(name)
         return pool.own(self._volume, name)
 
     def _run(self, step: Callable[[Pool], bool], pool: Pool) -> Pool:
         """Take steps until one finds nothing left to do, and give the reading that it saw."""
-        waited_s, upsets = 0.0, 0
+        waited_s, retries = 0.0, 0
         while True:
             try:
                 if step(pool):
@@ -145,32 +145,33 @@ class Zeroing:
                     raise OutcomeUnknown(f"{self._client.spec(self._name)} is still being zeroed: {error}") from error
                 waited_s += _pause()
             except BackendError:
-                upsets += 1
-                if upsets > _MAX_UPSETS or self._client.read(self._volume).group.version == pool.group.version:
+                retries += 1
+                if retries > _MAX_RETRIES or self._client.read(self._volume).group.version == pool.group.version:
                     raise
                 _pause()
             pool = self._client.read(self._volume)
 
     @contextmanager
-    def _held_and_zeroed(self, pool: Pool, scratch: LogicalVolume) -> Iterator[None]:
-        """An exclusive open makes twins take turns."""
+    def _locked_and_zeroed(self, pool: Pool, scratch: LogicalVolume) -> Iterator[None]:
+        """The lock is an exclusive open, which makes concurrent calls take turns."""
         if not self._client.activates:
             for extents in pool.group.extents(scratch):
-                # No volume has a device, so it is done on the disks. While we hold one, nothing on it can be active.
-                with self._held(scratch, extents.disk) as fd:
+                # No volume has a device, so the disks are written directly.
+                # While a disk is open exclusively, no volume on it can be active.
+                with self._locked(scratch, extents.disk) as fd:
                     self._zero(scratch, fd, extents.start, extents.end)
             self._zeroed.add(scratch.uuid)
             yield
             return
         if scratch.row["lv_permissions"] == "read-only":
             self._client.run("lvchange", "--permission", "rw", self._client.spec(scratch.name))
-        with self._held(scratch, self._client.device(scratch)) as fd:
+        with self._locked(scratch, self._client.device(scratch)) as fd:
             self._zero(scratch, fd, 0, scratch.size_bytes)
             self._zeroed.add(scratch.uuid)
             yield
 
     @contextmanager
-    def _held(self, scratch: LogicalVolume, path: str) -> Iterator[int]:
+    def _locked(self, scratch: LogicalVolume, path: str) -> Iterator[int]:
         with device.opened(self._client.runner, path, os.O_WRONLY | os.O_EXCL) as fd:
             now = self._client.read(self._volume).volumes.get(scratch.name)
             if not now or now.uuid != scratch.uuid:
@@ -185,6 +186,6 @@ class Zeroing:
 
 
 def _pause() -> float:
-    """Of uneven length, so that twins fall out of step."""
+    """Of random length, so that concurrent calls don't keep colliding."""
     time.sleep(seconds := random.uniform(0.05, 0.4))
     return seconds

@@ -50,7 +50,7 @@ class Client:
     def rbd_json(self, *args: str) -> Any:
         return json.loads(self.rbd(*args, "--format=json") or "{}")
 
-    def rbd_survey(self, *args: str) -> Any:
+    def rbd_json_all_images(self, *args: str) -> Any:
         """For a command that opens every image. It skips one that is being removed, and then claims to have failed."""
         try:
             return self.rbd_json(*args)

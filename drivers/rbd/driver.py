@@ -28,8 +28,8 @@ _LISTING_THREADS = 8
 #: A site's debug log must not mix with the output, or with the errors that we read.
 _QUIET = ("--log-to-file=false", "--log-to-stderr=false", "--err-to-stderr=true")
 
-#: A twin's command shows as a watcher for a moment, and its image as half made or half removed.
-_beside_twins = tenacity.retry(
+#: For a moment, a concurrent duplicate call shows as a watcher, or leaves the image half made or half removed.
+_retry_on_race = tenacity.retry(
     retry=tenacity.retry_if_exception_type((CommandFailed, VolumeInUse)),
     stop=tenacity.stop_after_attempt(6),
     wait=tenacity.wait_random_exponential(multiplier=0.1, max=1),
@@ -80,7 +80,7 @@ class RbdDriver(BaseDriver):
         self._create(volume, self._verify(volume))
         return self._client.spec(volume.backend_name)
 
-    @_beside_twins
+    @_retry_on_race
     def _create(self, volume: BackendVolume, pool: Any) -> None:
         client, name = self._client, volume.backend_name
         if images.find(self._client, name):
@@ -111,14 +111,14 @@ class RbdDriver(BaseDriver):
         try:
             self._client.rbd("resize", "--no-progress", f"--image={image.name}", f"--size={size_bytes}B")
         except CommandFailed:
-            # It refuses to shrink what a twin has grown meanwhile.
+            # It refuses to shrink what a concurrent call has grown meanwhile.
             if images.existing(self._client, image.name).size_bytes < size_bytes:
                 raise
 
     def delete_volume(self, volume: BackendVolume) -> None:
         self._verify(volume)
         try:
-            _beside_twins(removal.remove)(self._client, volume)
+            _retry_on_race(removal.remove)(self._client, volume)
         except CommandFailed as error:
             if "still has watchers" not in error.stderr:
                 raise
@@ -142,7 +142,7 @@ class RbdDriver(BaseDriver):
             return None if unfinished else BackendVolume(name, pool, row["size"], client.spec(name), tags=tags or {})
 
         client = self._client
-        rows = client.rbd_survey("list", "--long")
+        rows = client.rbd_json_all_images("list", "--long")
         named = [row for row in rows if "snapshot" not in row and re.fullmatch(_NAME, row["image"])]
         with ThreadPoolExecutor(_LISTING_THREADS) as threads:
             return [volume for volume in threads.map(listed, named) if volume]
@@ -150,7 +150,7 @@ class RbdDriver(BaseDriver):
     def adopt_volume(self, volume: BackendVolume) -> str:
         _require_room(self._verify(volume))
         image = images.existing(self._client, volume.backend_name)
-        # One that is a volume already must be able to get new marks.
+        # An image that is already one of our volumes is let through, so that its tags can be replaced.
         if (elsewhere := self._other_data_pool(image)) and images.read_tags(self._client, image.id) is None:
             raise InvalidRequest(elsewhere)
         images.write_tags(self._client, image, volume.tags)
@@ -207,10 +207,10 @@ class RbdDriver(BaseDriver):
                 if greeting.count(b"\n") != 1 or not alone():
                     raise VolumeInUse(f"{spec} is open")
                 # If it loses its watch, it says so and runs on.
-                yield lambda: alone() and watch.is_silent() and "received error" not in watch.complaints()
+                yield lambda: alone() and watch.is_silent() and "received error" not in watch.stderr_text()
             finally:
                 # If it were killed instead, Ceph would count it as a watcher for half a minute.
-                watch.stop(patience_s=self.conf.report_timeout)
+                watch.stop(wait_s=self.conf.report_timeout)
 
     def connection_info(self, volume: BackendVolume) -> Mapping[str, Any]:
         self._verify(volume)
@@ -259,7 +259,7 @@ class RbdDriver(BaseDriver):
             raise ConfigError(f"[{self.name}] {option}: {path}: {error.strerror}") from error
 
     def _verify(self, volume: BackendVolume | None = None) -> Any:
-        """Ceph's record of the pool, once it has shown to be the one that is meant."""
+        """Ceph's record of the pool, after checking that it is the volume's pool and that the cluster is running."""
         if volume and not re.fullmatch(_NAME, volume.backend_name):
             raise InvalidRequest(f"{volume.backend_name!r} is not the name of an image")
         osd_map = self._client.within(self.conf.report_timeout).ceph("osd", "dump")

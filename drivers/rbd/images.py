@@ -1,4 +1,4 @@
-"""What stands under a name in the pool, and whose it is."""
+"""Looks up an image by name, and checks whose it is."""
 
 import json
 from collections.abc import Mapping

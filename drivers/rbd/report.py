@@ -19,7 +19,7 @@ _DATALESS_OBJECTS = 32
 class _Share(NamedTuple):
     provisioned_bytes: int
     allocated_bytes: int
-    #: What the rest of the Ceph pool holds of its quota.
+    #: How much of the Ceph pool's quota the other namespaces take.
     others_bytes: int
 
 
@@ -123,10 +123,10 @@ def _provisioned_bytes(client: Client) -> int:
 def _stored_bytes(client: Client, stats: Any) -> int:
     """A namespace's part of what the pool stores.
 
-    `rbd du` counts a partly written object as whole, which would pass promises off as kept. So it only says what
-    share of the pool's objects the namespace has.
+    `rbd du` counts a partly written object as whole, which would count unwritten space as allocated. So it is used
+    only to find the namespace's share of the pool's objects.
     """
-    used = int(client.rbd_survey("du").get("total_used_size", 0))
+    used = int(client.rbd_json_all_images("du").get("total_used_size", 0))
     used_by_all = max(1, used, (stats["objects"] - _DATALESS_OBJECTS) * _OBJECT_BYTES)
     return int(min(used, stats["stored"] * used // used_by_all))
 

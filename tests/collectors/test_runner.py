@@ -23,7 +23,7 @@ class Busy(BaseCollector):
         return {"busy": self.upkeep.refresh()}
 
 
-class Twin(Busy):
+class AlsoBusy(Busy):
     pass
 
 
@@ -35,7 +35,7 @@ class Steady(BaseCollector):
         return {"steady": Load(pools={"a": 1})}
 
 
-BUSY, TWIN, STEADY = (f"{__name__}.{kind.__name__}" for kind in (Busy, Twin, Steady))
+BUSY, ALSO_BUSY, STEADY = (f"{__name__}.{kind.__name__}" for kind in (Busy, AlsoBusy, Steady))
 
 
 class Work:
@@ -182,5 +182,5 @@ def test_a_metric_that_nothing_measures_is_named_with_its_likeliest_spelling(col
 
 
 def test_two_collectors_may_not_measure_the_same_metric(collectors):
-    with pytest.raises(ConfigError, match=rf"\[collector:{TWIN}\] measures busy, as {BUSY} does"):
-        collectors({BUSY: {}, TWIN: {}})
+    with pytest.raises(ConfigError, match=rf"\[collector:{ALSO_BUSY}\] measures busy, as {BUSY} does"):
+        collectors({BUSY: {}, ALSO_BUSY: {}})

@@ -151,12 +151,12 @@ def test_damaged_marker_takes_the_pool_down_and_is_not_replaced(tmp_path):
 
 
 @pytest.mark.usefixtures("either_tags")
-@pytest.mark.parametrize("stranger", ["plain", "tagged", "link", "folder"])
-def test_strangers_file_survives_a_create_and_its_cleanup(driver, tmp_path, stranger):
+@pytest.mark.parametrize("foreign", ["plain", "tagged", "link", "folder"])
+def test_someone_elses_file_survives_a_create_and_its_cleanup(driver, tmp_path, foreign):
     path = tmp_path / "a"
-    if stranger == "tagged":
+    if foreign == "tagged":
         driver.create_volume(volume("a", tags={"ledger_id": "other", "volume_id": "V"}))
-    {"link": lambda: path.symlink_to("nowhere"), "folder": path.mkdir}.get(stranger, lambda: path.write_text("x"))()
+    {"link": lambda: path.symlink_to("nowhere"), "folder": path.mkdir}.get(foreign, lambda: path.write_text("x"))()
     before, listed = path.lstat(), driver.list_volumes("")
     for call in (driver.create_volume, driver.extend_volume, driver.delete_volume):
         with pytest.raises(BackendError, match=r"someone else's|not a regular file"):
@@ -167,8 +167,8 @@ def test_strangers_file_survives_a_create_and_its_cleanup(driver, tmp_path, stra
 
 @pytest.mark.usefixtures("either_tags")
 def test_file_that_appears_during_a_create_is_not_overwritten(driver, tmp_path):
-    strangers_write = mock.patch("os.posix_fallocate", lambda *_: (tmp_path / "a").write_text("theirs"))
-    with strangers_write, pytest.raises(BackendError, match="File exists"):
+    foreign_write = mock.patch("os.posix_fallocate", lambda *_: (tmp_path / "a").write_text("theirs"))
+    with foreign_write, pytest.raises(BackendError, match="File exists"):
         driver.create_volume(volume("a"))
     with pytest.raises(BackendError, match="someone else's"):
         driver.delete_volume(volume("a"))
@@ -206,7 +206,7 @@ def test_killed_create_is_finished_by_a_repeat(driver, tmp_path, step):
     assert [(each.size_bytes, each.tags) for each in driver.list_volumes("")] == [(8 * MIB, volume("a").tags)]
 
 
-def test_call_that_waits_too_long_for_its_twin_has_an_unknown_outcome(driver):
+def test_call_that_waits_too_long_for_a_duplicate_has_an_unknown_outcome(driver):
     with open(driver.create_volume(volume("a")), "r+b") as file, mock.patch.object(locks, "LOCK_WAIT_S", 0.02):
         fcntl.lockf(file, fcntl.LOCK_EX)
         with pytest.raises(OutcomeUnknown, match="locked"):

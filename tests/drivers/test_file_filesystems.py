@@ -120,7 +120,7 @@ def test_create_and_extend_that_run_out_of_space_leave_nothing(disk):
     assert free_mb(driver) >= before_mb - 1
 
 
-def test_twin_creates_need_the_space_only_once(disk):
+def test_duplicate_creates_need_the_space_only_once(disk):
     driver = start(disk / "pool")
     together = threading.Barrier(4)
 

@@ -177,8 +177,8 @@ class TestOneDisk:
 
     @on_ext4
     def test_and_another_of_its_size_stay_apart_where_an_overlay_shows_which_it_is_on(self, site, disk):
-        with mounted("ext4", 500, site.folder / "twin"), overlay(disk, site.folder / "top"):
-            manager = site.start(a=site.files("twin/a", **THIN), b=site.files("top/b", **THIN))
+        with mounted("ext4", 500, site.folder / "same-size"), overlay(disk, site.folder / "top"):
+            manager = site.start(a=site.files("same-size/a", **THIN), b=site.files("top/b", **THIN))
             assert fill(manager, 300 / 1024) == 600 / 1024
 
     @on_ext4

@@ -335,8 +335,8 @@ def test_connection_info_is_enough_for_libvirt_and_has_no_key(cluster, driver, v
 def test_missing_rights_are_named_and_never_look_like_a_deleted_volume(cluster, driver, tmp_path):
     own = {"rbd_user": "capacity", "rbd_keyring_conf": driver.conf.rbd_keyring_conf}
     for pool, options in (("b", own), ("a", {**own, "rbd_user": "admin"})):
-        stranger = make_driver(RbdDriver, **cluster.options(pool, **options))
-        for call in (stranger.check, lambda stranger=stranger: stranger.delete_volume(planned())):
+        outsider = make_driver(RbdDriver, **cluster.options(pool, **options))
+        for call in (outsider.check, lambda outsider=outsider: outsider.delete_volume(planned())):
             with pytest.raises(AccessDenied, match=f"profile rbd pool={pool}"):
                 call()
     with pytest.raises(ConfigError, match="rbd_keyring_conf"):

@@ -90,7 +90,7 @@ class DropsTags(SimulatedDriver):
     adopt_volume = BaseDriver.adopt_volume
 
 
-class SkipsStrangers(SimulatedDriver):
+class SkipsForeignVolumes(SimulatedDriver):
     def delete_volume(self, volume):
         if all(volume.owns(each.tags) for each in self.list_volumes("") if each.backend_name == volume.backend_name):
             super().delete_volume(volume)
@@ -167,15 +167,15 @@ WRONG = {
     "create shrinks": (Recreates, False, "provisioned_follows_sizes", "never shrink"),
     "extend creates": (ExtendCreates, False, "extend_never_creates", "extend never creates"),
     "tags lost": (DropsTags, False, "listing_has_size_location_and_tags", "tags"),
-    "silent delete": (SkipsStrangers, False, "delete_never_pretends", "remove it or raise"),
+    "silent delete": (SkipsForeignVolumes, False, "delete_never_pretends", "remove it or raise"),
     "tags merged": (MergesTags, False, "adopt_changes_only_the_tags", "replace them all"),
-    "not thread-safe": (NotThreadSafe, False, "twins_can_overlap", "its twin"),
+    "not thread-safe": (NotThreadSafe, False, "twins_can_overlap", "calls may overlap, duplicates too"),
     "infinite": (reporting(available_gb=lambda *_: float("inf")), False, "report_is_valid", "not a size"),
 }
 
 
 @pytest.mark.parametrize(("cls", "thin", "check", "words"), WRONG.values(), ids=WRONG)
-def test_wrong_driver_is_told_what_the_contract_wants_and_keeps_no_volume(start, cls, thin, check, words):
+def test_wrong_driver_is_told_what_the_contract_requires_and_keeps_no_volume(start, cls, thin, check, words):
     driver = start(cls, thin_provisioning=thin)
     result = run_check(driver, check, "")
     assert (result.status, words in result.message) == ("failed", True), result

@@ -221,7 +221,7 @@ def test_other_storage_under_the_section_refuses_calls_for_the_first(start, back
     assert driver.create_volume(pinned) == "test/a"
 
 
-def test_strangers_volume_survives_a_create_and_its_cleanup(start, backend):
+def test_someone_elses_volume_survives_a_create_and_its_cleanup(start, backend):
     backend.put("a", 1)
     with pytest.raises(BackendError, match="someone else's"):
         start().create_volume(volume("a"))
