@@ -5,7 +5,8 @@ import os
 import sys
 from typing import NoReturn
 
-# Start-up makes many objects and little garbage, so looking for it after every 700 is wasted.
+# Start-up makes many objects and little garbage, so Python's default of a collection every 700 is wasted.
+# With `gc.freeze` below, this saves about a sixth of a short command's time.
 _OBJECTS_PER_COLLECTION = 50_000
 
 

@@ -152,7 +152,7 @@ def _left_s(deadline_s: float) -> float:
 
 
 def _by_label(status: int, body: bytes, label: str) -> dict[str, float]:
-    # Only these come with the API's own JSON. Any other page is a proxy's, and may repeat our headers.
+    # Prometheus sends JSON only with these statuses. Any other body may be a proxy's page that quotes our credentials.
     if status not in (200, 400, 422, 503):
         raise BackendError(f"HTTP {status} {http.client.responses.get(status, '')}")
     try:

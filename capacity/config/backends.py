@@ -37,7 +37,7 @@ class _Driver(NamedTuple):
 
 
 def read_backends(reader: Reader) -> dict[str, BackendConfig]:
-    """But for those whose drivers' own options could not be read."""
+    """The enabled backends, except those with a mistake in one of their driver's own options."""
     sections = _enabled(reader)
     _check_other_sections(reader, {section.lower() for section in sections})
     names = {section: name for section in sections if (name := _driver_name(reader, section))}
@@ -103,7 +103,7 @@ def _check_other_sections(reader: Reader, enabled: set[str]) -> None:
         else:
             is_backend = inherits_driver and not _is_typo(key, ours)
         if (advice := cinder.about_section(key)) and not section.get("volume_driver"):
-            # It may be a spare backend that inherits its driver, so it stops nothing then.
+            # It could also be a spare backend that inherits its driver. If so, only `config check` mentions it.
             with reader.problems.as_minor() if is_backend else nullcontext():
                 reader.complain(section.name, "", advice)
         elif not is_backend:

@@ -50,7 +50,7 @@ def about_section(name: str) -> str | None:
 
 
 def has_option(name: str) -> bool:
-    """By its whole name, and not only by how it begins."""
+    """Whether Cinder has an option of exactly this name. A known prefix is not enough."""
     return name in _OPTIONS or name in _COUNTERPARTS
 
 

@@ -75,10 +75,10 @@ def _bind(reader: Reader, by_tenant: dict[str, Policy], tenant: str, policy: Pol
 
 
 def _default(reader: Reader, policies: Mapping[str, Policy]) -> Policy:
-    wanted = reader.conf.default_policy
+    named = reader.conf.default_policy
     for name, policy in policies.items():
-        if name.lower() == wanted.lower():
+        if name.lower() == named.lower():
             return policy
-    hint = plugins.nearest(wanted, policies) or f"; there are {', '.join(policies)}"
-    reader.complain("DEFAULT", "default_policy", f"unknown policy {wanted!r:.80}{hint}")
+    hint = plugins.nearest(named, policies) or f"; there are {', '.join(policies)}"
+    reader.complain("DEFAULT", "default_policy", f"unknown policy {named!r:.80}{hint}")
     return policies["spread"]

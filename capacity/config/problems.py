@@ -16,7 +16,7 @@ class Problems:
     def __init__(self) -> None:
         #: Each keeps the file from being used.
         self.found: list[str] = []
-        #: Only for `config check`: they are in the section of a backend that is down anyway.
+        #: Only `config check` shows these. They concern a backend that is down or not enabled anyway.
         self.minor: list[str] = []
         #: Some options could not be put in any section.
         self.structure_is_lost = False

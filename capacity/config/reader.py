@@ -40,7 +40,8 @@ _HOMES = {
 
 class _Literal(cfg.ConfigOpts):
     def _substitute(self, value: Any, group: Any = None, namespace: Any = None) -> Any:
-        # `$` is dealt with once, at load. oslo.config would do it again on each read, and can't escape `\$`.
+        # `$` is expanded once, at load. oslo.config would do it again on each read, and has no public switch for that.
+        # Escaping doesn't help: it always drops a backslash before a `$`, which would change a password.
         return value
 
 
@@ -51,7 +52,7 @@ class Reader:
         self.path = path
         self.problems = problems
         self.sections = syntax.read(path, problems)
-        #: The (section, option) pairs that are bad, missing or misspelt. What follows from that is no second problem.
+        #: The (section, option) pairs that are bad, missing or misspelt. They cause no further complaints.
         self.unread: set[tuple[str, str]] = set()
         # A link to the file must lead to the same ledger as the file itself.
         self.folder = path.resolve().parent

@@ -18,7 +18,7 @@ MAX_VALUE_CHARS = 256 << 10
 MAX_SECTION_OPTIONS = 1000
 
 _OPTION = re.compile(r"\w[\w.-]{0,99}")
-# The parser would join these to the value above them.
+# An indented comment, section or option. The parser would join it to the value above.
 _STRAY_INDENT = re.compile(r"\s++(?=[#;]|\[[^\W\d][^\]\[]*\]\s*$|[\w-]+\s*=(?!=))")
 _SECTION_WITH_TAIL = re.compile(r"\[([\w:.-]{1,255})(?:\]\s*[#;]|$)")
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u2028\u2029\ufeff]")

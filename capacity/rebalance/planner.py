@@ -21,7 +21,7 @@ from capacity.units import GIB, exact, show_gb
 #: A volume is too small to be worth moving if its share of the pool, times the number of movable volumes there,
 #: is less than this fraction of the threshold.
 NEGLIGIBLE = 0.01
-_MAX_NAMES_SHOWN = 5
+_MAX_NAMES = 5
 
 
 def plan(
@@ -205,6 +205,4 @@ class _Planner:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MAX_NAMES_SHOWN]) + (
-        f" and {len(names) - _MAX_NAMES_SHOWN} more" if len(names) > _MAX_NAMES_SHOWN else ""
-    )
+    return ", ".join(names[:_MAX_NAMES]) + (f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else "")

@@ -50,7 +50,7 @@ class PlacedVolume(NamedTuple):
     policy: Policy
     #: Why it can't move now, in a word or two: "attached".
     pinned: str | None = None
-    #: The ids of the volumes that it must not share a pool with. It is enough that one volume of a pair lists the other.
+    #: The ids of the volumes that it must not share a pool with. Only one of a pair needs to list the other.
     apart: tuple[str, ...] = ()
 
 

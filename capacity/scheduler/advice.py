@@ -13,7 +13,7 @@ from capacity.scheduler.whatif import with_settings
 from capacity.units import GIB, MAX_POOL_BYTES, MIB, typed
 
 _ADVISED_POOLS = 3
-# Cinder's default, and past any sound advice.
+# Cinder's default. A higher ratio would never be sound advice.
 _MAX_RATIO = 20
 
 

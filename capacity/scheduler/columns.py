@@ -1,4 +1,4 @@
-"""What each filter and weigher says of every pool of a table, for as little work as its nature allows."""
+"""Runs each filter and weigher over all pools of a table at once, from cached columns wherever it can."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -42,7 +42,7 @@ def claimed(table: Table) -> Column:
 
 def fitting(table: Table, request: Request) -> Column:
     """Which pools pass the capacity check."""
-    # Room is a whole number of steps, so a size that is within it still is once rounded up.
+    # Room is a whole number of steps, so a size that fits will still fit once it is rounded up to a step.
     fits = room(table) >= request.size_bytes
     if not any(key.startswith("resources:") for key in request.extra_specs):
         return fits
@@ -64,7 +64,7 @@ def _key(plugin: Plugin, shown: Request) -> tuple[Any, ...]:
     return type(plugin), *(tuple(value.items()) if isinstance(value, Mapping) else value for value in shown)
 
 
-def _kept(table: Table, plugin: Filter, request: Request, *key: Hashable, usage: bool = False) -> Column:
+def _cached(table: Table, plugin: Filter, request: Request, *key: Hashable, usage: bool = False) -> Column:
     def answer(pool: PoolState) -> bool:
         return policy.rejection(plugin, pool, request) is None
 
@@ -84,7 +84,7 @@ def _pools(table: Table, plugin: Filter, request: Request) -> Column | None:
     if request.pools is None:
         return None
     if any(sign in pattern for pattern in request.pools for sign in "*?["):
-        return _kept(table, plugin, request, request.pools)
+        return _cached(table, plugin, request, request.pools)
     rows = table.rows_by("labels", filters.labels)
     return table.marked([row for label in request.pools for row in rows.get(label, [])])
 
@@ -104,19 +104,19 @@ def _affinity(table: Table, plugin: Filter, request: Request) -> Column | None:
 
 
 def _zone(table: Table, plugin: Filter, request: Request) -> Column | None:
-    wanted = request.availability_zone, request.extra_specs.get(extra_specs.ZONES)
-    return None if wanted == (None, None) else _kept(table, plugin, request, wanted)
+    zones = request.availability_zone, request.extra_specs.get(extra_specs.ZONES)
+    return None if zones == (None, None) else _cached(table, plugin, request, zones)
 
 
 def _provisioning(table: Table, plugin: Filter, request: Request) -> Column | None:
-    thin = extra_specs.wants_thin(request.extra_specs)
-    return None if thin is None else _kept(table, plugin, request, thin)
+    thin = extra_specs.asks_for_thin(request.extra_specs)
+    return None if thin is None else _cached(table, plugin, request, thin)
 
 
 def _capabilities(table: Table, plugin: Filter, request: Request) -> Column | None:
     if not (specs := request.extra_specs):
         return None
-    return _kept(table, plugin, request, *specs.items(), usage=extra_specs.reads_usage(specs))
+    return _cached(table, plugin, request, *specs.items(), usage=extra_specs.reads_usage(specs))
 
 
 def _driver(table: Table, plugin: Filter, request: Request) -> Column | None:
@@ -136,8 +136,8 @@ def _chance(table: Table, request: Request) -> Column:
 
 
 _FILTERS: Mapping[type, Callable[[Table, Any, Request], Column | None]] = {
-    filters.StatusFilter: _kept,
-    filters.PolicyFilter: lambda table, plugin, request: _kept(table, plugin, request, plugin.patterns),
+    filters.StatusFilter: _cached,
+    filters.PolicyFilter: lambda table, plugin, request: _cached(table, plugin, request, plugin.patterns),
     filters.PoolsFilter: _pools,
     filters.HostFilter: _host,
     filters.RetryFilter: lambda table, _, request: ~table.named(request.excluded) if request.excluded else None,
@@ -146,7 +146,9 @@ _FILTERS: Mapping[type, Callable[[Table, Any, Request], Column | None]] = {
     filters.ProvisioningFilter: _provisioning,
     filters.CapabilitiesFilter: _capabilities,
     filters.DriverFilter: _driver,
-    filters.ShardFilter: lambda table, plugin, request: request.shard and _kept(table, plugin, request, request.shard),
+    filters.ShardFilter: lambda table, plugin, request: (
+        request.shard and _cached(table, plugin, request, request.shard)
+    ),
 }
 _WEIGHERS: Mapping[type, Callable[[Table, Request], Column | None]] = {
     weighers.CapacityWeigher: lambda table, _: room(table),

@@ -60,7 +60,7 @@ class Scheduler:
         return Decision(leaders[0][0] if leaders else None, leaders, weighed.filtered)
 
     def judge(self, request: Request, policy: Policy, pool: PoolState) -> Verdict:
-        """The verdict on any one pool. It has no weight, which only a comparison gives."""
+        """The verdict on any one pool. It has no weight, because weights come from comparing pools."""
         extra_specs.check(request.extra_specs)
         return _judge(pool, request, self._plan(policy))
 
@@ -151,15 +151,15 @@ def _tiebreak(table: Table, rows: Column, packs: bool) -> Column:
 
 
 def _leaders(table: Table, weighed: _Weighed, packs: bool) -> tuple[tuple[str, float], ...]:
-    """The head of the order that `verdicts` gives, without a sort: thousands of pools may tie. Spoils the weights."""
+    """The first few pools in the order of `verdicts`, found without sorting thousands. Overwrites the weights."""
     rows, weights, _ = weighed
-    wanted = min(LEADERS, len(rows))
+    count = min(LEADERS, len(rows))
     leaders: list[tuple[str, float]] = []
-    while len(leaders) < wanted:
+    while len(leaders) < count:
         best = weights[weights.argmax()]
         tied = (weights == best).nonzero()[0]
         tiebreak = _tiebreak(table, rows[tied], packs)
-        for _ in range(min(len(tied), wanted - len(leaders))):
+        for _ in range(min(len(tied), count - len(leaders))):
             at = tiebreak.argmin()
             leaders.append((table.pools[rows[tied[at]]].name, float(best)))
             tiebreak[at], weights[tied[at]] = np.inf, -np.inf

@@ -21,14 +21,14 @@ _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fals
 def check(specs: Mapping[str, str]) -> None:
     """Raise InvalidRequest for a spec that can never be read."""
     accounting.demands(specs, 0)
-    wants_thin(specs)
+    asks_for_thin(specs)
     zones(specs)
     for key, text in specs.items():
         if _path(key):
             _matcher(key, text)
 
 
-def wants_thin(specs: Mapping[str, str]) -> bool | None:
+def asks_for_thin(specs: Mapping[str, str]) -> bool | None:
     if PROVISIONING not in specs:
         return None
     kind = specs[PROVISIONING].strip().lower()
@@ -100,9 +100,9 @@ def _matcher(key: str, text: str) -> Callable[[Any], bool]:
         return lambda value: COMPARISONS[sign[1:]](str(value), operand)
     if (compare := COMPARISONS.get(">=" if sign == "=" else sign)) is None:
         raise unreadable(f"there is no operator {sign}; there are <in>, <is> and <or>")
-    if (wanted := facts.number(operand)) is None:
+    if (bound := facts.number(operand)) is None:
         raise unreadable(f"{sign} compares numbers; s== and its like compare text")
-    return lambda value: (found := facts.number(value)) is not None and compare(found, wanted)
+    return lambda value: (found := facts.number(value)) is not None and compare(found, bound)
 
 
 def _equal(value: Any, text: str) -> bool:

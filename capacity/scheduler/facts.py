@@ -41,8 +41,8 @@ USAGE: Mapping[str, Callable[[PoolState], Any]] = {
     "utilization": _utilization,
 }
 _OWN = {**_FIXED, **USAGE}
-# In Cinder these come from the driver, so a driver or deployer that gives them has the last word.
-_STAND_INS = ("total_volumes", "utilization")
+# In Cinder these come from the driver, so a value from the driver or the deployer replaces ours.
+_OVERRIDABLE = ("total_volumes", "utilization")
 STATS = (*_OWN, "vendor_name", "driver_version", "storage_protocol", "QoS_support")
 
 VOLUME: Mapping[str, Callable[[Request], float | str]] = {
@@ -57,7 +57,7 @@ VOLUME: Mapping[str, Callable[[Request], float | str]] = {
 def capability(pool: PoolState, name: str) -> Any:
     """One of the pool's figures or capabilities, or None if it has none of that name."""
     value = accounting.all_capabilities(pool).get(name)
-    if name in _OWN and (value is None or name not in _STAND_INS):
+    if name in _OWN and (value is None or name not in _OVERRIDABLE):
         return _OWN[name](pool)
     # JSON has no such numbers, so a replay would see nothing there.
     return None if isinstance(value, float) and not math.isfinite(value) else value

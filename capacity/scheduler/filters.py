@@ -93,7 +93,7 @@ class AvailabilityZoneFilter(Filter):
 
 class ProvisioningFilter(Filter):
     def reject(self, pool: PoolState, request: Request) -> str | None:
-        if extra_specs.wants_thin(request.extra_specs) in (None, pool.figures.thin):
+        if extra_specs.asks_for_thin(request.extra_specs) in (None, pool.figures.thin):
             return None
         return "is thin, and the type asks for thick" if pool.figures.thin else "is thick, and the type asks for thin"
 

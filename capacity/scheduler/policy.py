@@ -24,7 +24,7 @@ _ALWAYS = (
     filters.DriverFilter,
 )
 _ALIASES = {"SameBackendFilter": "AffinityFilter", "DifferentBackendFilter": "AffinityFilter"}
-# Which way each score points as a pool fills.
+# 1 if the score rises as a pool fills, and -1 if it falls.
 _FULLNESS: dict[type, int] = {
     weighers.CapacityWeigher: -1,
     weighers.AllocatedCapacityWeigher: 1,
@@ -80,7 +80,7 @@ def _short(name: str) -> str:
 
 
 def _load(group: str, name: str, base: type[P]) -> P:
-    # Reading the entry points takes longer than many decisions, and the built-in names aren't for others to take.
+    # Built-in names are looked up first: reading the entry points is slow, and no plugin may replace a built-in.
     own = getattr(filters if base is Filter else weighers, name, None)
     is_own = isinstance(own, type) and issubclass(own, base) and own is not base
     found: Any = own if is_own else plugins.load(group, name, base)
@@ -99,7 +99,7 @@ def is_built_in(plugin: Plugin) -> bool:
 
 
 def visible(plugin: Plugin, request: Request) -> Request:
-    """What a plugin is shown. One that reads more than it declares then can't make the cache change an answer."""
+    """The request with only the fields in the plugin's `reads`, so that a cached answer can't depend on others."""
     if is_built_in(plugin):
         return request
     shown = {name: getattr(request, name) for name in plugin.reads}

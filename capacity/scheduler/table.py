@@ -19,7 +19,7 @@ _MAX_COLUMN_BYTES = 8 << 20
 
 
 @dataclass(slots=True)
-class _Kept:
+class _Cached:
     values: Column
     tick: int
 
@@ -29,10 +29,10 @@ class Table:
         self.pools = sorted(pools, key=lambda pool: pool.name)
         self.rows = {pool.name: row for row, pool in enumerate(self.pools)}
         self._tick = 0
-        # The tick of each row's last change, oldest first: any change, and one to more than its usage.
+        # By row, the tick of its last change, oldest first. The second ignores changes that affect only usage.
         self._changed: dict[int, int] = {}
-        self._redescribed: dict[int, int] = {}
-        self._columns: OrderedDict[Hashable, _Kept] = OrderedDict()
+        self._changed_beyond_usage: dict[int, int] = {}
+        self._columns: OrderedDict[Hashable, _Cached] = OrderedDict()
         self._column_bytes = 0
         self._indexes: dict[Hashable, Any] = {}
 
@@ -46,31 +46,31 @@ class Table:
             self._indexes.clear()
         elif old.status is pool.status and same(old.capabilities, pool.capabilities):
             return
-        self._note(self._redescribed, row)
+        self._note(self._changed_beyond_usage, row)
 
     def _note(self, changes: dict[int, int], row: int) -> None:
         changes.pop(row, None)
         changes[row] = self._tick
 
     def column(self, key: Hashable, answer: Callable[[PoolState], Any], kind: type, *, usage: bool) -> Column:
-        """Every pool's answer, not to be written to. The key must stand for all that `answer` reads but the pool.
+        """Every pool's answer, cached, so don't write to it. The key must cover all that `answer` reads but the pool.
 
         Without `usage`, the answer must not depend on budgets or on the figures that move with them.
         """
-        kept = self._columns.get(key)
-        if kept is None:
+        cached = self._columns.get(key)
+        if cached is None:
             return self._add(key, np.fromiter(map(answer, self.pools), kind, len(self.pools)))
         self._columns.move_to_end(key)
-        if kept.tick != self._tick:
-            for row, tick in reversed((self._changed if usage else self._redescribed).items()):
-                if tick <= kept.tick:
+        if cached.tick != self._tick:
+            for row, tick in reversed((self._changed if usage else self._changed_beyond_usage).items()):
+                if tick <= cached.tick:
                     break
-                kept.values[row] = answer(self.pools[row])
-            kept.tick = self._tick
-        return kept.values
+                cached.values[row] = answer(self.pools[row])
+            cached.tick = self._tick
+        return cached.values
 
     def _add(self, key: Hashable, values: Column) -> Column:
-        self._columns[key] = _Kept(values, self._tick)
+        self._columns[key] = _Cached(values, self._tick)
         self._column_bytes += values.nbytes
         while len(self._columns) > _MAX_COLUMNS or self._column_bytes > _MAX_COLUMN_BYTES:
             self._column_bytes -= self._columns.popitem(last=False)[1].values.nbytes

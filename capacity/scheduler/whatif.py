@@ -11,7 +11,8 @@ from capacity.model.backend import FULL_BECAUSE
 def with_settings(store: Sequence[PoolState], settings: Mapping[str, PoolSettings]) -> list[PoolState]:
     """The store's pools once those named have these settings, and a report has been taken.
 
-    A limit holds history that one report doesn't show, so it is moved by the difference that the settings make.
+    A limit depends on earlier reports too, so it can't be computed anew. It is shifted by the difference between
+    the limits that the old and the new settings would give.
     """
     changed = [pool._replace(settings=settings.get(pool.name, pool.settings)) for pool in store]
     if changed == list(store):

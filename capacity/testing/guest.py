@@ -18,7 +18,7 @@ from capacity.units import MIB
 _TIMEOUT_S = 60
 # Runs in another process, since a process is not blocked by its own locks. It takes QEMU's byte locks, which other
 # hosts see too. It exits after the timeout, in case the driver is waiting for it.
-_KEEP_OPEN = f"""
+_OPEN = f"""
 import fcntl, select, sys
 with open(sys.argv[1], "r+b", 0) as volume:
     for byte in (100, 101, 201):
@@ -129,9 +129,7 @@ class Guest:
             with self._hooks.hold_open(self.volume):
                 yield
         elif self.path:
-            with subprocess.Popen(
-                _python(_KEEP_OPEN, self.path), stdin=subprocess.PIPE, stdout=subprocess.PIPE
-            ) as holder:
+            with subprocess.Popen(_python(_OPEN, self.path), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
                 expect(holder.stdout and holder.stdout.readline(), f"a guest could not open and lock {self.path}")
                 yield
         else:

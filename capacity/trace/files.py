@@ -21,7 +21,7 @@ def numbered(folder: Path) -> list[tuple[int, Path]]:
 
 
 class Appender:
-    """Files are never renamed, so a writer needs no word from the others: a full file is closed to all alike."""
+    """Files are never renamed, so writers need no coordination: each sees for itself that a file is full."""
 
     def __init__(self, folder: Path, max_file_bytes: int, max_files: int) -> None:
         self._folder = folder
@@ -56,7 +56,7 @@ class Appender:
 
     def append(self, line: bytes) -> None:
         assert self._fd is not None
-        # A line that lands on the torn end of another is lost with it, but ends it: the second try is clean.
+        # A line that is appended to a half-written one is unreadable. But it ends that line, so a second try works.
         for _ in range(2):
             if os.write(self._fd, line) < len(line):
                 raise OSError("the disk took only part of a line")

@@ -89,7 +89,7 @@ def list_decisions(
     found = heapq.merge(*newest, key=lambda each: each.time, reverse=True)
     if marker is not None and not any(each.id == marker for each in found):
         raise NotFound(f"the trace has no decision {marker!r:.40} to go on from")
-    wanted = (
+    matching = (
         each
         for each in found
         if (start is None or each.time >= start)
@@ -98,11 +98,12 @@ def list_decisions(
         and tenant in (None, each.tenant)
         and outcome in (None, each.outcome)
     )
-    return list(islice(wanted, limit))
+    return list(islice(matching, limit))
 
 
 def _newest_first(folder: Path, since: datetime | None) -> Iterator[TracedDecision]:
-    # Backward, a failure is met before its decision. So is a claim's use, which tells what volume it became.
+    # Reading backward, we meet a failure before its decision. The same goes for the use of a claim, which names
+    # the volume that the claim became. Both are kept here until their decision comes.
     later: dict[object, str] = {}
     for path in reversed(records.paths(folder)):
         with suppress(FileNotFoundError):
@@ -159,15 +160,15 @@ def show_decision(folders: Folders, decision_id: str) -> ShownDecision:
     raise NotFound(f"the trace has no decision {decision_id!r:.40}; old ones are rotated away")
 
 
-def _explain(path: Path, wanted: Record) -> Explanation | str:
+def _explain(path: Path, target: Record) -> Explanation | str:
     """The decision made again, or why it can't be."""
-    assert wanted.made
+    assert target.made
     streams = Streams()
-    for record in records.of_file(path, containing=wanted.stream.encode()):
-        known = streams.follow(record) if record.stream == wanted.stream else None
-        if known and record.id == wanted.id:
+    for record in records.of_file(path, containing=target.stream.encode()):
+        known = streams.follow(record) if record.stream == target.stream else None
+        if known and record.id == target.id:
             try:
-                return known.scheduler.explain(wanted.made.request, wanted.made.policy)
+                return known.scheduler.explain(target.made.request, target.made.policy)
             except (CapacityError, *MALFORMED) as error:
                 return describe(error)
     return NO_STATE

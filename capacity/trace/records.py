@@ -21,7 +21,7 @@ _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 MALFORMED = (ValueError, TypeError, KeyError, AttributeError, ArithmeticError)
 
 
-class Pass(NamedTuple):
+class RecordedDecision(NamedTuple):
     """A decision, with its inputs apart from the pools."""
 
     operation: str
@@ -34,13 +34,13 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    #: As written, or "damaged", or "file_end" for each stream whose pools a file leaves behind.
+    #: As written, or "damaged". At the end of a file, the reader adds a "file_end" for each stream that is still open.
     kind: str
     stream: str = ""
     seq: int = 0
     time: datetime = _LONG_AGO
     fields: Mapping[str, Any] = field(default_factory=dict)
-    made: Pass | None = None
+    made: RecordedDecision | None = None
 
     @property
     def id(self) -> str:
@@ -101,14 +101,14 @@ def _parse(line: bytes, path: Path) -> Record:
                 f"{codec.VERSION}; read it with the version that wrote it"
             )
         kind, time = str(fields["kind"]), datetime.fromisoformat(fields["time"]).astimezone(UTC)
-        made = _pass(fields) if kind == "decision" else None
+        made = _recorded_decision(fields) if kind == "decision" else None
         return Record(kind, str(fields["stream"]), int(fields["seq"]), time, fields, made)
     except MALFORMED:
         return Record("damaged")
 
 
-def _pass(fields: Mapping[str, Any]) -> Pass:
-    return Pass(
+def _recorded_decision(fields: Mapping[str, Any]) -> RecordedDecision:
+    return RecordedDecision(
         fields["operation"],
         fields["outcome"],
         fields["attempt"],

@@ -12,12 +12,12 @@ from capacity.errors import InvalidRequest, describe
 from capacity.model import PoolState, PoolStatus, Request
 from capacity.scheduler.engine import Scheduler
 from capacity.trace import records
-from capacity.trace.records import MALFORMED, Folders, Pass, Record
+from capacity.trace.records import MALFORMED, Folders, Record, RecordedDecision
 from capacity.trace.streams import NO_STATE, Streams
 from capacity.trace.world import Spot, World
 from capacity.units import to_gb
 
-# Measuring the balance reads every pool, so it is done once for each so many of them.
+# Measuring the balance reads every pool. It is done so rarely that a decision reads this many on average.
 _POOLS_PER_DECISION = 4
 
 
@@ -124,16 +124,17 @@ class _Run:
         self.world = World({name: backend.settings for name, backend in config.backends.items()})
         self.skipped: Counter[str] = Counter()
         self._config = config
-        # Those alive, by volume id or, until it is used, by claim id; and those keys by the decision's id.
+        # The live volumes, by volume id. A claim that isn't used yet is here by its claim id.
         self._volumes: dict[str, _Volume] = {}
+        # By decision id, the key in `_volumes`.
         self._keys: dict[str, str] = {}
         self._recorded, self._simulated = _Tally(), _Tally()
         self._changed = self._refused_extends = self._refused_moves = self._until_sample = 0
 
-    def decide(self, record: Record, made: Pass, recorded: Scheduler, simulated: Scheduler) -> None:
+    def decide(self, record: Record, made: RecordedDecision, recorded: Scheduler, simulated: Scheduler) -> None:
         self._sample(recorded, simulated)
         placed = made.outcome == "placed"
-        # A create that ends refused after its backends failed was not refused for want of room.
+        # A create that ends refused after its backends failed was not refused for lack of room.
         refused = made.outcome == "refused" and made.attempt == 1 and made.decision.pool is None
         if made.operation == "move" or not (placed or refused):
             return
@@ -239,7 +240,7 @@ class _Run:
         if (was := volume.recorded) is None:
             return
         simulated = volume.simulated
-        # A move answered to where the volume was. One that the simulation put elsewhere stays there.
+        # The move was made because of where the volume was. If the simulation put it elsewhere, it stays there.
         if simulated and simulated.pool == was.pool:
             moved = self.world.spot(target, simulated.size_bytes, simulated.extra_specs)
             if self.world.takes(moved, 0, target):

@@ -11,7 +11,7 @@ from capacity.trace.records import MALFORMED, Record
 NO_STATE = "a line that it depends on is missing or damaged"
 
 
-class Known:
+class WriterPools:
     """One writer's pools, from a full state onward."""
 
     def __init__(self, pools: Iterable[PoolState] = ()) -> None:
@@ -60,10 +60,10 @@ class Streams:
     def __init__(self) -> None:
         self.damaged_lines = 0
         self.missing_records = 0
-        self._known: dict[str, Known] = {}
+        self._known: dict[str, WriterPools] = {}
         self._seqs: dict[str, int] = {}
 
-    def follow(self, record: Record) -> Known | None:
+    def follow(self, record: Record) -> WriterPools | None:
         """The pools of the record's writer as of this record, if no gap has put them in doubt."""
         if record.kind == "damaged":
             self.damaged_lines += 1
@@ -72,7 +72,7 @@ class Streams:
             self._known.pop(record.stream, None)
         try:
             if record.kind == "state":
-                self._known[record.stream] = Known(codec.state_from(record.fields["pools"]))
+                self._known[record.stream] = WriterPools(codec.state_from(record.fields["pools"]))
             elif record.kind == "decision" and record.stream in self._known:
                 self._known[record.stream].apply(record.fields)
         except MALFORMED:

@@ -15,7 +15,7 @@ from capacity.model import PoolSettings, PoolState, Resource
 from capacity.model.pool import STORE_RESOURCES
 from capacity.scheduler.engine import Scheduler
 from capacity.scheduler.whatif import with_settings
-from capacity.trace.streams import Known
+from capacity.trace.streams import WriterPools
 from capacity.units import MIB, round_up
 
 Shifts = dict[str, Counter[Resource]]
@@ -42,13 +42,14 @@ class _View(NamedTuple):
 class World:
     def __init__(self, settings_by_backend: Mapping[str, PoolSettings]) -> None:
         self._settings = settings_by_backend
-        # The simulated use less the recorded; and the recorded use that came after the last decision.
-        self._departure: Shifts = {}
+        # The simulated use minus the recorded use.
+        self._difference: Shifts = {}
+        # The recorded use that came after the last decision.
         self._since: Shifts = {}
-        self._latest = Known()
-        self._views: WeakKeyDictionary[Known, _View] = WeakKeyDictionary()
+        self._latest = WriterPools()
+        self._views: WeakKeyDictionary[WriterPools, _View] = WeakKeyDictionary()
 
-    def scheduler_at(self, known: Known) -> Scheduler:
+    def scheduler_at(self, known: WriterPools) -> Scheduler:
         """The simulated pools for the decision that this writer has just read. Call it for each of its decisions."""
         self._latest, self._since = known, {}
         if (view := self._views.get(known)) is None:
@@ -70,18 +71,18 @@ class World:
         """A volume comes to these two places, or with a sign of -1 leaves them."""
         _add(self._since, recorded, sign)
         if recorded != simulated:
-            _add(self._departure, recorded, -sign)
-            _add(self._departure, simulated, sign)
+            _add(self._difference, recorded, -sign)
+            _add(self._difference, simulated, sign)
             for view in self._views.values():
                 view.stale.update(spot.pool for spot in (recorded, simulated) if spot)
 
-    def takes(self, spot: Spot, from_bytes: int, did_on: str) -> bool:
-        """Whether a growth or a move fits in the simulation, given that in the record it did on the pool `did_on`."""
+    def takes(self, spot: Spot, from_bytes: int, recorded_pool: str) -> bool:
+        """Whether an extend or a move fits in the simulation. In the record, it fitted on `recorded_pool`."""
         if (pool := self._latest.scheduler.pools.get(spot.pool)) is None:
             return True
         recorded, simulated = (next(each for each in side if each.name == spot.pool) for side in self._now(pool.store))
         # What the last writer knew may be out of date, but the record proves that this very pool had the room.
-        if spot.pool == did_on and simulated == recorded:
+        if spot.pool == recorded_pool and simulated == recorded:
             return True
         return not accounting.shortfall(simulated, spot.size_bytes, spot.extra_specs, from_bytes)
 
@@ -96,7 +97,7 @@ class World:
 
     def _simulated(self, store: Sequence[PoolState]) -> list[PoolState]:
         settings = {pool.name: self._settings.get(pool.backend, pool.settings) for pool in store}
-        return with_settings(_shifted(store, self._departure), settings)
+        return with_settings(_shifted(store, self._difference), settings)
 
 
 def _add(shifts: Shifts, spot: Spot | None, sign: int) -> None:

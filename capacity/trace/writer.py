@@ -189,7 +189,7 @@ class TraceWriter:
         return _given(pools={name: fields for name, fields in pools.items() if fields}, stores=stores, removed=removed)
 
     def _lift_store_fields(self, pools: dict[str, Json]) -> list[Json]:
-        """Say once what changed alike for all the pools of a store, or each claim would name every one of them."""
+        """Record a change that all pools of a store share only once. Otherwise each claim would list them all."""
         alike: dict[tuple[int, tuple[tuple[str, Any], ...]], list[Json]] = {}
         for name, fields in pools.items():
             store = self._pools[name].store
