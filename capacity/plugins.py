@@ -23,7 +23,7 @@ def names(group: str) -> list[str]:
     return sorted(entry_points(group=group).names)
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     """The tail of a message about an unknown word: its likeliest spelling, if there is one."""
     return f"; did you mean {found}?" if (found := meant(word, known)) else ""
 
@@ -48,7 +48,7 @@ def load(group: str, name: str, base: type[T]) -> type[T]:
         found: object = pkgutil.resolve_name(name) if "." in name else DriverManager(group, name).driver
     except NoMatches:
         known = names(group)
-        hint = nearest(name, known) or f"; installed are {', '.join(known)}"
+        hint = did_you_mean(name, known) or f"; installed are {', '.join(known)}"
         raise UnknownPlugin(f"unknown {kind} {name!r}{hint}") from None
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{kind} {name!r} can't be imported: {describe(error)}") from error

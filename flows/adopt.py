@@ -17,7 +17,7 @@ from capacity.ledger import adoption, claims, volumes
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.volumes import NewVolume, VolumeRow
-from capacity.model import Adoption, BackendVolume, Volume, text
+from capacity.model import Adoption, BackendVolume, Volume, checks
 from capacity.model.backend import digest
 from capacity.model.states import ClaimState, Content
 from capacity.pools.cache import PoolCache
@@ -92,7 +92,7 @@ class Adopt:
             yield _Call(listing, tenant, spec, by_name, functools.cache(self._scanner.scan), pool_digests, report_on)
 
     def _adopt(self, call: _Call, found: BackendVolume, new: NewVolume) -> Volume:
-        pool, name, ending = call.listing.pool, text.text("the name on the backend", found.backend_name), []
+        pool, name, ending = call.listing.pool, checks.text("the name on the backend", found.backend_name), []
         for claim in self._db.read(claims.on_pool, pool.id, name):
             row = self._db.read(volumes.get, str(claim.volume_id))
             if row and row.claim_id == claim.id:
@@ -103,7 +103,11 @@ class Adopt:
                             "see `capacity audit`"
                         )
                     return self._as_volume(call, row, name, [claim], new)
-            elif claim.state.rule.content is Content.GARBAGE and claim.expired and self._storage.is_mistagged(claim, found):
+            elif (
+                claim.state.rule.content is Content.GARBAGE
+                and claim.expired
+                and self._storage.is_mistagged(claim, found)
+            ):
                 ending.append(claim)
         self._db.read(adoption.require_unclaimed, pool.id, name, call.listing.began_round, ending)
         volume_id = _id_from_tags(call, found)
@@ -112,7 +116,7 @@ class Adopt:
                 return self._as_volume(call, row, name, [*ending, *lost], new)
             volume_id = None
         new = new._replace(id=volume_id or str(uuid.uuid4()), name=new.name or name)
-        tenant = call.tenant or _tenant_from_tags(found) or text.DEFAULT_TENANT
+        tenant = call.tenant or _tenant_from_tags(found) or checks.DEFAULT_TENANT
         return self._recorder.as_new_volume(call.listing, name, new, tenant, call.spec, ending)
 
     def _is_wrong_on_record(self, call: _Call, claim: ClaimRow, found: BackendVolume) -> bool:
@@ -175,5 +179,5 @@ def _id_from_tags(call: _Call, found: BackendVolume) -> str | None:
 
 def _tenant_from_tags(found: BackendVolume) -> str | None:
     with suppress(InvalidRequest, ValueError):
-        return text.tenant(tags.tenant(found.tags))
+        return checks.tenant(tags.tenant(found.tags))
     return None

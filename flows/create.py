@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from capacity import units
 from capacity.backends import calls
@@ -32,7 +32,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.proposals import RetryCreate
 from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
 from capacity.model import Status, Volume
-from capacity.model.text import DEFAULT_TENANT
+from capacity.model.checks import DEFAULT_TENANT
 from capacity.placement.placer import Placed
 from capacity.placement.request import ClaimRequest
 from capacity.pools.cache import PoolCache
@@ -106,7 +106,7 @@ class Create:
                 return volume
             except AttemptsFailed as failed:
                 errors = failed.errors
-            self._fail(str(asked.volume_id), run.owner, errors)
+            raise self._fail(str(asked.volume_id), run.owner, errors)
 
     def _claim(
         self, run: Run, asked: ClaimRequest, new: NewVolume | None, held: ClaimRow | None, failures: list[_DriverFailed]
@@ -148,18 +148,20 @@ class Create:
     def _confirm(self, created: ClaimRow) -> Volume:
         return self._db.write(lifecycle.confirm_create, created)
 
-    def _fail(self, volume_id: str, owner: Owner, errors: Sequence[Exception]) -> NoReturn:
-        """Leave the volume in error if a driver has failed on it, and raise."""
+    def _fail(self, volume_id: str, owner: Owner, errors: Sequence[Exception]) -> Exception:
+        """Leave the volume in error if a driver has failed on it. Returns what the caller is to get."""
         attempts = [each for each in errors if isinstance(each, _DriverFailed)]
         last = errors[-1].error if isinstance(errors[-1], _DriverFailed) else errors[-1]
         if not attempts or not isinstance(last, CapacityError) or isinstance(last, LedgerError):
-            raise last
+            return last
         refusal = str(last) if isinstance(last, NoValidPool | QuotaExceeded | BackendBusy) else None
         self._db.write(lifecycle.fail_create, volume_id, owner.token, refusal)
         causes = [cause_of(each.claim, each.error) for each in attempts]
         text = f"volume {volume_id} was not created: {'; '.join(causes)}" + (f"; and then {refusal}" if refusal else "")
         kind = CreateRejected if isinstance(last, InvalidRequest) else CreateFailed
-        raise kind(text, volume_id=volume_id, causes=causes) from attempts[-1].error
+        failure = kind(text, volume_id=volume_id, causes=causes)
+        failure.__cause__ = attempts[-1].error
+        return failure
 
     # Checks for a request that names a claim, or repeats an earlier one
 
@@ -180,7 +182,10 @@ class Create:
         # A create from a claim may leave its tenant to the claim.
         if tenant == (given.tenant or (tenant if claim_id else DEFAULT_TENANT)):
             # The same arguments are not looked up again, since by now that might find other volumes, or none.
-            if row.fingerprint in (new.fingerprint, fingerprint.of_0001(given.size_bytes, new, claim_id, given.placement)):
+            if row.fingerprint in (
+                new.fingerprint,
+                fingerprint.of_0001(given.size_bytes, new, claim_id, given.placement),
+            ):
                 return
             with suppress(NotFound):
                 same_volume = fingerprint.asks_for_the_same(row.fingerprint, new.fingerprint)
@@ -193,7 +198,9 @@ class Create:
         words = [word for word, value in given.placement.items() if value or not only_given]
         if not words:
             return []
-        asked, stored = map(fingerprint.meaning, (self._lookup.claim_request(given._replace(tenant=tenant)).spec(), spec))
+        asked, stored = map(
+            fingerprint.meaning, (self._lookup.claim_request(given._replace(tenant=tenant)).spec(), spec)
+        )
         return [word for word in words if asked.get(word) != stored.get(word)]
 
     def _result_of_other_owner(self, volume_id: str) -> Volume:

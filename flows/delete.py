@@ -5,7 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from capacity.backends import calls, tags
-from capacity.errors import BackendBusy, BackendError, CapacityError, Conflict, InvalidRequest, OutcomeUnknown, VolumeInUse
+from capacity.errors import (
+    BackendBusy,
+    BackendError,
+    CapacityError,
+    Conflict,
+    InvalidRequest,
+    OutcomeUnknown,
+    VolumeInUse,
+)
 from capacity.flows.cleanup import Cleanup
 from capacity.flows.common import engine
 from capacity.flows.common.runs import Run, Runs

@@ -52,7 +52,9 @@ class Extend:
         try:
             return self._flow(row, claim, size_bytes)
         except Superseded:
-            volume = self._reconciler.wait(volume_id, lambda v: v.status is Status.EXTENDING and v.size_bytes < size_bytes)
+            volume = self._reconciler.wait(
+                volume_id, lambda v: v.status is Status.EXTENDING and v.size_bytes < size_bytes
+            )
         if volume is None:
             raise volumes.not_found(volume_id)
         if volume.size_bytes < size_bytes:

@@ -35,7 +35,7 @@ class Keep:
     def run(self, row: VolumeRow, pool: str, name: str, force: bool) -> Volume:
         """Make that copy the volume, and delete the others that can be seen.
 
-        Each of those first leaves the volume's record. If this is cut short, `audit` reports it or `reconcile` deletes it.
+        Each of those first leaves the volume's record. After a crash, `audit` reports it or `reconcile` deletes it.
         """
         volume, chosen = row.volume, (pool, name)
         listing = self._recorder.listing(pool)
@@ -57,8 +57,8 @@ class Keep:
             # Only the ledger says that the chosen copy exists.
             with copying.opened(self._copy(listing, name)):
                 pass
-        for other in others:
-            self._copy(*other).found_unused()
+        for other, found in others:
+            self._copy(other, found).found_unused()
 
         with self._follow_ups.after_block() as report_on:
             for each in (pool, *(claim.pool for claim in on_record), *(other.pool.state.name for other, _ in others)):
@@ -69,7 +69,9 @@ class Keep:
                 discarded = self._recorder.as_new_volume(other, found, new, volume.tenant, {}, deleting=True)
                 self._delete.run(self._db.read(volumes.find, discarded.id, None))
         for claim in unseen:
-            LOG.warning("%s was left on %s, which can't be reached; audit again when it can", claim.backend_name, claim.pool)
+            LOG.warning(
+                "%s was left on %s, which can't be reached; audit again when it can", claim.backend_name, claim.pool
+            )
         return kept
 
     def _copy(self, listing: Listing, name: str) -> Copy:

@@ -1,4 +1,4 @@
-"""Move: claim the target, fence the source, claim room for its data, create, copy, verify, switch, remove the source."""
+"""Move: claim the target, fence the source, claim its data, create, copy, verify, switch, remove the source."""
 
 import glob
 import logging
@@ -125,7 +125,9 @@ class Move:
         while True:
             change = BeginOperation(row, Operation.MOVE)
             try:
-                self._flow(source, ClaimRequest(request, Affinity(volume.id), ClaimState.COPYING, volume.id, change), options)
+                self._flow(
+                    source, ClaimRequest(request, Affinity(volume.id), ClaimState.COPYING, volume.id, change), options
+                )
                 return self._db.read(volumes.find, volume.id, None).volume
             except Superseded:
                 raise Conflict(f"the move of volume {volume.id} stalled past its lease, and was taken over") from None
@@ -184,14 +186,18 @@ class Move:
             Step(self._switch, provides="retiring"),
         ]
         with self._runs.begin() as run, ExitStack() as fence:
-            retiring: _Fenced = engine.run("move", steps, run=run, source=source, asked=asked, options=options, fence=fence)
+            retiring: _Fenced = engine.run(
+                "move", steps, run=run, source=source, asked=asked, options=options, fence=fence
+            )
             # Nothing is undone from here on: removing the source is only ever tried again.
             try:
                 unchanged = retiring.intact and retiring.intact()
                 fence.close()
                 (self._tail.delete_source if unchanged else self._tail.remove_source)(retiring.claim, run.owner)
             except (CapacityError, Superseded) as error:
-                LOG.warning("the old copy of %s on %s is left for reconcile: %s", source.volume_id, source.pool, describe(error))
+                LOG.warning(
+                    "the old copy of %s on %s is left for reconcile: %s", source.volume_id, source.pool, describe(error)
+                )
                 with engine.best_effort(f"the old copy of {source.volume_id}"):
                     self._db.write(claims.set_leases, [run.owner.token], 0)
 
@@ -352,7 +358,9 @@ class MoveResumer(Resumer):
         if other and found and found.size_bytes < other.size_bytes and claim.state is ClaimState.RETIRING:
             # For good: growing the other again would not bring its data back.
             self._db.write(claims.defer_to_reconcile, claim, disputed=True)
-        if not (other and found and found.size_bytes >= other.size_bytes and not self._storage.is_foreign(other, found)):
+        if not (
+            other and found and found.size_bytes >= other.size_bytes and not self._storage.is_foreign(other, found)
+        ):
             raise BackendError(f"{_named(claim)} may be the only whole copy, and is kept; see `capacity audit`")
         return other
 
@@ -375,7 +383,9 @@ class MoveResumer(Resumer):
     def _is_copy(self, part: ClaimRow, whole: ClaimRow, finished: bool) -> bool:
         original = self._storage.locate(whole)
         if not original.backend.supports(calls.OPEN):
-            raise BackendError(f"{_named(part)} must be compared first; run `capacity reconcile` where the move was run")
+            raise BackendError(
+                f"{_named(part)} must be compared first; run `capacity reconcile` where the move was run"
+            )
         return copying.is_copy(self._storage.locate(part), original, finished)
 
     def _dispute(self, claim: ClaimRow) -> NoReturn:

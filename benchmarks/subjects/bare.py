@@ -11,7 +11,7 @@ from taskflow.utils import persistence_utils
 
 from benchmarks import workloads
 from benchmarks.subjects.base import Subject
-from capacity.flows import engine
+from capacity.flows.common import tasks
 
 
 class Sql(Subject):
@@ -55,7 +55,7 @@ class Flow(Subject):
         SerialActionEngine(flow, persistence_utils.create_flow_detail(flow), None, {}).run()
 
     def run_as_we_do(self) -> None:
-        engine.run(self._flow())
+        tasks.run_flow(self._flow())
 
     def _flow(self) -> Any:
         return linear_flow.Flow("create", retry=retry.Times(3)).add(*map(_Nothing, ("claim", "make", "confirm")))

@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 from typing import Any
 
 from capacity.agent.endpoint import Endpoint
+from capacity.backends.remote import Bus
 from capacity.config.values import Config
-from capacity.manager.wiring import Services
 from capacity.errors import CapacityError, ConfigError, LedgerError
 from capacity.ledger import pools
-from capacity.backends.remote import Bus
+from capacity.manager.wiring import Services
 from capacity.pools.cache import NOT_ASKED
 
 LOG = logging.getLogger(__name__)

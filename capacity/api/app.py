@@ -11,14 +11,11 @@ from urllib.parse import unquote
 import falcon
 import orjson
 
-from capacity.auth.tokens import Tokens
 from capacity.api import auth, faults
 from capacity.api.counters import Counters
 from capacity.api.dashboard import Dashboard
 from capacity.api.discovery import VERSION, Health, Versions
 from capacity.api.metrics import Metrics
-from capacity.manager.jobs import Jobs
-from capacity.auth.rules import Rules
 from capacity.api.pools import Pools
 from capacity.api.quotas import Projects, Quotas
 from capacity.api.scheduler_actions import SchedulerActions
@@ -26,8 +23,11 @@ from capacity.api.volume_actions import VolumeActions
 from capacity.api.volume_types import ExtraSpecs, Types
 from capacity.api.volumes import Metadata, Volumes
 from capacity.api.wire import Request
+from capacity.auth.rules import Rules
+from capacity.auth.tokens import Tokens
 from capacity.errors import CapacityError, InvalidRequest
 from capacity.manager import VolumeManager
+from capacity.manager.jobs import Jobs
 
 LOG = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import falcon
 
 from capacity.auth.principal import Principal
-from capacity.auth.tokens import Tokens
 from capacity.auth.rules import Rule, Rules
+from capacity.auth.tokens import Tokens
 
 
 @dataclass(frozen=True, slots=True)

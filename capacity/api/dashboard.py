@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 import falcon
 import jinja2
 
-from capacity.manager.admin import trace_folders
-from capacity.auth.rules import Rule
 from capacity.api.wire import Request, Resource
+from capacity.auth.rules import Rule
 from capacity.errors import CapacityError
 from capacity.manager import VolumeManager
+from capacity.manager.admin import trace_folders
 from capacity.model import Pool, PoolStatus
 from capacity.trace import reader
 from capacity.trace.reader import ShownDecision

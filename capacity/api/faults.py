@@ -6,8 +6,8 @@ from typing import Any
 import falcon
 
 from capacity import errors
-from capacity.auth.rules import Rule
 from capacity.api.wire import Json
+from capacity.auth.rules import Rule
 
 LOG = logging.getLogger(__name__)
 

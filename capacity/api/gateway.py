@@ -3,8 +3,6 @@
 import asyncio
 import io
 import sys
-import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -87,9 +85,7 @@ class Gateway:
         status, headers, data = await asyncio.wrap_future(called)
         return web.Response(status=status, headers=[*headers, *_SERVER.items()], body=data)
 
-    def _call(
-        self, environ: WSGIEnvironment, aside: Future[None]
-    ) -> tuple[int, list[tuple[str, str]], bytes]:
+    def _call(self, environ: WSGIEnvironment, aside: Future[None]) -> tuple[int, list[tuple[str, str]], bytes]:
         heads, data = [], io.BytesIO()
 
         def start_response(status: str, headers: list[tuple[str, str]], exc_info: object = None) -> Any:

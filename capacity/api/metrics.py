@@ -9,8 +9,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from capacity.api.counters import Counters
-from capacity.auth.rules import Rule
 from capacity.api.wire import Request
+from capacity.auth.rules import Rule
 from capacity.manager import VolumeManager
 from capacity.model import Pool, PoolStatus, Work
 from capacity.model.states import LEASED, REMOVING

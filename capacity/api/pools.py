@@ -3,8 +3,8 @@
 from falcon import Response
 
 from capacity.api import paging, wire
-from capacity.auth.rules import Rule
 from capacity.api.wire import Json, Request, Resource
+from capacity.auth.rules import Rule
 from capacity.model import Pool, PoolStatus
 
 _UNREPORTED = {"vendor_name": "capacity", "driver_version": "unknown", "storage_protocol": "unknown"}

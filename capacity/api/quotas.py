@@ -4,10 +4,10 @@ import math
 
 from falcon import Response
 
-from capacity.auth.tokens import Tokens
 from capacity.api import paging, wire
-from capacity.auth.rules import Rule
 from capacity.api.wire import Json, Request, Resource
+from capacity.auth.rules import Rule
+from capacity.auth.tokens import Tokens
 from capacity.errors import NotFound
 from capacity.manager import VolumeManager
 from capacity.manager.inputs import UNLIMITED

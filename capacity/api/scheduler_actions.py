@@ -4,11 +4,11 @@ from datetime import UTC, datetime
 
 from falcon import Response
 
-from capacity.manager.admin import trace_folders
 from capacity.api import paging, scheduler_hints
-from capacity.auth.rules import Rule
 from capacity.api.wire import Request, Resource
+from capacity.auth.rules import Rule
 from capacity.errors import InvalidRequest
+from capacity.manager.admin import trace_folders
 from capacity.trace import reader
 
 _FILTERS = ("since", "until", "volume_id", "project_id", "outcome")

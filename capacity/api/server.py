@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
-from capacity.auth.tokens import Tokens
 from capacity.api import transport
 from capacity.api.app import make_app
 from capacity.api.counters import Counters
 from capacity.api.listener import Listener, load_tls
-from capacity.manager.jobs import MAX_JOBS, Jobs
-from capacity.auth.rules import Rules
 from capacity.api.signals import Stop
-from capacity.manager.process_slots import ProcessSlots
 from capacity.api.tally import Tally
 from capacity.api.workers import Workers
+from capacity.auth.rules import Rules
+from capacity.auth.tokens import Tokens
 from capacity.config import Config
 from capacity.manager import VolumeManager
+from capacity.manager.jobs import MAX_JOBS, Jobs
+from capacity.manager.process_slots import ProcessSlots
 
 _SHARE_EVERY_S = 1
 

@@ -3,11 +3,11 @@
 from falcon import HTTPTooManyRequests, Response
 
 from capacity.api import volumes, wire
-from capacity.manager.jobs import MAX_JOBS, Jobs, TooManyJobs
-from capacity.auth.rules import Rule
 from capacity.api.wire import Request, Resource
+from capacity.auth.rules import Rule
 from capacity.errors import InvalidRequest
 from capacity.manager import VolumeManager
+from capacity.manager.jobs import MAX_JOBS, Jobs, TooManyJobs
 from capacity.model import Volume
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from falcon import Response
 
 from capacity.api import paging, wire
-from capacity.auth.rules import Rule
 from capacity.api.wire import Json, Request, Resource
+from capacity.auth.rules import Rule
 from capacity.errors import InvalidRequest, NotFound
 from capacity.model import VolumeType
 from capacity.scheduler.extra_specs import PROVISIONING, ZONES

@@ -11,8 +11,8 @@ from datetime import datetime
 from falcon import Response
 
 from capacity.api import paging, scheduler_hints, wire
-from capacity.auth.rules import Rule
 from capacity.api.wire import Json, Request, Resource
+from capacity.auth.rules import Rule
 from capacity.errors import Conflict, InvalidRequest, NotFound
 from capacity.manager import VolumeManager
 from capacity.model import Status, Volume

@@ -10,7 +10,7 @@ import orjson
 from capacity.api.auth import Caller
 from capacity.errors import InvalidRequest
 from capacity.manager import VolumeManager
-from capacity.plugins import nearest
+from capacity.plugins import did_you_mean
 
 _WHOLE = re.compile(r"-?[0-9]{1,18}")
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -72,7 +72,7 @@ def only(what: str, values: Mapping[str, Any], known: Collection[str]) -> None:
     """Clients send null or false for the fields that they have no use for."""
     for name, value in values.items():
         if name not in known and value is not None and value is not False:
-            raise InvalidRequest(f"{name!r:.60} is not supported in {what}{nearest(name[:60], known)}")
+            raise InvalidRequest(f"{name!r:.60} is not supported in {what}{did_you_mean(name[:60], known)}")
 
 
 def whole(what: str, value: object) -> int:

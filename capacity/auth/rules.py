@@ -13,7 +13,7 @@ from oslo_policy import policy
 from capacity.auth.principal import ADMIN, MEMBER, Principal
 from capacity.config import Config
 from capacity.errors import ConfigError
-from capacity.plugins import nearest
+from capacity.plugins import did_you_mean
 
 
 class Rule(StrEnum):
@@ -89,9 +89,9 @@ class Rules:
     def _check(self, texts: dict[str, str], where: str) -> None:
         used = {name for text in texts.values() for name in re.findall(r"rule:([^\s)]+)", text)}
         for name in sorted(texts.keys() - set(Rule) - used):
-            raise ConfigError(f"{where}: there is no rule {name!r}{nearest(name, list(Rule))}")
+            raise ConfigError(f"{where}: there is no rule {name!r}{did_you_mean(name, list(Rule))}")
         for name in sorted(used - texts.keys()):
-            raise ConfigError(f"{where}: rule:{name} is not defined{nearest(name, texts)}")
+            raise ConfigError(f"{where}: rule:{name} is not defined{did_you_mean(name, texts)}")
         for name, text in texts.items():
             # oslo.policy turns what it can't parse into "!", and finds other faults only when it gets to them.
             try:

@@ -9,7 +9,7 @@ from capacity.auth.principal import ADMIN, MEMBER, Principal
 from capacity.config import Config
 from capacity.ledger import migrate, tokens
 from capacity.ledger.database import Database
-from capacity.model import Token, text
+from capacity.model import Token, checks
 
 
 class Tokens:
@@ -18,8 +18,9 @@ class Tokens:
         migrate.open_ledger(self._db)
 
     def create(self, tenant: str, admin: bool = False) -> Token:
+        checks.flag("admin", admin)
         secret = f"cap_{secrets.token_urlsafe(32)}"
-        stored = self._db.write(tokens.add_token, str(uuid.uuid4()), _hash(secret), text.tenant(tenant), admin is True)
+        stored = self._db.write(tokens.add_token, str(uuid.uuid4()), _hash(secret), checks.tenant(tenant), admin)
         return replace(stored, token=secret)
 
     def authenticate(self, secret: str) -> Principal | None:
@@ -31,7 +32,7 @@ class Tokens:
         return self._db.read(tokens.list_tokens)
 
     def revoke(self, token_id: str) -> None:
-        self._db.write(tokens.revoke_token, text.text("a token's id", token_id))
+        self._db.write(tokens.revoke_token, checks.text("a token's id", token_id))
 
     def close(self) -> None:
         self._db.close()

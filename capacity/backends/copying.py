@@ -13,7 +13,6 @@ from capacity.backends import calls
 from capacity.backends.backend import Copy
 from capacity.errors import BackendError
 from capacity.hooks import Point
-from capacity.model import BackendVolume
 from capacity.units import MIB, round_up
 
 #: Called with the offset that was reached and the bytes that were read to get there. It may raise.

@@ -12,10 +12,9 @@ from capacity.backends import calls
 from capacity.backends.backend import DRIVER_ERRORS, Backend
 from capacity.backends.calls import Call
 from capacity.config.values import Config
-from capacity.drivers.base import BaseDriver, Report
 from capacity.errors import BackendError, ConfigError, OutcomeUnknown, describe
 from capacity.model import BackendVolume
-from capacity.plugins import nearest
+from capacity.plugins import did_you_mean
 
 #: Of the calls between managers and agents. Raise the minor for an addition, the major for any other change.
 RPC_VERSION = "1.0"
@@ -138,7 +137,7 @@ def _library_options(config: Config, options: list[cfg.Opt]) -> cfg.ConfigOpts:
     for option, text in config.foreign[_RABBIT].items():
         place = config.place(_RABBIT, option)
         if option not in known:
-            raise ConfigError(f"{place}: unknown option{nearest(option, known)}")
+            raise ConfigError(f"{place}: unknown option{did_you_mean(option, known)}")
         try:
             conf.set_override(option, text, _RABBIT)
         except ValueError as error:

@@ -13,7 +13,7 @@ from capacity.ledger.reports import PoolReport, pool_name
 from capacity.ledger.store_names import Names
 from capacity.model import CapacityInfo, Figures
 from capacity.model.backend import FULL_BECAUSE
-from capacity.model.text import MAX_NAME_CHARS
+from capacity.model.checks import MAX_NAME_CHARS
 
 _MAX_ALIASES = 8
 _MAX_CAPABILITIES_CHARS = 64 << 10

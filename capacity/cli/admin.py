@@ -61,8 +61,8 @@ def check_config(session: Session) -> Exit:
 
     It makes and changes nothing.
     """
-    from capacity.manager import admin
     from capacity.config import inspect
+    from capacity.manager import admin
 
     read, problems = inspect(session.config_file)
     problems.sort(key=_line)

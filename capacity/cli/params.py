@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import click
 
 from capacity import units
 from capacity.errors import InvalidRequest
+from capacity.model import checks
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pairs = tuple[tuple[str, str], ...]
@@ -31,17 +33,6 @@ class Checked(click.ParamType):  # type: ignore[type-arg]  # Older versions of c
             return self._read(value)
         except InvalidRequest as error:
             self.fail(str(error), param, ctx)
-
-
-def _by_manager(name: str, check: Callable[[Any, str], object]) -> Checked:
-    """By the rule that the manager has for it."""
-
-    def read(text: str) -> object:
-        from capacity.manager import inputs
-
-        return check(inputs, text)
-
-    return Checked(name, read)
 
 
 def _size_gb(text: str) -> float:
@@ -109,23 +100,21 @@ COUNT = click.IntRange(1, _MAX_COUNT)
 PAIR = Checked("key=value", _pair)
 TIME = Checked("time", _time)
 PATH = Checked("path", _path)
-NAME = _by_manager("name", lambda inputs, text: inputs.text("it", text))
-NAME_OR_EMPTY = _by_manager("name", lambda inputs, text: inputs.text("it", text, may_be_empty=True))
-TEXT = _by_manager("text", lambda inputs, text: inputs.text("it", text, inputs.MAX_VALUE_CHARS, may_be_empty=True))
-LABEL = _by_manager("name", lambda inputs, text: inputs.label("it", text))
-TENANT = _by_manager("name", lambda inputs, text: inputs.tenant(text))
-UUID = _by_manager("uuid", lambda inputs, text: inputs.volume_id(text))
+NAME = Checked("name", partial(checks.text, "it"))
+NAME_OR_EMPTY = Checked("name", partial(checks.text, "it", may_be_empty=True))
+TEXT = Checked("text", partial(checks.text, "it", longest=checks.MAX_VALUE_CHARS, may_be_empty=True))
+LABEL = Checked("name", partial(checks.label, "it"))
+TENANT = Checked("name", checks.tenant)
+UUID = Checked("uuid", checks.volume_id)
 
 
 def mapping(what: str, given: Pairs, removed: Iterable[str] = ()) -> dict[str, Any]:
     """The pairs, and None for each key that is to go."""
-    from capacity.manager import inputs
-
     values: dict[str, str | None] = {}
     for key, value in (*given, *((key, None) for key in removed)):
         if values.setdefault(key, value) != value:
             raise InvalidRequest(f"the key {key!r:.40} of {what} is given twice")
-    return inputs.pairs(what, values, removals=None in values.values())
+    return checks.pairs(what, values, removals=None in values.values())
 
 
 def require_some(**options: object) -> None:

@@ -7,7 +7,7 @@ from contextlib import closing
 import click
 
 from capacity import errors
-from capacity.cli import catalog, explain, ledger, moves, pools, recovery, services, traces, admin, volumes
+from capacity.cli import admin, catalog, explain, ledger, moves, pools, recovery, services, traces, volumes
 from capacity.cli.session import Exit, Group, Session, common_options
 
 LOG = logging.getLogger(__name__)

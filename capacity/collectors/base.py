@@ -9,7 +9,7 @@ from oslo_config import cfg
 from capacity.model.load import Load
 
 
-class Maintenance(NamedTuple):
+class Upkeep(NamedTuple):
     """Take new reports from every backend, and start to finish interrupted work."""
 
     refresh: Callable[[], object]
@@ -25,11 +25,11 @@ class BaseCollector(abc.ABC):
     #: The options of `[collector:NAME]`, read as `self.conf.NAME`. `interval` is there too.
     options: ClassVar[Sequence[cfg.Opt]] = ()
 
-    def __init__(self, name: str, conf: Any, maintenance: Maintenance) -> None:
+    def __init__(self, name: str, conf: Any, upkeep: Upkeep) -> None:
         """Raise `ConfigError` here for options that make no sense, but reach out to nothing."""
         self.name = name
         self.conf = conf
-        self.maintenance = maintenance
+        self.upkeep = upkeep
 
     def metrics(self) -> Collection[str]:
         """The names of the loads that `collect` returns, for `[rebalance] metrics`."""

@@ -9,8 +9,8 @@ from capacity.model.load import Load
 class CapacityCollector(BaseCollector):
     def collect(self) -> Mapping[str, Load]:
         # The reports go to the ledger, where every process reads them.
-        self.maintenance.refresh()
+        self.upkeep.refresh()
         return {}
 
     def side_jobs(self) -> Mapping[str, Callable[[], object]]:
-        return {"reconcile": self.maintenance.reconcile}
+        return {"reconcile": self.upkeep.reconcile}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from capacity import plugins
-from capacity.collectors.base import BaseCollector, Maintenance
+from capacity.collectors.base import BaseCollector, Upkeep
 from capacity.config.values import Config
 from capacity.errors import ConfigError, describe
 from capacity.model.load import SPACE_METRICS, Load
@@ -81,7 +81,7 @@ class Collectors:
         self._closed = threading.Event()
         for name, (kind, section) in config.collectors.items():
             try:
-                self._add(kind(name, section, Maintenance(refresh, reconcile)), section.interval)
+                self._add(kind(name, section, Upkeep(refresh, reconcile)), section.interval)
             except Exception as error:
                 raise ConfigError(f"{config.path}: [collector:{name}] {describe(error)}") from error
 
@@ -173,4 +173,4 @@ class Collectors:
         return load if isinstance(load, Load) else Load(problem=f"collector {job.name} returned no Load for it")
 
     def _unknown(self, metric: str) -> str:
-        return "no enabled collector measures it" + plugins.nearest(metric, [*SPACE_METRICS, *self._sources])
+        return "no enabled collector measures it" + plugins.did_you_mean(metric, [*SPACE_METRICS, *self._sources])

@@ -76,7 +76,7 @@ def _check_enabled(reader: Reader, name: str) -> None:
         raise ValueError(f"[{name}] has another meaning, so a backend can't have that name")
     if name.lower() not in reader.sections:
         others = (section.name for key, section in reader.sections.items() if not _is_reserved(key))
-        hint = "; put commas between the names" if " " in name else plugins.nearest(name, others)
+        hint = "; put commas between the names" if " " in name else plugins.did_you_mean(name, others)
         raise ValueError(f"there is no section [{name}]{hint}")
 
 
@@ -107,7 +107,7 @@ def _check_other_sections(reader: Reader, enabled: set[str]) -> None:
             with reader.problems.as_minor() if is_backend else nullcontext():
                 reader.complain(section.name, "", advice)
         elif not is_backend:
-            hint = plugins.nearest(key, [*ours, "DEFAULT"]) or "; if it is a backend, it needs volume_driver"
+            hint = plugins.did_you_mean(key, [*ours, "DEFAULT"]) or "; if it is a backend, it needs volume_driver"
             reader.complain(section.name, "", f"unknown section{hint}")
 
 

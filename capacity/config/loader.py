@@ -133,7 +133,7 @@ def _complete_rebalance(reader: Reader) -> None:
         given = conf[option] or {}
         for metric in given:
             if metric not in conf.metrics:
-                hint = plugins.nearest(metric, conf.metrics)
+                hint = plugins.did_you_mean(metric, conf.metrics)
                 reader.complain("rebalance", option, f"{metric!r:.80} is not listed in metrics{hint}")
         reader.conf.set_override(option, dict.fromkeys(conf.metrics, default) | given, "rebalance")
     if not any(conf.weights.values()):
@@ -171,7 +171,7 @@ def _check_collector_sections(reader: Reader) -> None:
             continue
         installed = plugins.names("capacity.collectors")
         if name not in map(str.lower, installed):
-            reader.complain(section.name, "", f"unknown collector{plugins.nearest(name, installed)}")
+            reader.complain(section.name, "", f"unknown collector{plugins.did_you_mean(name, installed)}")
 
 
 def _read_foreign(reader: Reader, name: str) -> dict[str, str]:

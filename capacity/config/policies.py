@@ -79,6 +79,6 @@ def _default(reader: Reader, policies: Mapping[str, Policy]) -> Policy:
     for name, policy in policies.items():
         if name.lower() == named.lower():
             return policy
-    hint = plugins.nearest(named, policies) or f"; there are {', '.join(policies)}"
+    hint = plugins.did_you_mean(named, policies) or f"; there are {', '.join(policies)}"
     reader.complain("DEFAULT", "default_policy", f"unknown policy {named!r:.80}{hint}")
     return policies["spread"]

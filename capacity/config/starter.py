@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from capacity import private
+from capacity import state_files
 from capacity.errors import ConfigError, Conflict
 
 STARTER = """\
@@ -50,7 +50,7 @@ def init(folder: str | os.PathLike[str]) -> Path:
         if os.path.lexists(path):
             raise Conflict(f"{path} exists already, and was left as it is")
         for pool in ("fast", "bulk"):
-            private.make_folder(path.parent / "pools" / pool)
+            state_files.make_folder(path.parent / "pools" / pool)
         _write_new(path)
     except OSError as error:
         raise ConfigError(f"{error.filename or path}: can't be made: {error.strerror}") from error
@@ -58,7 +58,7 @@ def init(folder: str | os.PathLike[str]) -> Path:
 
 
 def _write_new(path: Path) -> None:
-    fd = private.open_file(path, os.O_WRONLY | os.O_EXCL)
+    fd = state_files.open_file(path, os.O_WRONLY | os.O_EXCL)
     try:
         with open(fd, "w", encoding="utf-8") as file:
             file.write(STARTER)

@@ -34,7 +34,12 @@ def require_unclaimed(
 
 
 def adopt(
-    tx: sa.Connection, proposal: ProposedClaim, volume: NewVolume, listed_round: int, ending: Sequence[ClaimRow], deleting: bool
+    tx: sa.Connection,
+    proposal: ProposedClaim,
+    volume: NewVolume,
+    listed_round: int,
+    ending: Sequence[ClaimRow],
+    deleting: bool,
 ) -> Volume:
     """Record what stands under the proposed name as a new volume.
 
@@ -52,8 +57,10 @@ def adopt(
     return volumes.lock(tx, volume.id).volume
 
 
-def replace_copy(tx: sa.Connection, seen: VolumeRow, proposal: ProposedClaim, listed_round: int, ending: Sequence[ClaimRow]) -> Volume:
-    """Make what stands under the proposed name the volume's copy on record, in place of the claims that are `ending`."""
+def replace_copy(
+    tx: sa.Connection, seen: VolumeRow, proposal: ProposedClaim, listed_round: int, ending: Sequence[ClaimRow]
+) -> Volume:
+    """Make what has the proposed name the volume's copy on record, in place of the claims that are `ending`."""
     row = volumes.lock(tx, seen.volume.id)
     if row.claim_id == proposal.claim.id:
         return row.volume
@@ -123,7 +130,10 @@ def _end(tx: sa.Connection, claim: ClaimRow, state: ClaimState) -> None:
 
 def _insert_claim(tx: sa.Connection, proposal: ProposedClaim, listed_round: int, ending: Sequence[ClaimRow]) -> None:
     claim = proposal.claim
-    if tx.execute(sa.select(pools.c.generation).where(pools.c.id == claim.pool_id)).scalar() != proposal.pool.generation:
+    if (
+        tx.execute(sa.select(pools.c.generation).where(pools.c.id == claim.pool_id)).scalar()
+        != proposal.pool.generation
+    ):
         raise LostRace
     for each in ending:
         _end(tx, each, ClaimState.ORPHANED)

@@ -100,7 +100,9 @@ def _pools_of(tx: sa.Connection, ids: Collection[str]) -> dict[str, set[str]]:
     found: dict[str, set[str]] = {}
     for chunk in chunks(ids):
         # The state is checked here, or SQLite would search by it instead of by the ids.
-        for subject, name, state, kind in tx.execute(placed.where(claims.c.volume_id.in_(chunk) | claims.c.id.in_(chunk))):
+        for subject, name, state, kind in tx.execute(
+            placed.where(claims.c.volume_id.in_(chunk) | claims.c.id.in_(chunk))
+        ):
             if kind == ClaimKind.VOLUME and ClaimState(state).rule.places_volume:
                 found.setdefault(subject, set()).add(name)
     return found

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from capacity import private
+from capacity import state_files
 from capacity.config.values import Config
 from capacity.errors import ConfigError, Conflict, InvalidRequest, LedgerError, LedgerUnavailable, NotFound
-from capacity.ledger import schema, settings, migrate
+from capacity.ledger import migrate, schema, settings
 from capacity.ledger.database import Database, in_doubt
 from capacity.ledger.schema import backends, changes, claims, ledger, pools, rounds, tokens, volumes
 from capacity.model.states import ClaimState, Operation, states_where
@@ -51,7 +51,7 @@ def backup(config: Config, target: Path) -> None:
             if os.path.lexists(target):
                 raise FileExistsError
             _remove(partial)
-            private.touch(partial)
+            state_files.touch(partial)
             if db.file:
                 with db.engine.connect() as source, contextlib.closing(sqlite3.connect(partial)) as copy:
                     source.connection.driver_connection.backup(copy)  # type: ignore[union-attr]

@@ -81,7 +81,11 @@ def add(tx: sa.Connection, claim_legs: Iterable[BudgetLeg], move_limits: bool = 
     between ours and other people's, as when a volume is adopted or forgotten.
     """
     rows = [
-        {"budget": leg.budget_id, "amount": leg.amount, "shift": leg.amount if move_limits and leg.resource in MEASURED else 0}
+        {
+            "budget": leg.budget_id,
+            "amount": leg.amount,
+            "shift": leg.amount if move_limits and leg.resource in MEASURED else 0,
+        }
         for leg in sorted(claim_legs, key=_lock_order)
         if leg.amount
     ]

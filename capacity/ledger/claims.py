@@ -14,7 +14,7 @@ from capacity.ledger.database import Row, in_doubt
 from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import NEWEST_ROUND, NOT_ENDED, NOW, claims, pools, to_text, to_us, volumes
 from capacity.ledger.view import PoolRecord
-from capacity.model.states import COUNTED, LEASED, MAKING, PRUNED, ClaimKind, ClaimState, Content, Operation, may_follow
+from capacity.model.states import LEASED, MAKING, PRUNED, ClaimKind, ClaimState, Content, Operation, may_follow
 
 TOMBSTONE_S = 24 * 3600
 # Longer than any report's window: its timeout and its age.

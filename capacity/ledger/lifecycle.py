@@ -30,7 +30,9 @@ _COUNT_DELETES = (
 
 def retry_create(tx: sa.Connection, claim: ClaimRow, zone: str | None, owner: Owner, after_error: bool) -> None:
     """Put a volume on the claim of its next attempt."""
-    expect: dict[str, Any] = {"operation": None} if after_error else {"operation": Operation.CREATE, "owner": owner.token}
+    expect: dict[str, Any] = (
+        {"operation": None} if after_error else {"operation": Operation.CREATE, "owner": owner.token}
+    )
     values = {"claim_id": claim.id, "size_bytes": claim.size_bytes, "availability_zone": zone, "owner": owner.token}
     if not volumes.change(tx, claim.volume_id, {**expect, "claim_id": None}, operation=Operation.CREATE, **values):
         raise Superseded

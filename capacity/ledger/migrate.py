@@ -8,7 +8,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from capacity import private
+from capacity import state_files
 from capacity.errors import ConfigError, LedgerUnavailable
 from capacity.ledger import schema
 from capacity.ledger.database import Database
@@ -46,15 +46,15 @@ def _make_file(db: Database) -> None:
     if db.file is not None:
         require_rights(db.file)
         try:
-            private.make_folder(db.file.parent)
-            private.touch(db.file)
+            state_files.make_folder(db.file.parent)
+            state_files.touch(db.file)
         except OSError as error:
             raise LedgerUnavailable(f"the ledger at {db.file} can't be used: {error.strerror}") from None
 
 
 def require_rights(file: Path) -> None:
     # Even a reader writes SQLite's two files beside it.
-    if reason := private.obstacle(file.parent) or private.obstacle(file, folder=False):
+    if reason := state_files.obstacle(file.parent) or state_files.obstacle(file, folder=False):
         raise LedgerUnavailable(f"the ledger at {file} can't be used: {reason}")
 
 

@@ -7,7 +7,18 @@ import sqlalchemy as sa
 
 from capacity import accounting
 from capacity.errors import Conflict, NotFound
-from capacity.ledger import affinity, budgets, changes, adoption, claims, move_space, report_limits, settings, store_names, volumes
+from capacity.ledger import (
+    adoption,
+    affinity,
+    budgets,
+    changes,
+    claims,
+    move_space,
+    report_limits,
+    settings,
+    store_names,
+    volumes,
+)
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.database import chunks, in_doubt
 from capacity.ledger.schema import NOW, backends, legs, pools, stores, to_us
@@ -15,8 +26,8 @@ from capacity.ledger.schema import budgets as budget_table
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.view import PoolRecord, read_pools
 from capacity.model import Resource
-from capacity.model.states import COUNTED, ClaimState, Operation
 from capacity.model.pool import STORE_RESOURCES
+from capacity.model.states import COUNTED, ClaimState, Operation
 
 # A stamp from the future was made before the clock was set back, and says nothing.
 _BACKENDS = sa.select(

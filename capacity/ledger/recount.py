@@ -4,8 +4,8 @@ import sqlalchemy as sa
 
 from capacity.ledger import budgets, changes, checks, claims, pools, volumes
 from capacity.ledger.budgets import BudgetLeg
-from capacity.ledger.schema import legs, stores
 from capacity.ledger.schema import budgets as budget_table
+from capacity.ledger.schema import legs, stores
 from capacity.ledger.view import read_pools
 from capacity.model import Resource
 from capacity.model.states import ClaimState
@@ -23,7 +23,9 @@ def recount(tx: sa.Connection) -> int:
         assert claim
         pool = records[claim.pool_id]
         budgets.lift_legs(tx, claim.id, [Resource.SPACE])
-        budgets.write_legs(tx, {claim.id: [BudgetLeg(pool.budget_ids[Resource.SPACE], Resource.SPACE, claim.size_bytes)]})
+        budgets.write_legs(
+            tx, {claim.id: [BudgetLeg(pool.budget_ids[Resource.SPACE], Resource.SPACE, claim.size_bytes)]}
+        )
         pools.rewrite_legs(tx, pool)
     for volume_id in checks.volumes_without_their_claim(tx):
         row = volumes.lock(tx, volume_id)

@@ -209,7 +209,9 @@ class _PoolChanges:
                 continue
             if (identity := self._directory.identity(record.store_identity)) != record.store_identity:
                 store_id = self._store(identity)
-                self._tx.execute(_UPDATE, {"pool": record.id, "store_id": store_id, "generation": record.generation + 1})
+                self._tx.execute(
+                    _UPDATE, {"pool": record.id, "store_id": store_id, "generation": record.generation + 1}
+                )
                 self._need_new_legs.append(record)
                 self.restarts.stores.add(store_id)
                 self.restarts.moved.add(name)

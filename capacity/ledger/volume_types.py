@@ -7,10 +7,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from capacity.errors import Conflict, InvalidRequest, NotFound
-from capacity.ledger.database import Row
-from capacity.ledger.schema import NOW, claims, volume_types, volumes
-from capacity.ledger.volumes import MAX_METADATA_KEYS
+from capacity.ledger.schema import claims, volume_types, volumes
 from capacity.model import VolumeType
+from capacity.model.checks import MAX_METADATA_KEYS
 from capacity.model.states import ClaimState
 from capacity.scheduler import extra_specs
 

@@ -13,10 +13,10 @@ from capacity.ledger.database import Row
 from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import NOW, attachments, claims, pools, to_datetime, to_us, volumes
 from capacity.model import Status, Volume
+from capacity.model.checks import MAX_METADATA_KEYS
 from capacity.model.states import Operation
 from capacity.model.volume import STATUS_DURING
 
-MAX_METADATA_KEYS = 128
 _MAX_CAUSES = 20
 _PAGE = 1000
 
@@ -273,4 +273,6 @@ def _volume_row(row: Row) -> VolumeRow:
         created_at=to_datetime(row.created_us),
         updated_at=to_datetime(row.updated_us),
     )
-    return VolumeRow(volume, operation, row.claim_id, row.spec, row.fingerprint, row.owner, row.lease_until_us < row.now_us)
+    return VolumeRow(
+        volume, operation, row.claim_id, row.spec, row.fingerprint, row.owner, row.lease_until_us < row.now_us
+    )

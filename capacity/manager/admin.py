@@ -1,25 +1,21 @@
 """Checking the configuration and the drivers, and looking after the ledger. None of it needs a manager."""
 
-import hashlib
-import secrets
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from capacity import plugins, private
+from capacity import plugins, state_files
 from capacity.backends.backend import LocalBackend
+from capacity.backends.remote import Bus
 from capacity.collectors.runner import Collectors
 from capacity.config import Config, placement_rules
-from capacity.manager.wiring import Services
 from capacity.drivers.base import BaseDriver
 from capacity.errors import BackendError, CapacityError, ConfigError, NotFound
 from capacity.ledger import backups, migrate, recount, reports
 from capacity.ledger.database import Database
-from capacity.manager import inputs
-from capacity.model import Token
-from capacity.backends.remote import Bus
+from capacity.manager.wiring import Services
+from capacity.model import checks
 
 _DRIVERS = "capacity.drivers"
 _MAX_NEIGHBOURS = 8
@@ -67,7 +63,7 @@ def check_config(config: Config) -> list[str]:
             backend.new_driver().check()
     with noting(), closing(Database(config)) as db:
         migrate.check(db)
-    if config.conf.trace.enabled and (reason := private.obstacle(Path(config.conf.trace.path))):
+    if config.conf.trace.enabled and (reason := state_files.obstacle(Path(config.conf.trace.path))):
         problems.append(f"{config.place('trace', 'path')}: {reason}")
     if config.conf.transport_url:
         with noting():
@@ -83,7 +79,7 @@ def checked_driver(config: Config, backend: str) -> Iterator[tuple[BaseDriver, l
     """
     names = {each.section: each.name for each in config.backends.values()} | {name: name for name in config.backends}
     if backend not in names:
-        raise NotFound(f"the configuration has no backend {backend!r}{plugins.nearest(backend, names)}")
+        raise NotFound(f"the configuration has no backend {backend!r}{plugins.did_you_mean(backend, names)}")
     name, driver = names[backend], config.backends[names[backend]].driver
     others = [other for other, each in config.backends.items() if each.driver is driver and other != name]
     with closing(Services(config)) as services:
@@ -108,7 +104,7 @@ def backup_ledger(config: Config, target: Path) -> None:
 
 
 def restore_ledger(config: Config, file: Path, *, replace: bool = False, keep_tokens: bool = False) -> backups.Restored:
-    return backups.restore(config, file, inputs.flag("replace", replace), inputs.flag("keep_tokens", keep_tokens))
+    return backups.restore(config, file, checks.flag("replace", replace), checks.flag("keep_tokens", keep_tokens))
 
 
 def recount_ledger(config: Config) -> int:

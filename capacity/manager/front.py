@@ -18,10 +18,22 @@ from capacity.ledger.volumes import VolumeRow
 from capacity.manager import inputs
 from capacity.manager.inputs import PlacementKeywords
 from capacity.manager.wiring import Operations
-from capacity.model import Adoption, Claim, Explanation, Finding, MoveResult, Pool, Quota, Repair, Status, Volume, VolumeType, Work
+from capacity.model import (
+    Adoption,
+    Claim,
+    Explanation,
+    Finding,
+    MoveResult,
+    Pool,
+    Quota,
+    Repair,
+    Status,
+    Volume,
+    VolumeType,
+    Work,
+    checks,
+)
 from capacity.model.states import Operation
-from capacity.model.text import label, text
-from capacity.model.text import tenant as tenant_name
 from capacity.rebalance.values import Plan, Settings
 from capacity.scheduler.extra_specs import check as check_extra_specs
 
@@ -33,9 +45,11 @@ class VolumeManager:
         if not isinstance(config, configuration.Config):
             raise TypeError("to open a configuration file, call VolumeManager.from_config(path)")
         self.config = config
-        inputs.flag("background", background)
+        checks.flag("background", background)
         Collectors.check_config(config)
-        self._opened = parts = Operations(config, None if threads is None else inputs.whole("threads", threads, 1, 10**6))
+        self._opened = parts = Operations(
+            config, None if threads is None else checks.whole("threads", threads, 1, 10**6)
+        )
         self._closed = False
         self.shares = parts.shares
         self._collectors = Collectors(config, refresh=parts.reporter.refresh, reconcile=parts.reconciler.start)
@@ -77,12 +91,15 @@ class VolumeManager:
     ) -> Volume:
         """The same request with the same `volume_id` gives the same volume, or tries again if that is in error."""
         given, new = inputs.arguments(size_gb, placement), inputs.new_volume(name, description, metadata)
-        new = new._replace(id=str(uuid.uuid4()) if volume_id is None else inputs.volume_id(volume_id))
-        claim_id = None if claim is None else inputs.reference("a claim", claim)
+        new = new._replace(id=str(uuid.uuid4()) if volume_id is None else checks.volume_id(volume_id))
+        claim_id = None if claim is None else checks.reference("a claim", claim)
         return self._parts.create.run(given, new, claim_id, id_is_callers=volume_id is not None)
 
     def claim(
-        self, size_gb: float | Sequence[float | Mapping[str, Any]], count: int = 1, **placement: Unpack[PlacementKeywords]
+        self,
+        size_gb: float | Sequence[float | Mapping[str, Any]],
+        count: int = 1,
+        **placement: Unpack[PlacementKeywords],
     ) -> list[Claim]:
         """Hold space for a lease: all that is asked, or none.
 
@@ -92,11 +109,11 @@ class VolumeManager:
 
     def renew(self, claim: Claim | str, *, tenant: str | None = None) -> Claim:
         """Give an unused claim a whole lease from now."""
-        return self._parts.claims.renew(inputs.reference("a claim", claim), inputs.scope(tenant))
+        return self._parts.claims.renew(checks.reference("a claim", claim), checks.scope(tenant))
 
     def release(self, claim: Claim | str, *, tenant: str | None = None) -> None:
         """Give an unused claim back. One that has been used, released or has expired is left as it is."""
-        self._parts.claims.release(inputs.reference("a claim", claim), inputs.scope(tenant))
+        self._parts.claims.release(checks.reference("a claim", claim), checks.scope(tenant))
 
     def explain(self, size_gb: float, **placement: Unpack[PlacementKeywords]) -> Explanation:
         """A dry run: where it would go, each pool's verdict, and what would make a refused request fit."""
@@ -123,13 +140,13 @@ class VolumeManager:
             raise InvalidRequest(f"a status is one of {', '.join(Status)}, not {status!r:.40}")
         return self._parts.db.read(
             volumes.page,
-            inputs.pairs("metadata", metadata),
-            None if limit is None else inputs.whole("a limit", limit, 1, 10**9),
-            inputs.optional("a marker", marker),
-            tenant=inputs.scope(tenant),
-            **({} if pool is None else self._parts.lookup.pools_named(text("a pool", pool))),
+            checks.pairs("metadata", metadata),
+            None if limit is None else checks.whole("a limit", limit, 1, 10**9),
+            checks.optional("a marker", marker),
+            tenant=checks.scope(tenant),
+            **({} if pool is None else self._parts.lookup.pools_named(checks.text("a pool", pool))),
             status=status,
-            name=None if name is None else text("a name", name, may_be_empty=True),
+            name=None if name is None else checks.text("a name", name, may_be_empty=True),
         )
 
     def update_volume(
@@ -148,7 +165,7 @@ class VolumeManager:
             for field, given in (("name", name), ("description", description))
             if given is not None
         }
-        changes = inputs.pairs("metadata", metadata, removals=True)
+        changes = checks.pairs("metadata", metadata, removals=True)
         return self._parts.db.write(volumes.edit, self._find(volume, tenant).volume.id, values, changes)
 
     def extend_volume(self, volume: Volume | str, size_gb: float, *, tenant: str | None = None) -> Volume:
@@ -161,11 +178,11 @@ class VolumeManager:
 
     def attach_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
         """Mark it as in use, so that it can't be deleted or moved until every holder has detached."""
-        holder = text("a holder", holder)
+        holder = checks.text("a holder", holder)
         return self._parts.db.write(attachments.attach, self._find_unblocked(volume, tenant).volume.id, holder)
 
     def detach_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
-        holder = text("a holder", holder)
+        holder = checks.text("a holder", holder)
         return self._parts.db.write(attachments.detach, self._find(volume, tenant).volume.id, holder)
 
     def connection_info(self, volume: Volume | str, *, tenant: str | None = None) -> dict[str, Any]:
@@ -192,27 +209,27 @@ class VolumeManager:
 
         One that is on record, but was moved, resized or retagged without this ledger, is put right and stays itself.
         """
-        where = text("a pool", pool), text("the name on the backend", backend_name)
-        kind = inputs.optional("a volume type", volume_type)
-        return self._parts.adopt.one(*where, inputs.new_volume(name, None, metadata), inputs.scope(tenant), kind)
+        where = checks.text("a pool", pool), checks.text("the name on the backend", backend_name)
+        kind = checks.optional("a volume type", volume_type)
+        return self._parts.adopt.one(*where, inputs.new_volume(name, None, metadata), checks.scope(tenant), kind)
 
     def adopt_all(self, pool: str, *, tenant: str | None = None, volume_type: str | None = None) -> list[Adoption]:
-        kind = inputs.optional("a volume type", volume_type)
-        return self._parts.adopt.all(text("a pool", pool), inputs.scope(tenant), kind)
+        kind = checks.optional("a volume type", volume_type)
+        return self._parts.adopt.all(checks.text("a pool", pool), checks.scope(tenant), kind)
 
     def keep_copy(
         self, volume: Volume | str, pool: str, backend_name: str, *, tenant: str | None = None, force: bool = False
     ) -> Volume:
         """Where `audit` finds several copies of a volume: make this one the volume, and delete the others."""
-        where = text("a pool", pool), text("the name on the backend", backend_name)
-        return self._parts.keep.run(self._find(volume, tenant), *where, inputs.flag("force", force))
+        where = checks.text("a pool", pool), checks.text("the name on the backend", backend_name)
+        return self._parts.keep.run(self._find(volume, tenant), *where, checks.flag("force", force))
 
     def forget_volume(self, volume: Volume | str, *, tenant: str | None = None, force: bool = False) -> None:
         """Take it off the books. It stays on its backend, where it counts as someone else's.
 
         Use `force` only if you know that no unanswered delete of it can still land.
         """
-        inputs.flag("force", force)
+        checks.flag("force", force)
         self._parts.forget.run(self._find_unblocked(volume, tenant), force)
 
     def move_volume(
@@ -230,7 +247,7 @@ class VolumeManager:
         Where its driver can't tell whether it is open, it moves only with `assume_idle`.
         """
         options = self._move_options(assume_idle, rate_limit_mb, progress)
-        target = None if pool is None else text("a pool", pool)
+        target = None if pool is None else checks.text("a pool", pool)
         return self._parts.move.run(self._find_unblocked(volume, tenant), target, options, by_hand=pool is not None)
 
     def drain_pool(
@@ -243,14 +260,16 @@ class VolumeManager:
     ) -> list[MoveResult]:
         """Disable a pool, and move out all that can move."""
         options = self._move_options(assume_idle, rate_limit_mb, progress)
-        return self._parts.rebalance.drain(text("a pool", pool), options)
+        return self._parts.rebalance.drain(checks.text("a pool", pool), options)
 
     def plan_rebalance(self, *, max_moves: int | None = None, max_gb: float | None = None) -> Plan:
         """The moves that would even the pools out. Nothing moves."""
         from capacity.rebalance import planner
 
         settings = Settings.from_conf(self.config.conf.rebalance)
-        given = self._parts.rebalance.planner_input(self._collectors.loads(settings.metrics), "allocated" in settings.metrics)
+        given = self._parts.rebalance.planner_input(
+            self._collectors.loads(settings.metrics), "allocated" in settings.metrics
+        )
         return planner.plan(given, settings, max_moves=max_moves, max_gb=max_gb)
 
     def apply_plan(
@@ -262,9 +281,7 @@ class VolumeManager:
         progress: Progress | None = None,
     ) -> list[MoveResult]:
         """Make each move that still holds. It can be interrupted, and run again."""
-        if not isinstance(plan, Plan):
-            raise InvalidRequest(f"a plan is what plan_rebalance gives, not {plan!r:.40}")
-        return self._parts.rebalance.apply(plan, self._move_options(assume_idle, rate_limit_mb, progress))
+        return self._parts.rebalance.apply(inputs.plan(plan), self._move_options(assume_idle, rate_limit_mb, progress))
 
     def reconcile(self) -> list[Repair]:
         """Finish the work whose lease has run out."""
@@ -276,7 +293,7 @@ class VolumeManager:
 
     def list_pools(self, *, wait: bool = True) -> list[Pool]:
         """Without `wait`, reports that are due or under way are not waited for: it suits background mode."""
-        if inputs.flag("wait", wait):
+        if checks.flag("wait", wait):
             self._parts.reporter.ensure_fresh()
             self._parts.follow_ups.catch_up()
         else:
@@ -285,7 +302,7 @@ class VolumeManager:
         return self._parts.cache.describe()
 
     def get_pool(self, name: str) -> Pool:
-        parts, backends = self._parts, [text("a pool", name).partition("#")[0]]
+        parts, backends = self._parts, [checks.text("a pool", name).partition("#")[0]]
         parts.reporter.ensure_fresh(backends)
         parts.follow_ups.catch_up(backends)
         self._parts.reconciler.release_expired()
@@ -300,7 +317,7 @@ class VolumeManager:
             self._parts.reporter.refresh()
             return self.list_pools()
         self._parts.cache.sync()
-        if not self._parts.cache.get(text("a pool", pool)):
+        if not self._parts.cache.get(checks.text("a pool", pool)):
             self.get_pool(pool)
         self._parts.reporter.refresh([pool.partition("#")[0]])
         return self.list_pools()
@@ -313,14 +330,14 @@ class VolumeManager:
         return self._set_disabled(name, False)
 
     def _set_disabled(self, name: str, disabled: bool) -> Pool:
-        self._parts.reporter.ensure_fresh([text("a pool", name).partition("#")[0]])
+        self._parts.reporter.ensure_fresh([checks.text("a pool", name).partition("#")[0]])
         self._parts.db.write(pools.set_disabled, self._parts.cache.record(name), disabled)
         return self.get_pool(name)
 
     def rename_pool(self, old: str, new: str) -> list[Pool]:
         """Follow a section that was renamed, or that got a host. Returns its pools."""
         parts = self._parts
-        old, new = (text("a pool", name).partition("#")[0] for name in (old, new))
+        old, new = (checks.text("a pool", name).partition("#")[0] for name in (old, new))
         if new not in self.config.backends:
             raise InvalidRequest(f"the configuration has no backend {new!r}; rename the section first")
         if old in self.config.backends:
@@ -335,8 +352,8 @@ class VolumeManager:
         No backend is touched. It comes back, as a new pool, only to a process that then reads its section as enabled.
         """
         parts = self._parts
-        record = parts.cache.record(text("a pool", name))
-        if inputs.flag("force", force) and (now := self.get_pool(name)).reason is None and now.claimed_gb:
+        record = parts.cache.record(checks.text("a pool", name))
+        if checks.flag("force", force) and (now := self.get_pool(name)).reason is None and now.claimed_gb:
             raise Conflict(f"{name} is not gone: it answers, and holds volumes; drain it, or forget those one by one")
         lost = parts.db.write(pools.forget, record, force)
         parts.reporter.start_over(record.state.backend, self._still_enabled(record.state.backend))
@@ -356,9 +373,9 @@ class VolumeManager:
     def create_type(
         self, name: str, extra_specs: Mapping[str, str] | None = None, *, description: str | None = None
     ) -> VolumeType:
-        specs = inputs.pairs("extra specs", extra_specs)
+        specs = checks.pairs("extra specs", extra_specs)
         check_extra_specs(specs)
-        new = VolumeType(str(uuid.uuid4()), label("a type's name", name), inputs.description(description), specs)
+        new = VolumeType(str(uuid.uuid4()), checks.label("a type's name", name), inputs.description(description), specs)
         self._parts.db.write(volume_types.create_type, new)
         return new
 
@@ -366,27 +383,27 @@ class VolumeManager:
         self, name: str, extra_specs: Mapping[str, str | None] | None = None, *, description: str | None = None
     ) -> VolumeType:
         """Merge in extra specs, where None removes one. Existing volumes keep the specs that they were made with."""
-        reference, changes = inputs.reference("a volume type", name), inputs.pairs("extra specs", extra_specs, True)
+        reference, changes = checks.reference("a volume type", name), checks.pairs("extra specs", extra_specs, True)
         values = {} if description is None else {"description": inputs.description(description)}
         return self._parts.db.write(volume_types.update_type, reference, changes, values)
 
     def get_type(self, name: str) -> VolumeType:
         """By name or id."""
-        return self._parts.db.read(volume_types.get_type, inputs.reference("a volume type", name))
+        return self._parts.db.read(volume_types.get_type, checks.reference("a volume type", name))
 
     def list_types(self) -> list[VolumeType]:
         return self._parts.db.read(volume_types.list_types)
 
     def delete_type(self, name: str) -> None:
         self._parts.reconciler.release_expired()
-        self._parts.db.write(volume_types.delete_type, inputs.reference("a volume type", name))
+        self._parts.db.write(volume_types.delete_type, checks.reference("a volume type", name))
 
     def set_quota(self, tenant: str, *, gb: float | None = None, volumes: int | None = None) -> Quota:
         """None leaves a limit as it is, and -1 lifts it. One below present use only stops growth."""
-        return self._parts.db.write(budgets.set_quota, tenant_name(tenant), inputs.quota_limits(gb, volumes))
+        return self._parts.db.write(budgets.set_quota, checks.tenant(tenant), inputs.quota_limits(gb, volumes))
 
     def get_quota(self, tenant: str) -> Quota:
-        return self._parts.db.read(budgets.quota, tenant_name(tenant))
+        return self._parts.db.read(budgets.quota, checks.tenant(tenant))
 
     def list_quotas(self) -> list[Quota]:
         """Of every tenant that has a limit or has ever claimed."""
@@ -405,7 +422,7 @@ class VolumeManager:
     def _find(self, volume: Volume | str, tenant: str | None) -> VolumeRow:
         # The record of a volume that has gone must not stand for one that is named after its id.
         by_name = isinstance(volume, str)
-        return self._parts.db.read(volumes.find, inputs.reference("a volume", volume), inputs.scope(tenant), by_name)
+        return self._parts.db.read(volumes.find, checks.reference("a volume", volume), checks.scope(tenant), by_name)
 
     def _find_unblocked(self, volume: Volume | str, tenant: str | None) -> VolumeRow:
         """An extend or a move that was interrupted must not stand in the way until someone runs `reconcile`."""

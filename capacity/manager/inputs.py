@@ -1,20 +1,18 @@
-"""Checks what callers pass in, before anything is changed."""
+"""Turns what callers pass in into what the operations take, before anything is changed."""
 
-import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from capacity import units
 from capacity.errors import InvalidRequest
 from capacity.flows.common.lookup import Arguments
 from capacity.flows.move import MoveOptions, Progress
-from capacity.ledger.volumes import MAX_METADATA_KEYS, NewVolume
+from capacity.ledger.volumes import NewVolume
 from capacity.model import Resource
-from capacity.model.text import MAX_NAME_CHARS, tenant, text
-from capacity.plugins import nearest
+from capacity.model.checks import MAX_VALUE_CHARS, flag, optional, pairs, references, scope, whole
+from capacity.plugins import did_you_mean
+from capacity.rebalance.values import Plan
 
-MAX_VALUE_CHARS = 1024
-MAX_LISTED = 1000
 MAX_CLAIMS = 1000
 #: As a quota, no limit.
 UNLIMITED = -1
@@ -37,7 +35,9 @@ class PlacementKeywords(TypedDict, total=False):
 
 def arguments(size_gb: object, keywords: Mapping[str, Any]) -> Arguments:
     for unknown in keywords.keys() - PlacementKeywords.__optional_keys__:
-        raise InvalidRequest(f"unknown keyword {unknown!r}{nearest(str(unknown), PlacementKeywords.__annotations__)}")
+        raise InvalidRequest(
+            f"unknown keyword {unknown!r}{did_you_mean(str(unknown), PlacementKeywords.__annotations__)}"
+        )
     pools = None if keywords.get("pools") is None else references("pools", keywords["pools"])
     if pools == ():
         raise InvalidRequest("pools names no pool; leave it out to allow all")
@@ -90,67 +90,11 @@ def quota_limits(gb: float | None, volumes: int | None) -> dict[Resource, int | 
     return limits
 
 
+def plan(value: object) -> Plan:
+    if not isinstance(value, Plan):
+        raise InvalidRequest(f"a plan is what plan_rebalance gives, not {value!r:.40}")
+    return value
+
+
 def description(value: object) -> str | None:
     return optional("a description", value, MAX_VALUE_CHARS)
-
-
-def optional(what: str, value: object, longest: int = MAX_NAME_CHARS) -> str | None:
-    """Empty text is none."""
-    return None if value is None or value == "" else text(what, value, longest)
-
-
-def scope(value: object) -> str | None:
-    """The tenant whose records a call may see. None is all, but empty text never is."""
-    return None if value is None else tenant(value)
-
-
-def reference(what: str, value: object) -> str:
-    """An id or name, given as such or as the record itself."""
-    found = getattr(value, "id", value)
-    return text(what, str(found) if isinstance(found, uuid.UUID) else found)
-
-
-def references(what: str, values: object) -> tuple[str, ...]:
-    """None, one, or a list."""
-    if values is None:
-        return ()
-    listed = (
-        list(values) if isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping) else [values]
-    )
-    if len(listed) > MAX_LISTED:
-        raise InvalidRequest(f"{what} can list at most {MAX_LISTED}")
-    return tuple(dict.fromkeys(reference(f"each of {what}", value) for value in listed))
-
-
-def volume_id(value: object) -> str:
-    try:
-        return str(uuid.UUID(str(value)))
-    except ValueError:
-        raise InvalidRequest(f"a volume id must be a UUID, not {value!r:.60}") from None
-
-
-def pairs(what: str, values: object, removals: bool = False) -> dict[str, Any]:
-    """Metadata or extra specs. With `removals`, a value may be None."""
-    if values is None:
-        return {}
-    if not isinstance(values, Mapping) or len(values) > MAX_METADATA_KEYS * (1 + removals):
-        raise InvalidRequest(f"{what} must be a mapping of at most {MAX_METADATA_KEYS} keys")
-    return {
-        text(f"a key of {what}", key): None
-        if value is None and removals
-        else text(f"a value of {what}", value, MAX_VALUE_CHARS, may_be_empty=True)
-        for key, value in values.items()
-    }
-
-
-def flag(what: str, value: object) -> bool:
-    """Text like "no" would count as true."""
-    if not isinstance(value, bool):
-        raise InvalidRequest(f"{what} must be True or False, not {value!r:.40}")
-    return value
-
-
-def whole(what: str, value: object, least: int, most: int) -> int:
-    if type(value) is not int or not least <= value <= most:
-        raise InvalidRequest(f"{what} must be a whole number from {least} to {most}, not {value!r:.40}")
-    return value

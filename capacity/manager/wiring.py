@@ -75,7 +75,9 @@ class Operations(Services):
         super().__init__(config, use_agents=True, threads=threads)
         db, cache, registry, reporter, storage = self.db, self.cache, self.registry, self.reporter, self.storage
         follow_ups, shares, trace = self.follow_ups, self.shares, config.conf.trace
-        self._trace = TraceWriter(Path(trace.path), int(trace.max_file_mb * MIB), trace.max_files) if trace.enabled else None
+        self._trace = (
+            TraceWriter(Path(trace.path), int(trace.max_file_mb * MIB), trace.max_files) if trace.enabled else None
+        )
         self._leases = Leases(db, config.conf.claim_lease)
         self.placer = Placer(config, db, cache, reporter, self._trace)
         self.lookup = lookup = Lookup(config, db, cache, reporter)

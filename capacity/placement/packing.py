@@ -21,9 +21,7 @@ def charged(scheduler: "Scheduler", store: Sequence[str], name: str, request: Re
     return accounting.charge((scheduler.pools[member] for member in store), name, amounts)
 
 
-def search(
-    scheduler: "Scheduler", cache: PoolCache, asks: Sequence[tuple[Request, Policy]]
-) -> list[Request] | None:
+def search(scheduler: "Scheduler", cache: PoolCache, asks: Sequence[tuple[Request, Policy]]) -> list[Request] | None:
     """The requests with the pools excluded that each must pass over, so that all fit in this order."""
     requests = [request for request, _ in asks]
     taken: list[tuple[str, list[PoolState]]] = []

@@ -9,9 +9,9 @@ from capacity.ledger import budgets
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import ProposedClaim, adds_a_volume
-from capacity.pools.cache import PoolCache
 from capacity.model import Budget, Explanation, Request, Resource
 from capacity.model.pool import TENANT_RESOURCES
+from capacity.pools.cache import PoolCache
 from capacity.units import GIB, MAX_VOLUME_BYTES, MIB, round_up, show_gb, to_gb, typed
 
 

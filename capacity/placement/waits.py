@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterable
 
+from capacity.backends.shares import Slot
 from capacity.config.values import BackendConfig, Config
 from capacity.errors import BackendBusy
 from capacity.model import Request
 from capacity.pools.cache import PoolCache
 from capacity.pools.reporter import Reporter
 from capacity.scheduler.filters import matches
-from capacity.backends.shares import Slot
 
 
 class MustWait(Exception):

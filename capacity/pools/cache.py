@@ -15,7 +15,7 @@ from capacity.ledger.schema import to_datetime
 from capacity.ledger.view import PoolRecord, PoolView
 from capacity.model import Budget, Figures, Pool, PoolState, PoolStatus, Resource
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES, TENANT_RESOURCES
-from capacity.plugins import nearest
+from capacity.plugins import did_you_mean
 
 NOT_ASKED = "it has not been asked yet"
 FORGOTTEN = "it was forgotten after this process started"
@@ -134,7 +134,7 @@ class PoolCache:
             text = f"the ledger has no pool {name!r} yet: {self._states[name].reason}"
         else:
             hosted = [each for each in list(self._states) if each.endswith(f"@{name}")]
-            hint = f"; did you mean {min(hosted)}?" if hosted else nearest(name[:300], list(self._states))
+            hint = f"; did you mean {min(hosted)}?" if hosted else did_you_mean(name[:300], list(self._states))
             text = f"there is no pool {name!r:.300}{hint}"
         return NotFound(text, public="There is no such pool.")
 

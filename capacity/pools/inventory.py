@@ -86,7 +86,10 @@ class Inventory:
     def __init__(self, listed: Iterable[PoolInventory], unreported: Iterable[str]) -> None:
         self.pools = {each.pool.state.name: each for each in listed}
         #: The pools, and the backends that have yet to report one, on which any volume may be hiding.
-        self.unchecked = [*(name for name, each in self.pools.items() if each.error and not each.elsewhere), *unreported]
+        self.unchecked = [
+            *(name for name, each in self.pools.items() if each.error and not each.elsewhere),
+            *unreported,
+        ]
         #: The ids of the claims whose copy is not on its backend, and of those whose copy was never finished.
         self.absent = {claim.id for each in self.pools.values() for claim in each.absent}
         self.unfinished = {claim.id for each in self.pools.values() for claim in each.unfinished}

@@ -139,7 +139,9 @@ class Reporter:
         return [each for each in self._rounds.pollers() if backends is None or each.name in backends]
 
     def _first_contacts(self, asked: Mapping[str, Round]) -> dict[str, Round]:
-        return {name: each for name, each in asked.items() if (own := self._rounds.poller(name)) and not own.asked_round}
+        return {
+            name: each for name, each in asked.items() if (own := self._rounds.poller(name)) and not own.asked_round
+        }
 
     def _next_s(self, poller: BackendPoller) -> float:
         if poller.name not in self._registry.local and self._cache.fault(poller.name) in (None, SILENT):

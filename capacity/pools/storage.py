@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from capacity.backends import calls, tags
 from capacity.backends.backend import Backend, Copy
@@ -45,13 +45,15 @@ class Storage:
         backend, volume = copy or self.locate(claim)
         return backend.call(call, volume)
 
-    def supports(self, call: Call[..., object], claim: ClaimRow) -> bool:
+    def supports(self, call: Call[Any, Any], claim: ClaimRow) -> bool:
         return self.locate(claim).backend.supports(call)
 
     def create(self, claim: ClaimRow, just_taken: bool = False) -> ClaimRow:
         """Returns the claim with its location. The swap has made sure that the pool of one `just_taken` is up."""
         if just_taken:
-            copy = Copy(self._registry[claim.backend], self.backend_volume(claim, self._cache.cached_record(claim.pool)))
+            copy = Copy(
+                self._registry[claim.backend], self.backend_volume(claim, self._cache.cached_record(claim.pool))
+            )
         else:
             copy = self.locate(claim)
         # Only a driver that can change tags can take this mark off again.
@@ -89,7 +91,9 @@ class Storage:
     def require_tagged(self, claim: ClaimRow, found: BackendVolume | None) -> None:
         """Before automatic work deletes a name. Someone may have put a file of their own there since it was freed."""
         if found and self.is_mistagged(claim, found):
-            raise BackendError(f"{claim.backend_name} on {claim.pool} lacks its tags, and is kept; see `capacity audit`")
+            raise BackendError(
+                f"{claim.backend_name} on {claim.pool} lacks its tags, and is kept; see `capacity audit`"
+            )
 
     def _can_retag(self, claim: ClaimRow) -> bool:
         """Where a driver can't, an adopted volume keeps the tags that it had."""

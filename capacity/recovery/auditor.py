@@ -66,14 +66,18 @@ class _Audit:
                 yield from self._elsewhere(row, [stray for stray in strays if not stray.forgotten])
         overdue = [claim for claim in db.read(claims.expired) if claim.state.rule.resumed_by]
         # First, since one of these may explain why a volume is missing.
-        moves = [self._stalled_move(claim) for claim in overdue if claim.state in _MOVING and self._is_unreported(claim)]
+        moves = [
+            self._stalled_move(claim) for claim in overdue if claim.state in _MOVING and self._is_unreported(claim)
+        ]
         for each in self._inventory.pools.values():
             # Another host's pool is for that host to audit.
             if each.error and each.has_volumes and not each.elsewhere:
                 yield self._unreachable(each)
             yield from self._of_pool(each)
         yield from moves
-        yield from (self._overdue(claim) for claim in overdue if claim.state not in _MOVING and self._is_unreported(claim))
+        yield from (
+            self._overdue(claim) for claim in overdue if claim.state not in _MOVING and self._is_unreported(claim)
+        )
         for volume in (row.volume for row in db.read(volumes.stalled) if row.volume.id not in self._reported):
             text = f"volume {volume.id} was left {volume.status}"
             yield finding("interrupted", "warning", text, [RECONCILE], volume_id=volume.id)
@@ -91,7 +95,11 @@ class _Audit:
         strays = [each for each in strays if each.place not in {(c.pool, c.backend_name) for c in on_record}]
         if not strays:
             return
-        self._reported |= {volume.id, *(stray.place for stray in strays), *((c.pool, c.backend_name) for c in on_record)}
+        self._reported |= {
+            volume.id,
+            *(stray.place for stray in strays),
+            *((c.pool, c.backend_name) for c in on_record),
+        }
         pool, name = strays[0].place
         if not there and len(strays) == 1:
             verb = "is" if strays[0].tag_match is TagMatch.ORIGINAL else "may be"
@@ -108,7 +116,9 @@ class _Audit:
             choices.append(remedies.adopt(f"To have {name} as a volume of its own", pool, name))
         yield finding("two_copies", "error", text, choices, pool, volume.id, name)
 
-    def _choices(self, volume: Volume, places: Sequence[tuple[str, str]], on_record: Sequence[ClaimRow]) -> list[Remedy]:
+    def _choices(
+        self, volume: Volume, places: Sequence[tuple[str, str]], on_record: Sequence[ClaimRow]
+    ) -> list[Remedy]:
         deleting = {(claim.pool, claim.backend_name) for claim in on_record if claim.open_deletes}
         seen = sum(not self._inventory.pools[pool].error for pool, _ in places)
         ending = " and delete the other" + "s" * (seen > 2) if seen > 1 else ""

@@ -104,7 +104,11 @@ class Reconciler:
         # One with a digest would have to be read whole, and a disputed one waits for an operator.
         quick = [claim for claim in self._overdue() if not (claim.digest or claim.disputed)]
         due = [claim for claim in quick if claim.tenant in tenants or claim.backend in backends]
-        late = [c for c in self._db.read(claims.tombstones) if c.backend in backends and now_s > self._sweep_from_s[c.backend]]
+        late = [
+            c
+            for c in self._db.read(claims.tombstones)
+            if c.backend in backends and now_s > self._sweep_from_s[c.backend]
+        ]
         self._start(*([c for c in some if now_s >= self._resting_until_s[c.backend]] for some in (due, late)))
         needed = {*backends, *(claim.backend for claim in due)}
         for each in (each for each in self._running() if each.backend in needed):
@@ -198,7 +202,9 @@ class Reconciler:
         with self._follow_ups.after_block() as report_on:
             for claim in due:
                 with suppress(Superseded):
-                    repairs.append(self._try(claim.state.rule.repair, partial(self._resume, claim, report_on), claim, down))
+                    repairs.append(
+                        self._try(claim.state.rule.repair, partial(self._resume, claim, report_on), claim, down)
+                    )
             for claim in tombstones:
                 swept = self._try("remove a late copy", partial(self._sweep, claim, report_on), claim, down)
                 repairs += [swept] if swept.error else []

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from capacity.model import PoolState, Request
-from capacity.plugins import nearest
+from capacity.plugins import did_you_mean
 from capacity.scheduler import facts
 
 MAX_CHARACTERS = 4000
@@ -68,7 +68,7 @@ def variable(word: str) -> Node:
     known = [*(f"stats.{each}" for each in facts.STATS), *(f"volume.{each}" for each in facts.VOLUME)]
     if word in known or (scope in ("capabilities", "extra") and name and "." not in name):
         return Node(scope, value=name, reads=frozenset([(scope, name)]))
-    hint = nearest(word, [*known, f"capabilities.{name or scope}"] if scope != "capabilities" else [])
+    hint = did_you_mean(word, [*known, f"capabilities.{name or scope}"] if scope != "capabilities" else [])
     hint = hint or "; a name is stats.X, capabilities.X, volume.X or extra.X, and text goes in quotes"
     raise ExpressionError(f"there is no {word}{hint}")
 

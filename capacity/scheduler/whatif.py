@@ -52,4 +52,4 @@ def _limits(store: Sequence[PoolState]) -> Limits:
         seen_bytes = min(pool.claimed_bytes, pool.figures.provisioned_bytes)
         full = FULL_BECAUSE in pool.capabilities
         members.append(Member(pool.name, pool.settings, pool.figures, seen_bytes, seen_bytes, full=full))
-    return accounting.settle(members, Limits())
+    return accounting.corrected_limits(members, Limits())

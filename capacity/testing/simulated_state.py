@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from capacity import private
+from capacity import state_files
 from capacity.errors import CapacityError
 
 _SCHEMA = """
@@ -74,13 +74,13 @@ class StateFile:
                     db.close()
 
     def _connect(self) -> sqlite3.Connection:
-        private.make_folder(self._path.parent)
+        state_files.make_folder(self._path.parent)
         folder = os.open(self._path.parent, os.O_RDONLY)
         try:
             # SQLite doesn't wait for another process that is switching the same new file to WAL.
             fcntl.flock(folder, fcntl.LOCK_EX)
             if not self._path.exists():
-                os.close(private.open_file(self._path, os.O_RDWR))
+                os.close(state_files.open_file(self._path, os.O_RDWR))
             db = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
             db.row_factory = sqlite3.Row
             db.execute("PRAGMA synchronous = OFF")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from capacity import private
+from capacity import state_files
 
 MAX_LINE_BYTES = 64 << 20
 
@@ -41,7 +41,7 @@ class Appender:
             if status.st_nlink and self._end <= status.st_size < self._max_file_bytes:
                 return False
         self.close()
-        private.make_folder(self._folder)
+        state_files.make_folder(self._folder)
         files = numbered(self._folder)
         number = files[-1][0] if files else 1
         with suppress(FileNotFoundError):
@@ -51,7 +51,7 @@ class Appender:
         for old_number, path in files:
             if old_number <= number - self._max_files:
                 path.unlink(missing_ok=True)
-        self._fd = private.open_file(self._folder / f"trace-{number:08}.jsonl", os.O_RDWR | os.O_APPEND)
+        self._fd = state_files.open_file(self._folder / f"trace-{number:08}.jsonl", os.O_RDWR | os.O_APPEND)
         return True
 
     def append(self, line: bytes) -> None:

@@ -30,7 +30,9 @@ class Claimer:
 
     def grow(self, claim: ClaimRow, size_bytes: int, owner: Owner, change: BeginOperation, unchecked: bool) -> ClaimRow:
         self._reporter.ensure_fresh([claim.backend])
-        return self._until_final(partial(self._placer.grow, claim, size_bytes, owner, change, unchecked), [claim.tenant])
+        return self._until_final(
+            partial(self._placer.grow, claim, size_bytes, owner, change, unchecked), [claim.tenant]
+        )
 
     def look_again(self, backends: Collection[str], tenants: Collection[str]) -> None:
         """Finish interrupted work, for a few seconds at most; take new reports; and reread every pool."""

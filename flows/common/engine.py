@@ -1,9 +1,9 @@
 """Runs an operation's flow, without importing taskflow until then."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from capacity.errors import describe
 from capacity.flows.common.steps import Retry, Step

@@ -1,4 +1,4 @@
-"""Looks up the names in a caller's request: its type, its pools, and the volumes that it is to be with or apart from."""
+"""Looks up the names in a caller's request: its type, its pools, and the volumes to be with or apart from."""
 
 import glob
 import secrets
@@ -14,8 +14,8 @@ from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Request
+from capacity.model.checks import DEFAULT_TENANT
 from capacity.model.states import ClaimState
-from capacity.model.text import DEFAULT_TENANT
 from capacity.placement.request import ClaimRequest
 from capacity.placement.waits import may_name
 from capacity.pools.cache import PoolCache
@@ -53,7 +53,9 @@ class Lookup:
         type_name, specs = self.volume_type(given.volume_type or self._config.conf.default_volume_type)
         pools = self._patterns(given.pools) if given.pools else None
         seed = volume_id or secrets.token_hex(8)
-        request = Request(given.size_bytes, tenant, type_name, specs, pools, given.host, given.availability_zone, seed=seed)
+        request = Request(
+            given.size_bytes, tenant, type_name, specs, pools, given.host, given.availability_zone, seed=seed
+        )
         same, different = (
             tuple(self._db.read(volumes.find, each, tenant).volume.id for each in named)
             for named in (given.same_pool_as, given.different_pool_from)

@@ -17,7 +17,7 @@ from capacity.model import BackendVolume, Resource, Volume
 from capacity.model.states import ClaimState, Content
 from capacity.placement.quotas import Quotas
 from capacity.placement.request import budget_legs
-from capacity.plugins import nearest
+from capacity.plugins import did_you_mean
 from capacity.pools import storage
 from capacity.pools.cache import PoolCache
 from capacity.pools.reporter import Reporter
@@ -32,7 +32,7 @@ class Listing(NamedTuple):
 
     def require(self, name: str) -> BackendVolume:
         if name not in self.volumes:
-            raise NotFound(f"{self.pool.state.name} has no volume {name!r}{nearest(name, self.volumes)}")
+            raise NotFound(f"{self.pool.state.name} has no volume {name!r}{did_you_mean(name, self.volumes)}")
         return self.volumes[name]
 
 

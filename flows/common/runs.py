@@ -27,5 +27,9 @@ class Runs:
 
     @contextmanager
     def begin(self) -> Iterator[Run]:
-        with self._follow_ups.after_block() as report_on, self._leases.operation() as owner, self._shares.slot() as slot:
+        with (
+            self._follow_ups.after_block() as report_on,
+            self._leases.operation() as owner,
+            self._shares.slot() as slot,
+        ):
             yield Run(owner, slot, report_on)

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from capacity.accounting import Ceiling, Limits, Member, settle
+from capacity.accounting import Ceiling, Limits, Member, corrected_limits
 from capacity.model import Figures, PoolSettings
 
 
@@ -20,11 +20,11 @@ def test_work_in_flight_never_moves_a_limit(seed, thin):
         allocated = rng.randrange(provisioned // 2 + 1) if thin else provisioned
         return Member("a", settings, Figures(provisioned, allocated, 1000 - allocated, thin), lo, hi)
 
-    limits = first = settle([member(0, 0, 0)], Limits())
+    limits = first = corrected_limits([member(0, 0, 0)], Limits())
     for _ in range(100):
         lo = rng.randrange(0, 400, 2)
         hi = lo + rng.randrange(0, 300, 2)
-        limits = settle([member(rng.randrange(lo, hi + 1, 2), lo, hi)], limits)
+        limits = corrected_limits([member(rng.randrange(lo, hi + 1, 2), lo, hi)], limits)
         assert (limits.total, limits.promise, limits.caps) == (first.total, first.promise, first.caps)
 
 
@@ -36,24 +36,26 @@ def thick(name, size, trimmed, free, **more):
 
 
 def test_a_silent_members_trim_is_not_taken_for_free_space():
-    limits = settle([thick("a", 0, 0, 40), thick("b", 60, 0, 40)], Limits())
+    limits = corrected_limits([thick("a", 0, 0, 40), thick("b", 60, 0, 40)], Limits())
     limits = limits._replace(ceiling=Ceiling(limits.total))
     for free, promise in ((100, 100), (10, 70), (40, 100), (1040, 1040)):
-        limits = settle([thick("a", 0, 0, free), thick("b", 60, 0, 40, answered=False)], limits)
+        limits = corrected_limits([thick("a", 0, 0, free), thick("b", 60, 0, 40, answered=False)], limits)
         assert limits.promise == promise
 
 
 def test_members_that_never_answer_together_confirm_a_larger_disk_in_turn():
     limits = Limits(100, 100, 100, ceiling=Ceiling(100))
     for asked, promise in (("a", 100), ("b", 120), ("a", 120)):
-        limits = settle([thick(name, 30, 0, 60, answered=name == asked) for name in "ab"], limits)
+        limits = corrected_limits([thick(name, 30, 0, 60, answered=name == asked) for name in "ab"], limits)
         assert limits.promise == promise
 
 
 def test_two_members_that_trim_in_turn_do_not_confirm_each_others_rise():
     limits = Limits(100, 100, 100, ceiling=Ceiling(100))
-    limits = settle([thick("a", 30, 0, 70), thick("b", 30, 0, 40, answered=False)], limits)
-    limits = settle([thick("a", 30, 0, 70, answered=False), thick("b", 30, 30, 100)._replace(trimmed=30)], limits)
+    limits = corrected_limits([thick("a", 30, 0, 70), thick("b", 30, 0, 40, answered=False)], limits)
+    limits = corrected_limits(
+        [thick("a", 30, 0, 70, answered=False), thick("b", 30, 30, 100)._replace(trimmed=30)], limits
+    )
     assert limits.promise == 100
 
 
@@ -61,20 +63,20 @@ def test_two_members_that_trim_in_turn_do_not_confirm_each_others_rise():
 @pytest.mark.parametrize("landed", [0, 20])
 def test_no_more_of_other_peoples_volumes_than_the_work_in_flight_stays_hidden_on_a_thin_pool(ratio, landed):
     settings = PoolSettings(ratio=Fraction(ratio))
-    limits = settle([Member("a", settings, Figures(0, 0, 1000, True), 0, 0)], Limits())
-    after = settle([Member("a", settings, Figures(100 + landed, 0, 1000, True), 0, 20)], limits)
+    limits = corrected_limits([Member("a", settings, Figures(0, 0, 1000, True), 0, 0)], Limits())
+    after = corrected_limits([Member("a", settings, Figures(100 + landed, 0, 1000, True), 0, 20)], limits)
     assert (limits.promise - after.promise) * ratio == 100 - 20 + landed
 
 
 @pytest.mark.parametrize("ratio", [1, 4, 20])
 def test_a_thin_delete_between_a_reports_two_readings_moves_no_limit(ratio):
     settings = PoolSettings(ratio=Fraction(ratio))
-    limits = settle([Member("a", settings, Figures(500, 100, 900, True), 100, 100)], Limits())
+    limits = corrected_limits([Member("a", settings, Figures(500, 100, 900, True), 100, 100)], Limits())
     for figures in (Figures(500, 100, 1000, True), Figures(400, 0, 900, True)):
-        assert settle([Member("a", settings, figures, 0, 100)], limits).promise == limits.promise
+        assert corrected_limits([Member("a", settings, figures, 0, 100)], limits).promise == limits.promise
 
 
 def test_the_holes_in_each_pools_thick_files_all_stay_promised():
     a = Member("a", PoolSettings(), Figures(20, 10, 70, unbacked_bytes=10), 20, 20)
     b = Member("b", PoolSettings(), Figures(30, 10, 60, unbacked_bytes=20), 30, 30)
-    assert settle([a, b], Limits())[:3] == (100, 100, 100)
+    assert corrected_limits([a, b], Limits())[:3] == (100, 100, 100)

@@ -4,10 +4,12 @@ import dataclasses
 
 import pytest
 
-from capacity import admin, config, errors
+from capacity import config, errors
 from capacity.agent import run
 from capacity.agent.endpoint import Endpoint
-from capacity.remote import to_wire
+from capacity.backends.remote import to_wire
+from capacity.manager import admin
+from capacity.manager.wiring import Services
 from capacity.units import GIB
 
 
@@ -16,12 +18,14 @@ def scene(site):
     manager, storage = site.start(a=100), site.storage("a")
     volume = manager.create_volume(10)
     (message,) = storage.volumes()
-    endpoint = Endpoint(manager._core, "a", None)
+    agent = Services(manager.config)
+    endpoint = Endpoint(agent.db, agent.reporter, agent.storage, agent.registry["a"], None)
 
     def send(call, **changes):
         return endpoint.on_volume({}, call, to_wire(dataclasses.replace(message, **changes)))
 
-    return manager, storage, volume, send
+    yield manager, storage, volume, send
+    agent.close()
 
 
 def test_a_create_that_comes_twice_gets_the_first_answer(scene):

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from capacity import config
-from capacity.admin import Tokens
 from capacity.api.server import running
+from capacity.auth.tokens import Tokens
 from tests.support.service import Client
 
 TLS = "[api]\nthreads = 2\ntls_cert_file = cert\ntls_key_file = key"

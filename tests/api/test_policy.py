@@ -4,8 +4,12 @@ import pytest
 from oslo_config import cfg
 
 from capacity import config
-from capacity.api import policy
-from capacity.api.policy import Rule, Rules
+from capacity.auth import rules as policy
+from capacity.auth.principal import Principal
+from capacity.auth.rules import Rule, Rules
+
+MEMBER = Principal("u", "a", frozenset({"member"}))
+ADMIN = Principal("u", "a", frozenset({"member", "admin"}))
 from capacity.errors import ConfigError
 from tests.api.conftest import made
 
@@ -20,13 +24,13 @@ def rules(site, text, section=NAMED):
 
 def test_sample_is_what_the_module_prints():
     written = (ROOT / "etc/policy.yaml.sample").read_text()
-    assert written == policy.sample(), "run python -m capacity.api.policy > etc/policy.yaml.sample"
+    assert written == policy.sample(), "run python -m capacity.auth.rules > etc/policy.yaml.sample"
     assert set(policy.DEFAULTS) == set(Rule)
 
 
 def test_sample_changes_nothing_as_it_is_or_uncommented(site):
     def answers(found):
-        return [found.allow(rule, "a", admin, owner) for rule in Rule for admin in (False, True) for owner in "ab"]
+        return [found.allow(rule, who, owner) for rule in Rule for who in (MEMBER, ADMIN) for owner in "ab"]
 
     built_in = answers(rules(site, "", ""))
     assert answers(rules(site, policy.sample())) == built_in
@@ -39,7 +43,7 @@ def test_oslo_policys_own_section_names_a_file_and_a_folder(site):
     (site.folder / "policy.d/10.yaml").write_text('"metrics": "@"')
     section = "[oslo_policy]\npolicy_file = policy.yaml\npolicy_dirs = policy.d"
     found = rules(site, '"metrics": "!"\n"dashboard": "@"', section)
-    assert [found.allow(rule, "a", False, "a") for rule in (Rule.METRICS, Rule.DASHBOARD, Rule.POOLS)] == [1, 1, 0]
+    assert [found.allow(rule, MEMBER, "a") for rule in (Rule.METRICS, Rule.DASHBOARD, Rule.POOLS)] == [1, 1, 0]
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 import mock
 import pytest
 
-from capacity import config, shares
+from capacity import config
 from capacity.api import server
+from capacity.backends import shares
 from capacity.errors import ConfigError
 from tests.api.conftest import TLS, connect, is_alive, is_listening, made
 from tests.support.service import Client, Service

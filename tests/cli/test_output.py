@@ -114,7 +114,7 @@ def test_the_databases_password_stays_out_of_errors_and_logs(shell):
         shell.site.url = f"postgresql://me:open%2Fsesame@127.0.0.1:{ours.getsockname()[1]}/books"
         shell.site.write(a=1)
         failure = RuntimeError(f"{shell.site.url} means open/sesame")
-        with mock.patch("capacity.ledger.upkeep.open_ledger", side_effect=failure):
+        with mock.patch("capacity.ledger.migrate.open_ledger", side_effect=failure):
             unexpected = shell("--debug pool list")
         for result in (unexpected, shell("--debug pool list")):
             assert result.status == 1

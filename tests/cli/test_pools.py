@@ -75,7 +75,7 @@ def test_only_a_terminal_gets_a_progress_bar(cli):
     assert "\x1b" not in shown.out
 
 
-def test_a_volume_whose_use_is_unknown_moves_only_if_vouched_for(cli):
+def test_a_volume_whose_use_is_unknown_moves_only_if_assumed_idle(cli):
     made = cli.json("volume create db --size 1")
     cli.site.storage("a").set_in_use(made["backend_name"], None)
     assert "--assume-idle" in cli.error("volume move db", status=1)

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from capacity import admin, errors
+from capacity import errors
 from capacity.hooks import Point
+from capacity.manager import admin
 from tests.support.faults import at, back_up, interrupt, raising
 from tests.support.site import let_leases_run_out, sql
 

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from capacity import admin, config, plugins
+from capacity import config, plugins
 from capacity.config.problems import MAX_PROBLEMS
+from capacity.manager import admin
 from tests.config.conftest import one_backend
 
 CINDER_CONF = """\

@@ -10,7 +10,7 @@ import mock
 import pytest
 
 from capacity import errors
-from capacity.flows import copying
+from capacity.backends import copying
 from capacity.testing import SimulatedDriver
 from capacity.units import MIB
 from tests.support.site import at_once, claimed, eventually, in_mid_call
@@ -166,7 +166,7 @@ def test_the_source_is_kept_if_the_target_has_vanished(any_site, two):
     assert [finding.code for finding in manager.audit()] == ["only_copy"]
 
 
-def test_a_volume_is_moved_only_if_known_to_be_idle_or_vouched_for(site):
+def test_a_volume_is_moved_only_if_known_or_assumed_to_be_idle(site):
     manager, a = site.start(a=100, b=100), site.storage("a")
     volume = manager.create_volume(1, pools=["a"])
     a.set_in_use(volume.backend_name, True)

@@ -6,7 +6,7 @@ import pytest
 
 from capacity import errors
 from capacity.units import MIB
-from tests.guest.moving import mover
+from tests.guest.moving import jobs
 
 
 def test_an_empty_thin_pool_that_fills_its_whole_group_takes_volumes(site, lvm):
@@ -25,7 +25,7 @@ def test_an_empty_thin_pool_that_fills_its_whole_group_takes_volumes(site, lvm):
 
 
 def test_data_and_holes_survive_moves_between_files_and_lvm(site, lvm, thin):
-    move, data = mover(site)
+    move, data = jobs(site)
     assert Path(move("thick")).read_bytes() == data
     assert Path(move("thin")).read_bytes() == data
     assert thin.list_volumes("")[0].allocated_bytes < 2 * MIB

@@ -2,7 +2,7 @@ from tests.support.lvm import write_with_holes
 from tests.support.site import claimed
 
 
-def mover(site, **more_backends):
+def jobs(site, **more_backends):
     """A function that moves a volume with holes to a pool and gives its location, and that volume's bytes."""
     manager = site.start(
         files=site.files("files", thin_provisioning=True),

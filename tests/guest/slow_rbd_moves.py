@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 
 from capacity.units import MIB
-from tests.guest.moving import mover
+from tests.guest.moving import jobs
 from tests.support.ceph import CephClient
 
 
 def test_data_and_holes_survive_moves_between_lvm_and_rbd(site, lvm, thin):
     ceph = CephClient(os.environ["TEST_CEPH_CONF"])
     options = ceph.options("b", report_timeout=600, report_interval=3600)
-    move, data = mover(site, ceph={"volume_driver": "rbd", **options})
+    move, data = jobs(site, ceph={"volume_driver": "rbd", **options})
     move("thick")
     assert sum(extent["length"] for extent in ceph.json("rbd", "diff", move("ceph"))) < 12 * MIB
     assert Path(move("thin")).read_bytes() == data

@@ -6,9 +6,11 @@ from contextlib import closing
 
 import pytest
 
-from capacity import admin, errors
+from capacity import errors
+from capacity.auth.tokens import Tokens
 from capacity.hooks import Point
 from capacity.ledger import schema
+from capacity.manager import admin
 from tests.support.faults import at, back_up
 from tests.support.site import claimed, fill, sql
 
@@ -39,7 +41,7 @@ def restore(site, file, **keywords):
 
 
 def tokens(site):
-    return closing(admin.Tokens(site.config()))
+    return closing(Tokens(site.config()))
 
 
 def test_a_ledger_goes_from_sqlite_to_any_database_and_back_whole(any_site):
@@ -134,7 +136,7 @@ def test_a_new_ledger_takes_the_backups_tokens_only_when_asked(site):
     for keep_tokens in (False, True):
         restore(site, backup, replace=keep_tokens, keep_tokens=keep_tokens)
         with tokens(site) as issued:
-            assert bool(issued.find(token.token)) == keep_tokens
+            assert bool(issued.authenticate(token.token)) == keep_tokens
 
 
 def test_a_manager_that_was_running_follows_a_restore_and_claims_nothing_twice(any_site):

@@ -97,7 +97,7 @@ def test_a_lock_that_is_never_let_go_ends_in_an_error_and_touches_no_backend(any
 
 def test_a_change_that_commits_after_a_later_one_is_still_read(site):
     manager = site.start(a=10)
-    db = manager._core.db
+    db = Database(manager.config)
     cursor, _ = db.read(Cursor().advance)
     sql(manager, "INSERT INTO changes VALUES (3, 30, 1)")
     cursor, unread = db.read(cursor.advance)
@@ -109,10 +109,10 @@ def test_a_change_that_commits_after_a_later_one_is_still_read(site):
 
 def test_the_changes_are_bounded_and_a_reader_left_behind_rereads_all(site):
     manager = site.start(a=10)
-    db = manager._core.db
+    db = Database(manager.config)
     cursor, _ = db.read(Cursor().advance)
     for _ in range(20):
-        db.write(changes.note, range(200))
+        db.write(changes.record, range(200))
     assert len(sql(manager, "SELECT id FROM changes")) <= 2500
     assert db.read(cursor.advance)[1] is None
 

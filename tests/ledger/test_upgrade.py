@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from capacity import admin, errors
+from capacity import errors
+from capacity.auth.tokens import Tokens
+from capacity.manager import admin
 from capacity.trace.replay import replay
 from tests.ledger import written_by_release as old
 from tests.support.faults import back_up
@@ -73,10 +75,13 @@ def check_whole(site, facts):
     with pytest.raises(errors.NoValidPool, match="must be apart"):
         manager.move_volume("apart", "a")
     assert manager.create_volume(old.SIZE_GB, claim=facts["claim"]).pool == "a"
-    with closing(admin.Tokens(manager.config)) as tokens:
-        assert tokens.find(facts["token"]).tenant == "blue"
+    with closing(Tokens(manager.config)) as tokens:
+        assert tokens.authenticate(facts["token"]).project == "blue"
 
-    manager.detach_volume("web", "vm-1")
+    assert volumes["web"].attachments == tuple(sorted(["vm-1", *old.ODD_HOLDERS]))
+    assert manager.detach_volume("web", "vm-1").attachments == tuple(sorted(old.ODD_HOLDERS))
+    for holder in old.ODD_HOLDERS:
+        manager.detach_volume("web", holder)
     manager.extend_volume("web", 2 * old.SIZE_GB)
     manager.move_volume("copying", "b")
     for volume in manager.list_volumes():

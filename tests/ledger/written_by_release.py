@@ -7,12 +7,13 @@ import sys
 from unittest import mock
 
 import capacity
-from capacity import VolumeManager, admin, errors
+from capacity import VolumeManager, errors
 from capacity.drivers.file import FileDriver
 
 KEY, FAILED_KEY = "11111111-1111-4111-8111-111111111111", "22222222-2222-4222-8222-222222222222"
 SIZE_GB = 3 / 1024
 REQUEST = {"name": "web", "metadata": {"k": "v"}, "tenant": "blue", "volume_type": "gold", "pools": ["a"]}
+ODD_HOLDERS = ("vm-1 ", 'a "b", \N{GRINNING FACE}')
 
 
 def content(name):
@@ -20,6 +21,9 @@ def content(name):
 
 
 def main(path):
+    # Where the release has it.
+    from capacity import admin
+
     manager = VolumeManager.from_config(path)
 
     def filled(volume):
@@ -41,6 +45,8 @@ def main(path):
     manager.create_type("gold", {"resources:iops": "5"})
     manager.set_quota("blue", gb=1, volumes=5)
     manager.attach_volume(filled(manager.create_volume(SIZE_GB, volume_id=KEY, **REQUEST)), "vm-1")
+    for holder in ODD_HOLDERS:
+        manager.attach_volume("web", holder)
     filled(manager.create_volume(SIZE_GB, "apart", tenant="blue", different_pool_from="web"))
     with failing("create_volume", errors.BackendError):
         manager.create_volume(SIZE_GB, "failed", tenant="blue", volume_id=FAILED_KEY)

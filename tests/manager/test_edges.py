@@ -92,7 +92,7 @@ def test_a_type_that_is_deleted_after_the_decision_is_not_used(any_site, call):
 def test_a_pool_is_never_missing_while_its_figures_change(site):
     manager, done, before_s = site.start(a=1000), threading.Event(), sys.getswitchinterval()
     manager.refresh()
-    states = manager._core.board.states
+    cache = manager._parts.cache
 
     def change():
         try:
@@ -102,7 +102,7 @@ def test_a_pool_is_never_missing_while_its_figures_change(site):
             done.set()
 
     def count_gaps():
-        return sum("a" not in states for _ in itertools.takewhile(lambda _: not done.is_set(), range(10**9)))
+        return sum(cache.get("a") is None for _ in itertools.takewhile(lambda _: not done.is_set(), range(10**9)))
 
     sys.setswitchinterval(1e-6)
     try:

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 import mock
 import pytest
 
-from capacity import errors, shares
+from capacity import errors
+from capacity.backends import shares
 from capacity.recovery import reconciler
 from tests.support.faults import interrupt
 from tests.support.site import at_once, claimed, eventually, in_mid_call

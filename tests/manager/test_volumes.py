@@ -142,7 +142,7 @@ def test_a_drivers_own_names_and_locations_are_taken_as_they_are(site):
 def test_a_move_goes_to_the_pool_named_and_not_to_its_namesake_on_another_host(site):
     site.start(b={"size_gb": 100, "backend_host": "h2", "storage_name": "other"}).refresh()
     manager = site.start(a=10, b=10)
-    manager._core.board.set_faults({"h2@b": None})
+    manager._parts.cache.set_faults({"h2@b": None})
     assert manager.move_volume(manager.create_volume(1, pools=["a"]), "b").pool == "b"
 
 

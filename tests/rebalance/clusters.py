@@ -73,7 +73,7 @@ class Layout:
         members, claims = zip(*pairs, strict=True)
         free = self.pools[members[0].name][1] - sum(accounting.room.used_bytes(m.figures) for m in members)
         members = [m._replace(figures=m.figures._replace(available_bytes=free)) for m in members]
-        limits = accounting.settle(members, accounting.Limits())
+        limits = accounting.corrected_limits(members, accounting.Limits())
         for (name, settings, figures, *_), claimed in zip(members, claims, strict=True):
             budgets = {
                 Resource.PROMISE: Budget(limits.promise, sum(each[Resource.PROMISE] for each in claims)),

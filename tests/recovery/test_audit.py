@@ -1,8 +1,8 @@
 import mock
 import pytest
 
-from capacity import survey
 from capacity.ledger.schema import metadata
+from capacity.pools import inventory
 from tests.support.site import in_mid_call, sql
 
 
@@ -62,5 +62,5 @@ def test_work_done_while_a_backend_lists_is_no_disagreement(site, when):
 def test_a_listing_that_hangs_is_a_finding(site):
     manager = site.start(a={"size_gb": 100, "report_timeout": 2})
     manager.create_volume(1)
-    with site.storage("a").pause("list_volumes"), mock.patch.object(survey, "LISTING_TIMEOUTS", 0.1):
+    with site.storage("a").pause("list_volumes"), mock.patch.object(inventory, "LISTING_TIMEOUTS", 0.1):
         assert [finding.code for finding in manager.audit()] == ["unreachable"]

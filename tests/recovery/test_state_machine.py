@@ -14,8 +14,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from capacity import admin, errors, hooks
+from capacity import errors, hooks
 from capacity.hooks import Point
+from capacity.manager import admin
 from capacity.testing import SimulatedDriver
 from capacity.trace.replay import replay
 from tests.cli.shell import Shell

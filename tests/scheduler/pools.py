@@ -19,7 +19,7 @@ def pool(name, size_gb=100, *, thin=False, cap_gb=None, reserve=0, ratio=1, step
     cap_bytes = None if cap_gb is None else int(cap_gb * GIB)
     settings = PoolSettings(cap_bytes, Fraction(reserve), Fraction(ratio), **more)
     figures = Figures(0, 0, int(size_gb * GIB), thin, step_bytes)
-    limits = accounting.settle([Member(name, settings, figures, 0, 0)], Limits())
+    limits = accounting.corrected_limits([Member(name, settings, figures, 0, 0)], Limits())
     budgets = {
         Resource.PROMISE: Budget(limits.promise),
         Resource.DISK: Budget(limits.disk),

@@ -7,8 +7,9 @@ import time
 import mock
 import pytest
 
-from capacity import admin, errors, hooks
+from capacity import errors, hooks
 from capacity.hooks import Point
+from capacity.manager import admin
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from capacity import config
-from capacity.admin import Tokens
+from capacity.auth.tokens import Tokens
 from tests.support.databases import free_port
 from tests.support.site import eventually
 

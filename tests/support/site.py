@@ -86,13 +86,13 @@ def eventually(condition, timeout_s=60):
 
 
 def sql(manager, statement):
-    """Read or change the ledger behind the manager's back."""
+    """Read or change the ledger behind the back of a manager, or that of a configuration."""
 
     def run(tx):
         result = tx.exec_driver_sql(statement)
         return result.all() if result.returns_rows else None
 
-    with contextlib.closing(Database(manager.config)) as db:
+    with contextlib.closing(Database(getattr(manager, "config", manager))) as db:
         return db.write(run) if not statement.startswith("SELECT") else db.read(run)
 
 

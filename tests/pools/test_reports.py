@@ -1,12 +1,14 @@
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import mock
 import pytest
 
-from capacity import admin, errors
+from capacity import CapacityInfo, errors
 from capacity.hooks import Point
-from capacity.reports import reporter
+from capacity.manager import admin
+from capacity.pools import reporter
 from capacity.testing import SimulatedDriver
 from tests.support import drivers
 from tests.support.faults import skipping
@@ -187,15 +189,20 @@ def test_slow_reports_leave_the_callers_path_and_a_last_one_is_taken_on_close(si
     real = SimulatedDriver.get_capacity_info
 
     def slow(driver):
-        time.sleep(0.3)
+        time.sleep(0.05)
         return real(driver)
 
+    manager, storage = site.start(a=100), site.storage("a")
     with mock.patch.object(SimulatedDriver, "get_capacity_info", slow):
-        manager = site.start(a=100)
-        for _ in range(10):
-            manager.create_volume(1)
-        manager.close()
-    assert site.storage("a").calls["get_capacity_info"] < 6
+        manager.refresh()
+    with storage.pause("get_capacity_info", "after") as gate, ThreadPoolExecutor(1) as thread:
+        manager.create_volume(1)
+        eventually(lambda: gate.reached)
+        # The report after the first is still out, and none of these waits for it or begins another.
+        thread.submit(lambda: [manager.create_volume(1) for _ in range(9)]).result(60)
+        assert storage.calls["get_capacity_info"] == 2
+    manager.close()
+    assert storage.calls["get_capacity_info"] == 3
     assert sql(manager, "SELECT provisioned_bytes FROM pools") == [(10 << 30,)]
 
 
@@ -203,8 +210,11 @@ def test_a_drivers_secret_reaches_no_reason_and_no_log(site, caplog):
     caplog.set_level(logging.DEBUG)
     manager = site.start(a=drivers.section(drivers.Indiscreet, password="hunter2"))
     assert manager.get_pool("a").reason == "RuntimeError: can't log in with ***"
-    with pytest.raises(errors.BackendError) as failure:
-        manager._core.reporter.backend("a").call("get_capacity_info")
+    with mock.patch.object(drivers.Indiscreet, "get_capacity_info", return_value=CapacityInfo(0, 0, 9)):
+        manager.refresh()
+        failing = mock.patch.object(drivers.Indiscreet, "create_volume", side_effect=RuntimeError("no hunter2"))
+        with failing, pytest.raises(errors.CreateFailed, match=r"no \*\*\*") as failure:
+            manager.create_volume(1)
     assert "hunter2" not in caplog.text + str(failure.value)
 
 
@@ -213,7 +223,9 @@ def test_background_mode_reports_and_reconciles_by_itself(site):
     manager = site.manager(background=True)
     manager.claim(10)
     site.storage("a").put("theirs", 30)
-    eventually(lambda: manager.list_pools()[0].room_gb == 70)
+    # Neither of these takes a report or releases a claim itself.
+    eventually(lambda: manager.list_work() == [])
+    eventually(lambda: sql(manager, "SELECT provisioned_bytes FROM pools") == [(30 << 30,)])
 
 
 def test_new_settings_reach_a_pool_that_was_down_at_first_contact(site):

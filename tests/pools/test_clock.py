@@ -5,7 +5,7 @@ import pytest
 
 from capacity import errors, uptime
 from capacity.hooks import Point
-from capacity.reports import reporter
+from capacity.pools import reporter
 from tests.support.faults import clock_stepped, skipping
 from tests.support.site import in_mid_call
 

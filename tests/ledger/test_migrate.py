@@ -1,6 +1,7 @@
 import os
 import pwd
 import stat
+from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
@@ -8,23 +9,37 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from capacity import admin, config, errors
-from capacity.ledger import migrations, schema
+from capacity import config, errors
+from capacity.ledger import migrate, migrations, schema
+from capacity.ledger.database import Database
+from capacity.manager import admin
 from tests.support.site import in_mid_call, sql
 
 
 def test_the_migrations_make_the_schema(any_site):
     assert admin.upgrade_ledger(config.load(any_site.write(a=1))) == (None, schema.VERSION)
     assert ScriptDirectory(migrations.__path__[0]).get_current_head() == schema.VERSION
-    db = any_site.manager()._core.db
-    assert db.read(lambda tx: compare_metadata(MigrationContext.configure(tx), schema.metadata)) == []
+    with closing(Database(any_site.config())) as db:
+        assert db.read(lambda tx: compare_metadata(MigrationContext.configure(tx), schema.metadata)) == []
 
 
 def test_a_first_migration_that_was_cut_short_is_finished(any_site):
-    manager = any_site.start(a=1)
-    for statement in ("DELETE FROM alembic_version", "DROP TABLE tokens", "DROP TABLE forgotten_pools"):
+    any_site.write(a=1)
+    with closing(Database(any_site.config())) as db:
+        migrate.upgrade(db, "0001")
+    begun = sql(any_site.config(), "SELECT id FROM ledger")
+    for statement in ("DELETE FROM alembic_version", "DROP TABLE tokens"):
+        sql(any_site.config(), statement)
+    assert sql(any_site.manager(), "SELECT id FROM ledger") == begun
+
+
+def test_the_second_migration_can_be_run_again_and_loses_nothing(any_site):
+    manager = any_site.start(a=10)
+    volume = manager.attach_volume(manager.create_volume(1), "vm")
+    for statement in ("UPDATE alembic_version SET version_num = '0001'", "DROP TABLE forgotten_pools"):
         sql(manager, statement)
-    assert any_site.manager()._core.ledger_id == manager._core.ledger_id
+    assert admin.upgrade_ledger(manager.config) == ("0001", schema.VERSION)
+    assert any_site.manager().list_volumes() == [volume]
 
 
 @pytest.mark.parametrize(("version", "advice"), [("9999", "upgrade capacity"), ("0000", "capacity db upgrade")])

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 from oslo_config import cfg
 
-from capacity import admin, errors
+from capacity import errors
 from capacity.ledger.store_names import MAX_NAMES
+from capacity.manager import admin
 from capacity.testing import SimulatedDriver
 from tests.support.site import at_once, fill, sql
 

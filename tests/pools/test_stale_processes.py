@@ -5,7 +5,8 @@ import shutil
 import mock
 import pytest
 
-from capacity import VolumeManager, admin, errors, uptime
+from capacity import VolumeManager, errors, uptime
+from capacity.manager import admin
 from tests.support import drivers
 from tests.support.faults import back_up, clock_stepped
 

@@ -6,7 +6,8 @@ from contextlib import closing
 import mock
 import pytest
 
-from capacity import admin, config
+from capacity import config
+from capacity.auth.tokens import Tokens
 from tests.cli.shell import row
 from tests.support.site import eventually
 
@@ -95,10 +96,11 @@ def test_a_token_is_shown_once_and_works_until_it_is_revoked(cli):
     plain = cli.text("token create --tenant blue").strip()
     assert made["token"] not in cli.text("token list") + cli.text("token list --json")
     assert row(cli.text("token list"), "ops")[:3] == [made["id"], "ops", "yes"]
-    with closing(admin.Tokens(config.load(cli.site.path))) as tokens:
-        assert (tokens.find(made["token"]).admin, tokens.find(plain).admin) == (True, False)
+    with closing(Tokens(config.load(cli.site.path))) as tokens:
+        assert tokens.authenticate(made["token"]) == (made["id"], "ops", {"admin", "member"})
+        assert tokens.authenticate(plain)[1:] == ("blue", {"member"})
         cli.text("token revoke", made["id"])
-        assert tokens.find(made["token"]) is None
+        assert tokens.authenticate(made["token"]) is None
 
 
 def test_audit_and_reconcile_are_silent_for_cron_until_something_disagrees(cli):
