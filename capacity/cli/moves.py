@@ -23,7 +23,7 @@ rebalance = Group("rebalance", help="Plan and make the moves that even out the p
 #: Under the names of the manager's keywords.
 options = params.together(
     click.option("--rate-limit", "rate_limit_mb", type=params.RATE, help="Copy at most so many MB a second."),
-    click.option("--assume-idle", is_flag=True, help="Vouch that nothing has it open, where a driver can't tell."),
+    click.option("--assume-idle", is_flag=True, help="Move it even if its driver can't tell whether it is open."),
 )
 _bounds = params.together(
     click.option("--max-moves", type=params.COUNT, metavar="N", help="Plan at most so many moves."),

@@ -15,7 +15,7 @@ from capacity.model import Adoption, Status, Volume
 volume = Group("volume", help="Create, change, move and delete volumes.", epilog="A VOLUME is an id or a name.")
 
 _metadata = click.option("--metadata", type=params.PAIR, multiple=True, help="A pair to keep with it. Repeatable.")
-_force = click.option("--force", is_flag=True, help="Vouch that no delete of it that went unanswered can still land.")
+_force = click.option("--force", is_flag=True, help="You know that no unanswered delete of it can still land.")
 
 
 @volume.command()

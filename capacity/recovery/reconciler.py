@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -58,24 +59,17 @@ class _Run(NamedTuple):
     done: "futures.Future[list[Repair]]"
 
 
+@dataclass
 class Reconciler:
-    def __init__(
-        self,
-        db: Database,
-        leases: Leases,
-        storage: Storage,
-        follow_ups: FollowUps,
-        shares: ThreadShares,
-        events: Events,
-        resumers: Mapping[Operation, Resumer],
-    ) -> None:
-        self._db = db
-        self._leases = leases
-        self._storage = storage
-        self._follow_ups = follow_ups
-        self._shares = shares
-        self._events = events
-        self._resumers = resumers
+    _db: Database
+    _leases: Leases
+    _storage: Storage
+    _follow_ups: FollowUps
+    _shares: ThreadShares
+    _events: Events
+    _resumers: Mapping[Operation, Resumer]
+
+    def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._runs: list[_Run] = []
         self._sweeping: set[str] = set()

@@ -7,14 +7,14 @@ from capacity import config
 from capacity.auth import rules as policy
 from capacity.auth.principal import Principal
 from capacity.auth.rules import Rule, Rules
-
-MEMBER = Principal("u", "a", frozenset({"member"}))
-ADMIN = Principal("u", "a", frozenset({"member", "admin"}))
 from capacity.errors import ConfigError
 from tests.api.conftest import made
 
 ROOT = Path(__file__).parents[2]
 NAMED = "[api]\npolicy_file = policy.yaml"
+
+MEMBER = Principal("u", "a", frozenset({"member"}))
+ADMIN = Principal("u", "a", frozenset({"member", "admin"}))
 
 
 def rules(site, text, section=NAMED):

@@ -109,7 +109,7 @@ def test_a_released_ledger_is_backed_up_as_it_is_and_migrated_by_its_restore(any
     untouched = backup.read_bytes()
     assert admin.restore_ledger(any_site.config(), backup, replace=True).version == "0001"
     assert backup.read_bytes() == untouched
-    # That release left no word on the backend of a delete that it called off.
+    # That release left no mark on the backend of a delete that it called off.
     assert [finding.code for finding in any_site.manager().audit()].count("unconfirmed_delete") == 1
     any_site.manager().delete_volume("deleting")
     check_whole(any_site, facts)
