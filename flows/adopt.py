@@ -41,7 +41,7 @@ class _Call(NamedTuple):
     report_on: ReportOn
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Adopt:
     _db: Database
     _cache: PoolCache

@@ -15,7 +15,7 @@ from capacity.model import Claim
 from capacity.trace.events import Events
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Claims:
     _config: Config
     _db: Database

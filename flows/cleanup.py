@@ -10,7 +10,7 @@ from capacity.pools.storage import Storage
 from capacity.recovery.reconciler import Resumer
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Cleanup(Resumer):
     _db: Database
     _storage: Storage

@@ -53,7 +53,7 @@ class _Reschedule(_DriverFailed):
     """One after which another pool might do better."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Create:
     _config: Config
     _db: Database
@@ -213,7 +213,7 @@ class Create:
         return volume
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class CreateResumer(Resumer):
     """An interrupted create is finished where it was. It is not rescheduled, since its caller has gone."""
 

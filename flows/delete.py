@@ -32,7 +32,7 @@ from capacity.trace.events import Events
 LOG = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Delete:
     _db: Database
     _storage: Storage
@@ -99,7 +99,7 @@ class Delete:
                     self._cleanup.resume(self._db.write(claims.take_over, claim, run.owner), run.owner)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class DeleteResumer(Resumer):
     """The steps after the mark, which the flow and `reconcile` share. Any of them may be repeated."""
 

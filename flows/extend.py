@@ -25,7 +25,7 @@ from capacity.trace.events import Events
 from capacity.units import round_up, show_gb
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Extend:
     _db: Database
     _cache: PoolCache
@@ -92,7 +92,7 @@ class Extend:
                 self._tail.give_up(growth, run.owner, may_land=isinstance(error, OutcomeUnknown))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class ExtendResumer(Resumer):
     """The steps after the claim, which the flow and `reconcile` share. Any of them may be repeated."""
 

@@ -13,7 +13,7 @@ from capacity.pools.storage import Storage
 from capacity.trace.events import Events
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Forget:
     _db: Database
     _storage: Storage

@@ -22,7 +22,7 @@ from capacity.pools.storage import Storage
 LOG = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Keep:
     _db: Database
     _reporter: Reporter

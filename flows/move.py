@@ -97,7 +97,7 @@ class _Fenced(NamedTuple):
         return VolumeInUse(f"volume {self.claim.volume_id} was written to while it was being copied, so it stays")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Move:
     _db: Database
     _cache: PoolCache
@@ -290,7 +290,7 @@ class Move:
         return fenced._replace(claim=source)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class MoveResumer(Resumer):
     """Removes the copy that a move leaves behind, but only when the backend shows that no data goes with it.
 

@@ -37,7 +37,7 @@ from capacity.rebalance.values import PlacedVolume, Plan, PlannerInput
 from capacity.recovery.reconciler import Reconciler
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Rebalance:
     _config: Config
     _db: Database

@@ -20,7 +20,7 @@ from capacity.pools.storage import Storage
 Reply = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Endpoint:
     """oslo.messaging calls its public methods, each with a context first."""
 

@@ -15,7 +15,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Call(Generic[P, R]):
     method: Callable[Concatenate[BaseDriver, P], R]
     #: Checks a driver's result, and puts it into a form that the ledger and the bus can carry.

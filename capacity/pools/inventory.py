@@ -104,7 +104,7 @@ class Inventory:
         return [each for each in found if tenant is None or tags.is_tenants(each.found.tags, tenant)]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Scanner:
     config: Config
     db: Database

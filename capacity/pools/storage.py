@@ -19,7 +19,7 @@ from capacity.pools.reporter import Reporter
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Storage:
     ledger_id: str
     _cache: PoolCache

@@ -25,7 +25,7 @@ _MOVING = states_where(lambda rule: rule.resumed_by is Operation.MOVE)
 _RECOUNT = Remedy("To work the totals out again from the claims", (command("db recount"),))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Auditor:
     _ledger_id: str
     _config: Config

@@ -59,7 +59,7 @@ class _Run(NamedTuple):
     done: "futures.Future[list[Repair]]"
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Reconciler:
     _db: Database
     _leases: Leases

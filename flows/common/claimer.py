@@ -17,7 +17,7 @@ from capacity.recovery.reconciler import Reconciler
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Claimer:
     _cache: PoolCache
     _reporter: Reporter

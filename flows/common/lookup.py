@@ -40,7 +40,7 @@ class Arguments(NamedTuple):
         return {word: value for word, value in self._asdict().items() if word not in ("size_bytes", "tenant")}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Lookup:
     _config: Config
     _db: Database

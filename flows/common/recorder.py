@@ -36,7 +36,7 @@ class Listing(NamedTuple):
         return self.volumes[name]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Recorder:
     _db: Database
     _cache: PoolCache

@@ -19,7 +19,7 @@ class Run(NamedTuple):
     report_on: ReportOn
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Runs:
     _leases: Leases
     _follow_ups: FollowUps

@@ -159,11 +159,10 @@ def test_a_process_whose_ledger_was_replaced_by_another_stops(site):
     site.lose_ledger()
     manager = site.manager()
     manager.refresh()
-    with tokens(site) as issued:
-        restore(site, backup, replace=True)
-        for call in (issued.ping, lambda: manager.create_volume(1)):
-            with pytest.raises(errors.LedgerUnavailable, match="restart it"):
-                call()
+    restore(site, backup, replace=True)
+    for call in (manager.ping, lambda: manager.create_volume(1)):
+        with pytest.raises(errors.LedgerUnavailable, match="restart it"):
+            call()
 
 
 def test_work_that_was_in_flight_is_overdue_at_once(site):
