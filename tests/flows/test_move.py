@@ -11,6 +11,7 @@ import pytest
 
 from capacity import errors
 from capacity.backends import copying
+from capacity.drivers.file import FileDriver
 from capacity.testing import SimulatedDriver
 from capacity.units import MIB
 from tests.support.site import at_once, claimed, eventually, in_mid_call
@@ -249,3 +250,13 @@ def test_a_target_that_cannot_be_written_fails_that_move_and_not_the_drain(files
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert (result.outcome, manager.get_volume(volume).pool, manager.audit()) == ("failed", "a", [])
+
+
+def test_the_cleanup_of_a_failed_move_hands_the_driver_the_targets_location(site):
+    manager = site.start(a=site.files("a"), b=site.files("b"))
+    volume = manager.create_volume(1 / 1024, pools="a")
+    delete = mock.patch.object(FileDriver, "delete_volume", autospec=True, side_effect=FileDriver.delete_volume)
+    with delete as calls, pytest.raises(ZeroDivisionError):
+        manager.move_volume(volume, "b", progress=lambda *_: 1 / 0)
+    ((_, target),) = (call.args for call in calls.call_args_list)
+    assert target.location == str(site.folder / "b" / target.backend_name)

@@ -16,6 +16,7 @@ from capacity.manager import admin
 from capacity.trace.replay import replay
 from tests.ledger import written_by_release as old
 from tests.support.faults import back_up
+from tests.support.site import sql
 
 #: The commit that has ledger version 0001, trace version 1, and tags without a claim.
 RELEASE = "de2ddb3"
@@ -113,6 +114,15 @@ def test_a_released_ledger_is_backed_up_as_it_is_and_migrated_by_its_restore(any
     assert [finding.code for finding in any_site.manager().audit()].count("unconfirmed_delete") == 1
     any_site.manager().delete_volume("deleting")
     check_whole(any_site, facts)
+
+
+def test_a_copy_that_the_release_found_changed_is_still_left_to_an_operator(any_site, release):
+    write_old_site(any_site, release)
+    sql(any_site.config(), "UPDATE claims SET digest = 'diverged' WHERE state = 'retiring'")
+    admin.upgrade_ledger(any_site.config())
+    manager = any_site.manager()
+    manager.reconcile()
+    assert [finding.code for finding in manager.audit()] == ["diverged"] * 2
 
 
 def test_released_tags_give_ids_back_unless_a_copy_has_them_too(site, release):
