@@ -183,6 +183,7 @@ class Move:
             Step(self._create_target, provides="target", revert=self._record_location),
             Step(self._copy, provides="digest"),
             Step(self._verify),
+            Step(self._tag_as_finished, provides="finished", revert=self._record_location),
             Step(self._switch, provides="retiring"),
         ]
         with self._runs.begin() as run, ExitStack() as fence:
@@ -244,11 +245,11 @@ class Move:
     def _create_target(self, placed: Placed) -> ClaimRow:
         return self._storage.create(placed.claim)
 
-    def _record_location(self, run: Run, result: ClaimRow | None) -> None:
-        """So that the cleanup can hand it to the driver."""
+    def _record_location(self, result: ClaimRow | None) -> None:
+        """So that the cleanup can hand it to the driver. Reverts run backward, so the newest location is recorded."""
         if result and result.location is not None:
             with engine.best_effort(f"the failed move of {result.volume_id}"):
-                self._db.write(claims.swap, result, result.state, run.owner.lease_s, location=result.location)
+                self._db.write(claims.record_location, result)
 
     def _copy(self, run: Run, fenced: _Fenced, target: ClaimRow, data_bytes: int) -> str:
         recorded_bytes = 0
@@ -279,14 +280,16 @@ class Move:
         if fenced.intact is None:
             source.require_unused()
 
-    def _switch(self, run: Run, placed: Placed, fenced: _Fenced, target: ClaimRow, digest: str) -> _Fenced:
-        # From here on the target may be the live copy, so its tags must no longer call it unfinished.
-        target = self._storage.write_tags(target)
+    def _tag_as_finished(self, target: ClaimRow) -> ClaimRow:
+        """Before the switch, since from then on the target may be the live copy."""
+        return self._storage.write_tags(target)
+
+    def _switch(self, run: Run, placed: Placed, fenced: _Fenced, finished: ClaimRow, digest: str) -> _Fenced:
         fenced.require_no_writer()
         zone = placed.pool.settings.availability_zone
-        source = self._db.write(lifecycle.switch, fenced.claim, target, zone, digest, run.owner)
+        source = self._db.write(lifecycle.switch, fenced.claim, finished, zone, digest, run.owner)
         run.report_on(source.pool)
-        self._events.record("move", target, source=source.pool)
+        self._events.record("move", finished, source=source.pool)
         return fenced._replace(claim=source)
 
 

@@ -59,6 +59,8 @@ class Endpoint:
         claim = next((each for each in known if each.state.rule.content in (Content.DATA, Content.GARBAGE)), None)
         if not (call and claim and _is_allowed(method, claim, known, asked.size_bytes)):
             return _already_done(method, claim, asked)
+        if call is calls.CREATE:
+            return self._storage.create(claim).location
         if call is calls.EXTEND:
             claim = claim._replace(size_bytes=asked.size_bytes)
         return backend.call(call, self._storage.backend_volume(claim, pool))

@@ -160,13 +160,20 @@ def take_over(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> ClaimRow:
     """Become the owner of a claim whose lease has run out."""
     # Its old owner may only be paused, just before its create call, which could then land at any time.
     tombstone = claim.tombstone or claim.state in MAKING
-    swap(tx, claim, claim.state, owner.lease_s, only_if=_EXPIRED, owner=owner.token, tombstone=tombstone)
+    free = _EXPIRED | (claims.c.owner == owner.token)
+    swap(tx, claim, claim.state, owner.lease_s, only_if=free, owner=owner.token, tombstone=tombstone)
     if claim.state.rule.resumed_by is Operation.CREATE:
         mine = {"owner": owner.token, "lease_until_us": NOW + to_us(owner.lease_s)}
         tx.execute(sa.update(volumes).where(volumes.c.id == claim.volume_id).values(mine))
     if (taken := get(tx, claim.id)) is None:
         raise Superseded
     return taken
+
+
+def record_location(tx: sa.Connection, claim: ClaimRow) -> None:
+    """Unless it has one."""
+    this = (claims.c.id == claim.id) & claims.c.location.is_(None)
+    tx.execute(sa.update(claims).where(this).values(location=claim.location))
 
 
 def set_leases(tx: sa.Connection, tokens: Collection[str], lease_s: float) -> None:

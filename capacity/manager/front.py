@@ -52,7 +52,9 @@ class VolumeManager:
         )
         self._closed = False
         self.shares = parts.shares
-        self._collectors = Collectors(config, refresh=parts.reporter.refresh, reconcile=parts.reconciler.start)
+        self._collectors = Collectors(
+            config, refresh=parts.reporter.refresh_and_reread, reconcile=parts.reconciler.start
+        )
         if background:
             self._collectors.start()
 

@@ -114,6 +114,7 @@ class Operations(Services):
 
     def close(self) -> None:
         self.reconciler.close()
+        self.follow_ups.catch_up()
         self._leases.close()
         super().close()
         if self._trace:

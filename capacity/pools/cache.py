@@ -158,12 +158,13 @@ class PoolCache:
         found: set[str] = set()
         stores: set[int] = set()
         waiting = list(backends)
-        while waiting:
-            if (backend := waiting.pop()) not in found:
-                found.add(backend)
-                new = {self._states[name].store for name in self._pools_of.get(backend, ())} - stores
-                stores |= new
-                waiting += {self._states[name].backend for store in new for name in self._view.members[store]}
+        with self.locked():
+            while waiting:
+                if (backend := waiting.pop()) not in found:
+                    found.add(backend)
+                    new = {self._states[name].store for name in self._pools_of.get(backend, ())} - stores
+                    stores |= new
+                    waiting += {self._states[name].backend for store in new for name in self._view.members[store]}
         return found
 
     def describe(self) -> list[Pool]:

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
+from concurrent import futures
 from contextlib import contextmanager, suppress
 
 from capacity import background, hooks
@@ -61,6 +62,10 @@ class FollowUps:
             for poller in pending:
                 with suppress(BackendBusy), self._shares.slot(poller.name), self._progress:
                     self._wait(poller, now_s, now_s + 2 * poller.timeout_s - time.monotonic())
+            for name, each in self._rounds.after_recovery.copy().items():
+                if not each.done.done() and (mates is None or name in mates):
+                    with suppress(BackendBusy), self._shares.slot(name):
+                        futures.wait([each.done], 2 * max(poller.timeout_s for poller in each.pollers))
         finally:
             with self._progress:
                 self._hurried -= 1

@@ -61,6 +61,11 @@ class Reporter:
         asked = self._rounds.request(dict.fromkeys(self._pollers(backends), time.monotonic()), patient=True)
         (self._wait_if_free if backends is None else self.wait)(asked)
 
+    def refresh_and_reread(self) -> None:
+        """For a periodic job: the list of changes can miss a late commit, which would skew the ranking for good."""
+        self.refresh()
+        self._cache.sync(everything=True)
+
     def before_decision(self, may_use: Callable[[str], bool]) -> dict[str, Round]:
         """Wait for the reports that a decision can't do without, and briefly for the others that are due.
 

@@ -50,6 +50,8 @@ class Rounds:
         self._cache = cache
         self._registry = registry
         self.local = {name: LocalPoller(backend, read_at) for name, backend in registry.local.items()}
+        #: By backend, the round that was requested when it last answered again after a hang.
+        self.after_recovery: dict[str, Round] = {}
         self._agents: dict[str, AgentPoller] = {}
         self._lock = threading.Lock()
         self._running: dict[BackendPoller, Round] = {}
@@ -183,7 +185,7 @@ class Rounds:
 
     def _ask_again(self, poller: BackendPoller) -> None:
         with suppress(LedgerError):
-            self.request({poller: time.monotonic()})
+            self.after_recovery |= self.request({poller: time.monotonic()})
 
     def _store(self, began: order.Round, complete: Sequence[Round], polls: Mapping[BackendPoller, Poll]) -> None:
         self._require_open()

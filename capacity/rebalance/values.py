@@ -142,7 +142,7 @@ class Plan:
             if (version := msgspec.convert(value, _Versioned)["version"]) != PLAN_VERSION:
                 raise InvalidRequest(f"the plan has version {version}, and only {PLAN_VERSION} is known: plan again")
             plan = msgspec.convert(value, cls)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise InvalidRequest(f"this is not a valid plan: {error}") from None
         # The defaults are for code. In a file, a missing field is a mistake.
         if missing := [each.name for each in fields(cls) if each.name not in cast(Mapping[str, Any], value)]:
@@ -185,12 +185,16 @@ def _check_moves(moves: Sequence[Move]) -> None:
 
 
 def _check_metrics(plan: Plan) -> None:
+    tables = {f"groups[{index}].deviations": group.deviations for index, group in enumerate(plan.groups)}
+    tables |= {f"shares.{pool}": changes for pool, changes in plan.shares.items()}
     for metric, threshold in plan.thresholds.items():
         if not 0 <= threshold < math.inf:
             raise InvalidRequest(f"plan.thresholds.{metric} must be a number from 0 up, not {threshold}")
-        for index, group in enumerate(plan.groups):
-            if metric not in group.deviations:
-                raise InvalidRequest(f"plan.groups[{index}].deviations has no {metric!r}")
+        for name, changes in tables.items():
+            if metric not in changes:
+                raise InvalidRequest(f"plan.{name} has no {metric!r}")
+            if not all(0 <= figure < math.inf for figure in (changes[metric].before, changes[metric].after)):
+                raise InvalidRequest(f"plan.{name}.{metric} must have numbers from 0 up")
 
 
 def _changes_to_json(changes: Mapping[str, Change]) -> dict[str, dict[str, float]]:

@@ -102,6 +102,6 @@ class Lookup:
 def claim_of(db: Database, row: VolumeRow) -> ClaimRow:
     """The claim of the copy that `row` shows."""
     claim = db.read(claims.get, row.claim_id)
-    if claim is None or claim.size_bytes != row.volume.size_bytes:
+    if claim is None or claim.state is not ClaimState.ACTIVE or claim.size_bytes != row.volume.size_bytes:
         raise Conflict(f"volume {row.volume.id} has just been changed by someone else")
     return claim

@@ -38,6 +38,11 @@ def test_sample_changes_nothing_as_it_is_or_uncommented(site):
     assert "oslo_policy" not in cfg.CONF
 
 
+def test_a_rule_can_name_one_user(site):
+    found = rules(site, '"metrics": "user_id:u"')
+    assert [found.allow(Rule.METRICS, MEMBER._replace(user=user), "a") for user in "uv"] == [True, False]
+
+
 def test_oslo_policys_own_section_names_a_file_and_a_folder(site):
     (site.folder / "policy.d").mkdir()
     (site.folder / "policy.d/10.yaml").write_text('"metrics": "@"')

@@ -260,3 +260,17 @@ def test_the_cleanup_of_a_failed_move_hands_the_driver_the_targets_location(site
         manager.move_volume(volume, "b", progress=lambda *_: 1 / 0)
     ((_, target),) = (call.args for call in calls.call_args_list)
     assert target.location == str(site.folder / "b" / target.backend_name)
+
+
+def test_the_cleanup_after_a_failed_switch_gets_the_location_that_the_retagging_gave(site):
+    manager = site.start(a=site.files("a"), b=site.files("b"))
+    volume = manager.create_volume(1 / 1024, pools="a")
+    delete = mock.patch.object(FileDriver, "delete_volume", autospec=True, side_effect=FileDriver.delete_volume)
+    with (
+        delete as calls,
+        mock.patch.object(FileDriver, "adopt_volume", return_value="elsewhere") as retag,
+        mock.patch.object(FileDriver, "fence_volume", lambda *_: contextlib.nullcontext(lambda: not retag.called)),
+        pytest.raises(errors.VolumeInUse),
+    ):
+        manager.move_volume(volume, "b")
+    assert [call.args[1].location for call in calls.call_args_list] == ["elsewhere"]

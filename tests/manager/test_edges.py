@@ -3,10 +3,12 @@ import itertools
 import sys
 import threading
 
+import mock
 import pytest
 
 from capacity import VolumeManager, errors
 from capacity.hooks import Point
+from capacity.ledger.database import Database
 from tests.support.faults import at
 from tests.support.site import at_once, let_leases_run_out
 
@@ -89,8 +91,11 @@ def test_a_type_that_is_deleted_after_the_decision_is_not_used(any_site, call):
     assert (manager.list_volumes(), manager.list_work()) == ([], [])
 
 
-def test_a_pool_is_never_missing_while_its_figures_change(site):
-    manager, done, before_s = site.start(a=1000), threading.Event(), sys.getswitchinterval()
+SHARED = {"size_gb": 1000, "store": "disk"}
+
+
+def test_a_pool_and_its_store_mates_are_never_missing_while_their_figures_change(site):
+    manager, done, before_s = site.start(a=SHARED, b=SHARED), threading.Event(), sys.getswitchinterval()
     manager.refresh()
     cache = manager._parts.cache
 
@@ -102,7 +107,10 @@ def test_a_pool_is_never_missing_while_its_figures_change(site):
             done.set()
 
     def count_gaps():
-        return sum(cache.get("a") is None for _ in itertools.takewhile(lambda _: not done.is_set(), range(10**9)))
+        return sum(
+            cache.get("a") is None or cache.with_store_mates("a") != {"a", "b"}
+            for _ in itertools.takewhile(lambda _: not done.is_set(), range(10**9))
+        )
 
     sys.setswitchinterval(1e-6)
     try:
@@ -115,3 +123,18 @@ def test_a_plan_that_could_compare_nothing_is_not_balanced(site):
     manager = site.start(a=10, b=10)
     manager.disable_pool("b")
     assert not manager.plan_rebalance().balanced
+
+
+def test_a_volume_that_moves_while_its_connection_is_looked_up_is_a_conflict(site):
+    manager, other = site.start(a=10, b=10), site.manager()
+    volume, real = manager.create_volume(1, pools="a"), Database.read
+
+    def moving_after_the_first(db, step, *args):
+        found = real(db, step, *args)
+        patch.stop()
+        other.move_volume(volume, "b")
+        return found
+
+    (patch := mock.patch.object(Database, "read", moving_after_the_first)).start()
+    with pytest.raises(errors.Conflict, match="just been changed"):
+        manager.connection_info(volume)

@@ -1,4 +1,5 @@
 import logging
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -126,6 +127,23 @@ def test_a_new_process_does_not_wait_for_a_backend_that_is_known_to_hang(site):
         assert patient.create_volume(10).pool == "b"
         second.wait_reached()
     eventually(lambda: patient.get_pool("a").state == "up")
+
+
+def test_a_backend_that_answers_late_is_up_at_the_next_look(site):
+    a, real = site.storage("a"), SimulatedDriver.get_capacity_info
+    with a.pause("get_capacity_info"), a.pause("get_capacity_info") as second:
+        site.start(a={"size_gb": 9, "report_timeout": 0.1}).refresh()
+        manager = site.start(a={"size_gb": 9, "report_timeout": 1000})
+        assert manager.get_pool("a").state == "down"
+        second.wait_reached()
+        asked_again = threading.Event()
+        slow = mock.patch.object(
+            SimulatedDriver, "get_capacity_info", lambda d: (asked_again.set(), time.sleep(0.3), real(d))[2]
+        )
+        with slow:
+            second.resume()
+            assert asked_again.wait(60)
+            assert manager.get_pool("a").state == "up"
 
 
 def test_a_failed_report_takes_the_pool_down_but_not_the_create_before_it(any_site):

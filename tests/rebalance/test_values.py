@@ -57,6 +57,9 @@ def test_a_move_may_be_struck_from_a_saved_plan():
         ({"moves": [MOVE | {"size_bytes": 0}]}, "size_bytes must be a volume's size"),
         ({"thresholds": {"provisioned": float("nan")}}, "plan.thresholds.provisioned must be a number"),
         ({"thresholds": {"iops": 0.1}}, "plan.groups[0].deviations has no 'iops'"),
+        ({"shares": {"a": {}}}, "plan.shares.a has no 'provisioned'"),
+        ({"shares": {"a": {"provisioned": {"before": -1, "after": 0}}}}, "must have numbers from 0 up"),
+        ({"\udcff": 1}, "not a valid plan"),
     ],
 )
 def test_a_wrong_field_is_named(change, message):

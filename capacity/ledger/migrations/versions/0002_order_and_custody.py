@@ -30,7 +30,7 @@ def _table(name: str, *parts: Any, **options: Any) -> sa.Table:
 
 
 def _has_column(table: str, name: str) -> bool:
-    return name in op.get_bind().exec_driver_sql(f"SELECT * FROM {table} WHERE 1 = 0").keys()  # noqa: SIM118
+    return any(column["name"] == name for column in sa.inspect(op.get_bind()).get_columns(table))
 
 
 def _add(table: str, column: sa.Column[Any]) -> None:
