@@ -62,13 +62,13 @@ class Adopt:
         results = []
         with self._begin(pool, tenant, volume_type, by_name=False) as call:
             listed = call.listing.volumes
-            in_order = {
+            recorded = {
                 claim.backend_name
                 for claim in self._db.read(claims.on_pool, call.listing.pool.id)
                 if claim.state is ClaimState.ACTIVE and claim.backend_name in listed
                 if not self._storage.is_foreign(claim, listed[claim.backend_name])
             }
-            for name in sorted(listed.keys() - in_order):
+            for name in sorted(listed.keys() - recorded):
                 try:
                     results.append(Adoption(name, self._adopt(call, listed[name], NewVolume(""))))
                 except LedgerError:
@@ -92,7 +92,7 @@ class Adopt:
             yield _Call(listing, tenant, spec, by_name, functools.cache(self._scanner.scan), pool_digests, report_on)
 
     def _adopt(self, call: _Call, found: BackendVolume, new: NewVolume) -> Volume:
-        pool, name, ending = call.listing.pool, checks.text("the name on the backend", found.backend_name), []
+        pool, name, replaced = call.listing.pool, checks.text("the name on the backend", found.backend_name), []
         for claim in self._db.read(claims.on_pool, pool.id, name):
             row = self._db.read(volumes.get, str(claim.volume_id))
             if row and row.claim_id == claim.id:
@@ -108,16 +108,16 @@ class Adopt:
                 and claim.expired
                 and self._storage.is_mistagged(claim, found)
             ):
-                ending.append(claim)
-        self._db.read(adoption.require_unclaimed, pool.id, name, call.listing.began_round, ending)
+                replaced.append(claim)
+        self._db.read(adoption.require_unclaimed, pool.id, name, call.listing.began_round, replaced)
         volume_id = _id_from_tags(call, found)
         if volume_id and (row := self._db.read(volumes.get, volume_id)):
             if (lost := self._lost_copies(call, row, found)) is not None:
-                return self._as_volume(call, row, name, [*ending, *lost], new)
+                return self._as_volume(call, row, name, [*replaced, *lost], new)
             volume_id = None
         new = new._replace(id=volume_id or str(uuid.uuid4()), name=new.name or name)
         tenant = call.tenant or _tenant_from_tags(found) or checks.DEFAULT_TENANT
-        return self._recorder.as_new_volume(call.listing, name, new, tenant, call.spec, ending)
+        return self._recorder.as_new_volume(call.listing, name, new, tenant, call.spec, replaced)
 
     def _is_wrong_on_record(self, call: _Call, claim: ClaimRow, found: BackendVolume) -> bool:
         """Whether its tags or its size are not as the ledger has them."""
@@ -141,7 +141,9 @@ class Adopt:
             )
         return None if there else on_record
 
-    def _as_volume(self, call: _Call, row: VolumeRow, name: str, ending: Sequence[ClaimRow], new: NewVolume) -> Volume:
+    def _as_volume(
+        self, call: _Call, row: VolumeRow, name: str, replaced: Sequence[ClaimRow], new: NewVolume
+    ) -> Volume:
         volume = row.volume
         asked = {
             "name": new.name not in (None, volume.name),
@@ -151,9 +153,9 @@ class Adopt:
         }
         if call.by_name and (differing := [word for word, differs in asked.items() if differs]):
             raise InvalidRequest(f"{name} is volume {volume.id}, which keeps its {differing[0]}; adopt it without one")
-        for claim in ending:
+        for claim in replaced:
             call.report_on(claim.pool)
-        return self._recorder.as_volume(call.listing, name, row, ending)
+        return self._recorder.as_volume(call.listing, name, row, replaced)
 
 
 def _id_from_tags(call: _Call, found: BackendVolume) -> str | None:

@@ -94,6 +94,7 @@ class Create:
 
     def _flow(self, asked: ClaimRequest, new: NewVolume | None, held: ClaimRow | None = None) -> Volume:
         """`new` is None where the volume is on record, in error."""
+        # Each step gets, by its parameters' names: the inputs of `engine.run`, the results before it, and `failures`.
         steps = [
             Step(self._claim, provides="placed"),
             Step(self._create_on_backend, provides="created", revert=self._clean_up),
@@ -226,7 +227,7 @@ class CreateResumer(Resumer):
     def resume(self, claim: ClaimRow, owner: Owner) -> None:
         can_list = self._storage.supports(calls.LIST, claim)
         if can_list and not self._storage.listed(claim):
-            # Or an empty volume would stand in for the real one.
+            # After a restore of the ledger, it may be on another pool. Don't make an empty one in its place.
             self._scanner.require_nowhere_else(claim)
         try:
             created = self._storage.create(claim)

@@ -40,14 +40,14 @@ class Delete:
     _runs: Runs
     _cleanup: Cleanup
     _reconciler: Reconciler
-    _tail: "DeleteResumer"
+    _resumer: "DeleteResumer"
 
     def run(self, row: VolumeRow) -> None:
         """Nothing is reverted: a failure leaves it `deleting`, unless it was in use and nothing was touched."""
         steps = [Step(self._mark, provides="claim"), Step(self._delete_on_backend), Step(self._release)]
         try:
             with self._runs.begin() as run:
-                engine.run("delete", steps, run=run, volume_id=row.volume.id, unused_id=self._check(run, row))
+                engine.run("delete", steps, run=run, volume_id=row.volume.id, idle_claim_id=self._check(run, row))
         except Superseded:
             if volume := self._reconciler.wait(row.volume.id, lambda volume: volume.status is Status.DELETING):
                 raise volumes.busy(volume, "deleted") from None
@@ -66,7 +66,7 @@ class Delete:
         if row.volume.status is Status.AVAILABLE:
             with suppress(BackendError, OutcomeUnknown):
                 copy = self._storage.locate(claim)
-                if copy.found_unused():
+                if copy.raise_if_in_use():
                     return claim.id
                 if copy.backend.supports(calls.LIST) and not self._storage.listed(claim):
                     # Deleting a name that is gone would succeed, and leave the data wherever it is now.
@@ -76,16 +76,16 @@ class Delete:
     def _mark(self, run: Run, volume_id: str) -> ClaimRow | None:
         return self._db.write(lifecycle.begin_delete, volume_id, run.owner)
 
-    def _delete_on_backend(self, run: Run, volume_id: str, claim: ClaimRow | None, unused_id: str | None) -> None:
+    def _delete_on_backend(self, run: Run, volume_id: str, claim: ClaimRow | None, idle_claim_id: str | None) -> None:
         if claim:
             run.report_on(claim.pool)
-            self._tail.delete_or_restore(claim, run.owner, found_unused=unused_id == claim.id)
+            self._resumer.delete_or_restore(claim, run.owner, known_idle=idle_claim_id == claim.id)
         else:
             self._clean_up_leftovers(run, volume_id)
 
     def _release(self, run: Run, volume_id: str, claim: ClaimRow | None) -> None:
         # The source of an earlier move goes with the volume.
-        if self._tail.release(volume_id, claim):
+        if self._resumer.release(volume_id, claim):
             with engine.best_effort(f"the old copy of {volume_id}"):
                 self._clean_up_leftovers(run, volume_id)
 
@@ -126,10 +126,10 @@ class DeleteResumer(Resumer):
         self.release(row.volume.id, None)
         return ClaimState.DELETING.rule.repair
 
-    def delete_or_restore(self, claim: ClaimRow, owner: Owner, found_unused: bool = False) -> None:
+    def delete_or_restore(self, claim: ClaimRow, owner: Owner, known_idle: bool = False) -> None:
         """A volume that turns out to be in use becomes available again."""
         try:
-            delete_data(self._db, self._storage, claim, owner, found_unused)
+            delete_data(self._db, self._storage, claim, owner, known_idle)
         except VolumeInUse:
             if restored := self._db.write(lifecycle.undo_delete, claim):
                 mark_cancelled(self._storage, restored)
@@ -146,12 +146,12 @@ class DeleteResumer(Resumer):
         return left
 
 
-def delete_data(db: Database, storage: Storage, claim: ClaimRow, owner: Owner, found_unused: bool = False) -> None:
+def delete_data(db: Database, storage: Storage, claim: ClaimRow, owner: Owner, known_idle: bool = False) -> None:
     """Delete a copy that has been the volume. The call is on record in the ledger until it has answered."""
     copy = storage.locate(claim)
     # Where this can't tell, the driver's delete must itself refuse a volume in use.
-    if not found_unused:
-        copy.found_unused()
+    if not known_idle:
+        copy.raise_if_in_use()
     db.write(lifecycle.count_delete_call, claim, owner)
     try:
         storage.call(calls.DELETE, claim, copy)

@@ -34,7 +34,7 @@ class Extend:
     _runs: Runs
     _claimer: Claimer
     _reconciler: Reconciler
-    _tail: "ExtendResumer"
+    _resumer: "ExtendResumer"
 
     def run(self, row: VolumeRow, size_bytes: int) -> Volume:
         volumes.require_idle(row.volume, Operation.EXTEND)
@@ -64,8 +64,8 @@ class Extend:
     def _flow(self, row: VolumeRow, claim: ClaimRow, size_bytes: int) -> Volume:
         steps = [
             Step(self._claim_growth, provides="growth"),
-            Step(self._tail.extend_on_backend, provides="parent", revert=self._give_up),
-            Step(self._tail.confirm, provides="volume"),
+            Step(self._resumer.extend_on_backend, provides="parent", revert=self._give_up),
+            Step(self._resumer.confirm, provides="volume"),
         ]
         with self._runs.begin() as run:
             run.slot.take(claim.backend)
@@ -78,7 +78,7 @@ class Extend:
             # With no growth, it only brings the copy on the backend up to the size that is claimed already.
             growth = grow(unchecked=size_bytes == claim.size_bytes)
         except NoValidPool:
-            # An extend that failed after its work was done counts as outside use, and would stand in its own way.
+            # An earlier extend may have failed after it had grown the volume. Don't ask for that space twice.
             if (found := self._storage.listed(claim)) is None or found.size_bytes < size_bytes:
                 raise
             growth = grow(unchecked=True)
@@ -89,7 +89,7 @@ class Extend:
         # Once the backend has extended it, only `confirm` is left to do.
         if result is None and not isinstance(error, LedgerError):
             with engine.best_effort(f"the failed extend of {growth.volume_id}"):
-                self._tail.give_up(growth, run.owner, may_land=isinstance(error, OutcomeUnknown))
+                self._resumer.give_up(growth, run.owner, may_land=isinstance(error, OutcomeUnknown))
 
 
 @dataclass(eq=False, repr=False)

@@ -58,7 +58,7 @@ class Keep:
             with copying.opened(self._copy(listing, name)):
                 pass
         for other, found in others:
-            self._copy(other, found).found_unused()
+            self._copy(other, found).raise_if_in_use()
 
         with self._follow_ups.after_block() as report_on:
             for each in (pool, *(claim.pool for claim in on_record), *(other.pool.state.name for other, _ in others)):

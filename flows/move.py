@@ -108,7 +108,7 @@ class Move:
     _runs: Runs
     _claimer: Claimer
     _cleanup: Cleanup
-    _tail: "MoveResumer"
+    _resumer: "MoveResumer"
 
     def run(self, row: VolumeRow, target: str | None, options: MoveOptions, by_hand: bool = False) -> Volume:
         """To the named pool, or to the best other one. A pool named `by_hand` needn't be on the volume's host."""
@@ -194,7 +194,7 @@ class Move:
             try:
                 unchanged = retiring.intact and retiring.intact()
                 fence.close()
-                (self._tail.delete_source if unchanged else self._tail.remove_source)(retiring.claim, run.owner)
+                (self._resumer.delete_source if unchanged else self._resumer.remove_source)(retiring.claim, run.owner)
             except (CapacityError, Superseded) as error:
                 LOG.warning(
                     "the old copy of %s on %s is left for reconcile: %s", source.volume_id, source.pool, describe(error)
@@ -359,7 +359,7 @@ class MoveResumer(Resumer):
         other = self._db.read(claims.get, row and row.claim_id)
         found = self._find(other) if other and other.id != claim.id else None
         if other and found and found.size_bytes < other.size_bytes and claim.state is ClaimState.RETIRING:
-            # For good: growing the other again would not bring its data back.
+            # The target was cut short. Growing it wouldn't bring the data back, so an operator must decide.
             self._db.write(claims.defer_to_reconcile, claim, disputed=True)
         if not (
             other and found and found.size_bytes >= other.size_bytes and not self._storage.is_foreign(other, found)

@@ -1,6 +1,6 @@
 """The arithmetic of capacity, pure and in one place. docs/accounting.md explains it."""
 
-from capacity.accounting.limits import Ceiling, Limits, Member, corrected_limits
+from capacity.accounting.limits import Limits, Member, TotalBound, corrected_limits
 from capacity.accounting.report import checked_figures
 from capacity.accounting.room import (
     Leg,
@@ -20,10 +20,10 @@ from capacity.accounting.room import (
 )
 
 __all__ = [
-    "Ceiling",
     "Leg",
     "Limits",
     "Member",
+    "TotalBound",
     "all_capabilities",
     "charge",
     "checked_figures",

@@ -1,7 +1,7 @@
 """How a round of reports corrects a store's limits.
 
 While a driver measures, our own volumes come and go, so its report holds an unknown share of them, between
-`lo` and `hi`. A limit moves only as far as that share can't explain.
+`lo` and `hi`. A limit moves only as far as that share can't explain. docs/architecture.md has the formulas.
 """
 
 import math
@@ -27,8 +27,8 @@ class Member(NamedTuple):
     hi: int
     #: It gave these figures in this round.
     answered: bool = True
-    #: Thin pools only: the least and the most that copies add to the disk limit. The report may hold what a copy has
-    #: written, which its claim counts too; and it may lack the data of one whose claim has been given back.
+    #: Thin pools only: the range of the correction for moves. It is positive for data that both the report and a
+    #: move's claim may count, and negative for data that neither may: the claim has ended, and the report is older.
     copies_lo: int = 0
     copies_hi: int = 0
     #: The physical space that it has given back to the store since its report before.
@@ -37,7 +37,7 @@ class Member(NamedTuple):
     full: bool = False
 
 
-class Ceiling(NamedTuple):
+class TotalBound(NamedTuple):
     """The most that a store's total can be believed to be while some of its pools aren't measured.
 
     A guest's trim on such a pool looks to the others like more free space, though that space is still promised.
@@ -56,7 +56,7 @@ class Limits(NamedTuple):
     disk: int | None = None
     caps: Mapping[str, int | None] = {}
     #: None after a round that measured every member.
-    ceiling: Ceiling | None = None
+    ceiling: TotalBound | None = None
 
 
 def corrected_limits(members: Sequence[Member], previous: Limits) -> Limits:
@@ -72,17 +72,17 @@ def corrected_limits(members: Sequence[Member], previous: Limits) -> Limits:
     used = sum(used_bytes(m.figures) for m in members)
     ceiling = _ceiling(members, free + used, previous.ceiling)
     if ceiling:
-        may_have_freed = sum(m.figures.allocated_bytes + _doubt(m) for m in members if not m.answered)
+        may_have_freed = sum(m.figures.allocated_bytes + _uncertain_bytes(m) for m in members if not m.answered)
         free -= _fit(free + used - ceiling.total, 0, may_have_freed)
 
     seen = _fit(free + used, 0, _LARGEST)
-    in_doubt = sum(map(_doubt, members))
-    total = seen if previous.total is None else _fit(previous.total, seen - in_doubt, seen + in_doubt)
+    uncertain = sum(map(_uncertain_bytes, members))
+    total = seen if previous.total is None else _fit(previous.total, seen - uncertain, seen + uncertain)
 
     # A thin pool's allocated and the store's free space are read at different moments, so data that we deleted or
     # copied in between is in both or in neither. The total has been corrected for that, and shows by how much.
-    thin_doubt = sum(_doubt(m) for m in members if m.figures.thin)
-    low = high = free + _fit(total - seen, -thin_doubt, thin_doubt)
+    thin_uncertain = sum(_uncertain_bytes(m) for m in members if m.figures.thin)
+    low = high = free + _fit(total - seen, -thin_uncertain, thin_uncertain)
     for m in members:
         r = ratio(m.settings, m.figures)
         provisioned, written = (m.figures.provisioned_bytes, m.figures.allocated_bytes) if m.figures.thin else (0, 0)
@@ -97,18 +97,18 @@ def corrected_limits(members: Sequence[Member], previous: Limits) -> Limits:
     return Limits(total, promise, disk, {**previous.caps, **caps}, ceiling)
 
 
-def _doubt(member: Member) -> int:
+def _uncertain_bytes(member: Member) -> int:
     return member.hi - member.lo
 
 
-def _ceiling(members: Sequence[Member], seen: int, previous: Ceiling | None) -> Ceiling | None:
+def _ceiling(members: Sequence[Member], seen: int, previous: TotalBound | None) -> TotalBound | None:
     # One that holds nothing has no figures that could have gone stale.
     silent = {m.name for m in members if not m.answered and (m.hi or held_bytes(m.figures))}
     if not silent:
         return None
     if previous is None:
-        return Ceiling(seen)
-    # A rise that the others have shown may have been the trims that come to light now.
+        return TotalBound(seen)
+    # Take off the trims that this round reports: to the other pools, they may have looked like new space.
     trimmed = sum(m.trimmed for m in members if m.answered)
     shown = {
         name: _fit(total - trimmed, min(total, previous.total), total)
@@ -116,9 +116,9 @@ def _ceiling(members: Sequence[Member], seen: int, previous: Ceiling | None) -> 
         if name in silent
     }
     if shown.keys() < silent:
-        return Ceiling(previous.total, shown | {m.name: seen for m in members if m.answered})
+        return TotalBound(previous.total, shown | {m.name: seen for m in members if m.answered})
     totals = [seen, *shown.values()]
-    return Ceiling(_fit(previous.total, min(totals), max(totals)), {m.name: seen for m in members if m.answered})
+    return TotalBound(_fit(previous.total, min(totals), max(totals)), {m.name: seen for m in members if m.answered})
 
 
 def _fit(previous: int | None, low: int, high: int) -> int:

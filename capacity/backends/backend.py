@@ -166,8 +166,8 @@ class Copy(NamedTuple):
             text = f"{self.backend.name} can't tell whether {name} is open; if you know it is not, use --assume-idle"
             raise errors.VolumeInUse(text)
 
-    def found_unused(self) -> bool:
-        """Raises VolumeInUse. False where the backend failed to say, as when the volume is gone already."""
+    def raise_if_in_use(self) -> bool:
+        """Returns whether the backend answered. It may not, as when the volume is gone already."""
         with suppress(errors.BackendError, errors.OutcomeUnknown):
             self.require_unused()
             return True

@@ -51,5 +51,4 @@ LIST = Call(BaseDriver.list_volumes, _listing)
 OPEN = Call(BaseDriver.open_volume, over_bus=False)
 FENCE = Call(BaseDriver.fence_volume, over_bus=False)
 
-_ALL: tuple[Call[Any, Any], ...] = (CREATE, DELETE, EXTEND, ADOPT, IS_IN_USE, CONNECTION_INFO, LIST, OPEN, FENCE)
-BY_NAME = {call.name: call for call in _ALL}
+BY_NAME: dict[str, Call[Any, Any]] = {each.name: each for each in list(globals().values()) if isinstance(each, Call)}

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from capacity.errors import Conflict, NotFound
 from capacity.ledger import affinity, budgets, changes, claims, lifecycle, order, volume_types, volumes
 from capacity.ledger.claims import ClaimRow, LostRace, Owner
-from capacity.ledger.database import in_doubt
+from capacity.ledger.database import may_have_committed
 from capacity.ledger.proposals import ProposedClaim
 from capacity.ledger.schema import claims as table
 from capacity.ledger.schema import pools
@@ -18,11 +18,11 @@ from capacity.model.states import ClaimState, Content, Operation
 
 
 def require_unclaimed(
-    tx: sa.Connection, pool_id: int, backend_name: str, listed_round: int, ending: Sequence[ClaimRow] = ()
+    tx: sa.Connection, pool_id: int, backend_name: str, listed_round: int, replaced: Sequence[ClaimRow] = ()
 ) -> None:
-    """Raise if a claim other than those `ending` has that name, or if it was deleted after the listing began."""
+    """Raise if a claim other than those `replaced` has that name, or if it was deleted after the listing began."""
     for claim in claims.on_pool(tx, pool_id, backend_name):
-        if claim.state is ClaimState.FORGOTTEN or claim.id in (each.id for each in ending):
+        if claim.state is ClaimState.FORGOTTEN or claim.id in (each.id for each in replaced):
             continue
         if claim.state.rule.content is Content.GARBAGE:
             raise Conflict(f"{backend_name} on {claim.pool} is awaiting cleanup, so it can't be adopted")
@@ -38,19 +38,19 @@ def adopt(
     proposal: ProposedClaim,
     volume: NewVolume,
     listed_round: int,
-    ending: Sequence[ClaimRow],
+    replaced: Sequence[ClaimRow],
     deleting: bool,
 ) -> Volume:
     """Record what stands under the proposed name as a new volume.
 
-    `ending` has the claims that were to remove this name, before something else was put there.
+    `replaced` has the claims that were to remove this name, before something else was put there.
     With `deleting` it goes onto the books only to be deleted, which `reconcile` does if the caller doesn't.
     """
     budgets.lock_stores(tx, [proposal.claim.store_id])
-    if not (in_doubt(tx) and claims.get(tx, proposal.claim.id)):
+    if not (may_have_committed(tx) and claims.get(tx, proposal.claim.id)):
         if kind := proposal.claim.spec.get("volume_type"):
             volume_types.require_type(tx, kind)
-        _insert_claim(tx, proposal, listed_round, ending)
+        _insert_claim(tx, proposal, listed_round, replaced)
         volumes.insert(tx, volume, proposal.claim, proposal.pool.state.settings.availability_zone, None)
         if deleting:
             lifecycle.begin_delete(tx, volume.id, Owner(secrets.token_hex(16), lease_s=0))
@@ -58,9 +58,9 @@ def adopt(
 
 
 def replace_copy(
-    tx: sa.Connection, seen: VolumeRow, proposal: ProposedClaim, listed_round: int, ending: Sequence[ClaimRow]
+    tx: sa.Connection, seen: VolumeRow, proposal: ProposedClaim, listed_round: int, replaced: Sequence[ClaimRow]
 ) -> Volume:
-    """Make what has the proposed name the volume's copy on record, in place of the claims that are `ending`."""
+    """Make what has the proposed name the volume's copy on record, in place of the claims that are `replaced`."""
     row = volumes.lock(tx, seen.volume.id)
     if row.claim_id == proposal.claim.id:
         return row.volume
@@ -68,10 +68,10 @@ def replace_copy(
         (seen.claim_id, seen.volume.status, seen.volume.size_bytes, seen.volume.attachments)
     ):
         raise LostRace
-    budgets.lock_stores(tx, {claim.store_id for claim in (proposal.claim, *ending)})
+    budgets.lock_stores(tx, {claim.store_id for claim in (proposal.claim, *replaced)})
     budgets.give_back(tx, row.volume.id)
-    _insert_claim(tx, proposal, listed_round, ending)
-    # A move that was interrupted may have a claim that is not among those ending.
+    _insert_claim(tx, proposal, listed_round, replaced)
+    # A move that was interrupted may have a claim that is not among those replaced.
     rules = (claim.state.rule for claim in claims.of_volume(tx, row.volume.id))
     volumes.change(
         tx,
@@ -87,7 +87,7 @@ def replace_copy(
 
 def forget(tx: sa.Connection, volume_id: str, force: bool) -> list[ClaimRow]:
     """Returns the claims that it ended."""
-    if in_doubt(tx) and volumes.get(tx, volume_id) is None:
+    if may_have_committed(tx) and volumes.get(tx, volume_id) is None:
         return []
     row = volumes.lock(tx, volume_id)
     volumes.require_detached(row.volume, "forgotten")
@@ -124,23 +124,23 @@ def _end(tx: sa.Connection, claim: ClaimRow, state: ClaimState) -> None:
     claims.swap(tx, claim, state, tombstone=False)
     if claim.state.rule.counted:
         # The space stays taken, now by someone else.
-        budgets.give_back(tx, claim.id, move_limits=True)
+        budgets.give_back(tx, claim.id, shift_limits=True)
         changes.record(tx, [claim.store_id], totals_only=True)
 
 
-def _insert_claim(tx: sa.Connection, proposal: ProposedClaim, listed_round: int, ending: Sequence[ClaimRow]) -> None:
+def _insert_claim(tx: sa.Connection, proposal: ProposedClaim, listed_round: int, replaced: Sequence[ClaimRow]) -> None:
     claim = proposal.claim
     if (
         tx.execute(sa.select(pools.c.generation).where(pools.c.id == claim.pool_id)).scalar()
         != proposal.pool.generation
     ):
         raise LostRace
-    for each in ending:
+    for each in replaced:
         _end(tx, each, ClaimState.ORPHANED)
     require_unclaimed(tx, claim.pool_id, claim.backend_name, listed_round)
     same_name = (table.c.pool_id == claim.pool_id) & (table.c.backend_name == claim.backend_name)
     tx.execute(sa.delete(table).where(same_name, table.c.state == ClaimState.FORGOTTEN))
-    budgets.add(tx, proposal.legs, move_limits=proposal.pool.state.figures.measured)
+    budgets.add(tx, proposal.legs, shift_limits=proposal.pool.state.figures.measured)
     claims.insert(tx, [claim], lease_s=0, ended_round=order.newest_round(tx))
     budgets.write_legs(tx, {claim.id: proposal.legs})
     changes.record(tx, [claim.store_id], totals_only=True)

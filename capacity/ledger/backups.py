@@ -15,7 +15,7 @@ from capacity import state_files
 from capacity.config.values import Config
 from capacity.errors import ConfigError, Conflict, InvalidRequest, LedgerError, LedgerUnavailable, NotFound
 from capacity.ledger import migrate, schema, settings
-from capacity.ledger.database import Database, in_doubt
+from capacity.ledger.database import Database, may_have_committed
 from capacity.ledger.schema import backends, changes, claims, ledger, pools, rounds, tokens, volumes
 from capacity.model.states import ClaimState, Operation, states_where
 
@@ -183,7 +183,7 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     if tx.dialect.name == "postgresql":
         tx.exec_driver_sql(f"LOCK TABLE {', '.join(table.name for table in tables)} IN EXCLUSIVE MODE")
     tx.execute(sa.update(ledger).values(restores=ledger.c.restores + 1))
-    if not (replace or in_doubt(tx)) and _holds_anything(tx):
+    if not (replace or may_have_committed(tx)) and _holds_anything(tx):
         raise _occupied(db)
     numbers = (ledger.c.restores, changes.c.id, rounds.c.id, pools.c.generation)
     before = [_highest(tx, column) for column in numbers]

@@ -1,4 +1,4 @@
-"""Budgets and the legs that claims have on them. Totals change nowhere else."""
+"""Budgets and the legs that claims have on them. Totals change nowhere else, but in `recount.py`."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ _RESOURCES = {resource.value: resource for resource in Resource}
 
 
 class BudgetLeg(NamedTuple):
-    """A leg on its budget. It fits if `claimed + need <= limit`."""
+    """What a claim takes from one budget. `amount` is charged, but only if the budget has `need` left."""
 
     budget_id: int
     resource: Resource
@@ -74,17 +74,17 @@ def charge_if_room(tx: sa.Connection, claims: Iterable[tuple[int, int, Iterable[
     return _CHARGE.run(tx, rows).rowcount == len(rows)
 
 
-def add(tx: sa.Connection, claim_legs: Iterable[BudgetLeg], move_limits: bool = False) -> None:
+def add(tx: sa.Connection, claim_legs: Iterable[BudgetLeg], shift_limits: bool = False) -> None:
     """Change totals without checking for room.
 
-    `move_limits` shifts the limits by as much. It is for space that stays taken on the backend and only changes
+    `shift_limits` shifts the limits by as much. It is for space that stays taken on the backend and only changes
     between ours and other people's, as when a volume is adopted or forgotten.
     """
     rows = [
         {
             "budget": leg.budget_id,
             "amount": leg.amount,
-            "shift": leg.amount if move_limits and leg.resource in MEASURED else 0,
+            "shift": leg.amount if shift_limits and leg.resource in MEASURED else 0,
         }
         for leg in sorted(claim_legs, key=_lock_order)
         if leg.amount
@@ -110,7 +110,7 @@ def write_legs(tx: sa.Connection, claim_legs: Mapping[str, Iterable[BudgetLeg]])
         _INSERT_LEGS.run(tx, rows)
 
 
-def lift_legs(tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None) -> list[BudgetLeg]:
+def pop_legs(tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None) -> list[BudgetLeg]:
     """Remove a claim's legs, for the caller to give back or to put on another claim."""
     found = [BudgetLeg(row[0], _RESOURCES[row[1]], row[2]) for row in tx.execute(_LEGS_OF, {"claim": claim_id})]
     tx.execute(_DELETE_LEGS, {"claim": claim_id})
@@ -126,9 +126,9 @@ def hand_over(tx: sa.Connection, resource: Resource, from_id: str, to_id: str) -
 
 
 def give_back(
-    tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None, move_limits: bool = False
+    tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None, shift_limits: bool = False
 ) -> None:
-    add(tx, [leg._replace(amount=-leg.amount) for leg in lift_legs(tx, claim_id, only)], move_limits)
+    add(tx, [leg._replace(amount=-leg.amount) for leg in pop_legs(tx, claim_id, only)], shift_limits)
 
 
 def create(tx: sa.Connection, owners: Sequence[Mapping[str, Any]], resources: Sequence[Resource]) -> None:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from capacity.errors import LedgerError
 from capacity.ledger import budgets, changes, order
-from capacity.ledger.database import Row, in_doubt
+from capacity.ledger.database import Row, may_have_committed
 from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import NEWEST_ROUND, NOT_ENDED, NOW, claims, pools, to_text, to_us, volumes
 from capacity.ledger.view import PoolRecord
@@ -112,13 +112,13 @@ def swap(
 ) -> bool:
     """Move a claim on from the state and owner that `claim` shows, or raise Superseded. No state changes otherwise.
 
-    False means that an earlier run of this transaction did so, and all the rest of it too.
+    Returns False if an earlier run of this transaction has committed. The caller then skips its other writes.
     """
     statement = _transition(claim.state, state)
     match = {"claim": claim.id, "token": claim.owner or "", "lease_us": to_us(lease_s)}
     if tx.execute(statement if only_if is None else statement.where(only_if), match | values).rowcount:
         return True
-    now = get(tx, claim.id) if in_doubt(tx) else None
+    now = get(tx, claim.id) if may_have_committed(tx) else None
     if now and (now.state, now.owner) == (state, values.get("owner", claim.owner)):
         return False
     raise Superseded
@@ -202,15 +202,15 @@ def of_volume(tx: sa.Connection, volume_id: str) -> list[ClaimRow]:
 
 def copies_of(tx: sa.Connection, volume_id: str, with_growth: bool = False) -> list[ClaimRow]:
     """Those under whose names the volume's data may be: not what a failed attempt left."""
-    contents = (Content.DATA, Content.PARENTS) if with_growth else (Content.DATA,)
+    contents = (Content.DATA, Content.PARENT_DATA) if with_growth else (Content.DATA,)
     return [c for c in of_volume(tx, volume_id) if c.kind == ClaimKind.VOLUME and c.state.rule.content in contents]
 
 
 def on_pool(tx: sa.Connection, pool_id: int, backend_name: str | None = None) -> list[ClaimRow]:
-    """The claims that have a say about a name on the pool: those that count, forgotten ones, and tombstones."""
-    has_a_say = claims.c.state.not_in(PRUNED) | claims.c.tombstone
+    """The claims that reserve a name on the pool: those that count, forgotten ones, and tombstones."""
+    reserves = claims.c.state.not_in(PRUNED) | claims.c.tombstone
     named = sa.true() if backend_name is None else claims.c.backend_name == backend_name
-    return _where(tx, claims.c.pool_id == pool_id, named, has_a_say)
+    return _where(tx, claims.c.pool_id == pool_id, named, reserves)
 
 
 def released_since(tx: sa.Connection, pool_id: int, round_number: int) -> set[str]:

@@ -52,7 +52,7 @@ class Database:
         return self._run(lambda tx: step(tx, *args, **kwargs), self._reader, writes=False)
 
     def write(self, step: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Commit the step, or roll all of it back if it raises. It may be run more than once: see `in_doubt`."""
+        """Commit the step, or roll it back if it raises. It may be run more than once: see `may_have_committed`."""
 
         def committed(tx: sa.Connection) -> T:
             result = step(tx, *args, **kwargs)
@@ -149,7 +149,7 @@ class _CommitFailed(Exception):
     pass
 
 
-def in_doubt(tx: sa.Connection) -> bool:
+def may_have_committed(tx: sa.Connection) -> bool:
     """Whether an earlier run of this step may have committed without our hearing of it."""
     return bool(tx.info["in_doubt"])
 

@@ -9,7 +9,7 @@ from capacity.errors import Conflict
 from capacity.ledger import affinity, budgets, claims, move_space, volumes
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
-from capacity.ledger.database import in_doubt
+from capacity.ledger.database import may_have_committed
 from capacity.ledger.schema import NOW, to_us
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.schema import volumes as volume_table
@@ -70,7 +70,9 @@ def fail_create(tx: sa.Connection, volume_id: str, token: str | None, cause: str
     expect = {"operation": Operation.CREATE, "owner": token, "claim_id": None}
     changed = volumes.change(tx, volume_id, expect, operation=None)
     row = volumes.get(tx, volume_id)
-    if row is None or not (changed or (in_doubt(tx) and (row.volume.status, row.owner) == (Status.ERROR, token))):
+    if row is None or not (
+        changed or (may_have_committed(tx) and (row.volume.status, row.owner) == (Status.ERROR, token))
+    ):
         raise Superseded
     if changed and cause:
         volumes.change(tx, volume_id, {}, causes=volumes.with_cause(row.volume, cause))
@@ -91,7 +93,7 @@ def confirm_growth(tx: sa.Connection, growth: ClaimRow) -> Volume:
     if claims.swap(tx, growth, ClaimState.MERGED):
         size_bytes = volumes.lock(tx, str(growth.volume_id)).volume.size_bytes + growth.size_bytes
         tx.execute(sa.update(claim_table).where(claim_table.c.id == growth.parent_id).values(size_bytes=size_bytes))
-        _join_legs(tx, str(growth.parent_id), budgets.lift_legs(tx, growth.id))
+        _join_legs(tx, str(growth.parent_id), budgets.pop_legs(tx, growth.id))
         volumes.change(tx, growth.volume_id, {}, size_bytes=size_bytes, operation=None)
     return volumes.lock(tx, str(growth.volume_id)).volume
 
@@ -108,7 +110,7 @@ def switch(
     if claims.swap(tx, target, ClaimState.ACTIVE, location=target.location):
         claims.swap(tx, source, ClaimState.RETIRING, owner.lease_s, owner=owner.token, digest=digest)
         move_space.count_as_written(tx, target)
-        _join_legs(tx, target.id, budgets.lift_legs(tx, source.id, TENANT_RESOURCES))
+        _join_legs(tx, target.id, budgets.pop_legs(tx, source.id, TENANT_RESOURCES))
         values = {"claim_id": target.id, "size_bytes": target.size_bytes, "availability_zone": zone}
         volumes.change(tx, target.volume_id, {}, operation=None, **values)
     return source._replace(state=ClaimState.RETIRING, owner=owner.token, digest=digest)
@@ -143,9 +145,9 @@ def count_delete_call(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> None:
 
 def count_failed_delete(tx: sa.Connection, claim: ClaimRow, untouched: bool) -> None:
     """Record that a delete call failed and is over, whoever owns the claim by now."""
-    # In doubt, this must not run twice. One call too many on record only keeps the volume `deleting`, but one too few
+    # This must not be counted twice. One call too many on record only keeps the volume `deleting`, but one too few
     # could make a half-cleared volume available again.
-    if not in_doubt(tx):
+    if not may_have_committed(tx):
         tx.execute(_COUNT_DELETES, {"claim": claim.id, "begun": -int(untouched), "unanswered": -1})
 
 
@@ -188,6 +190,6 @@ def finish_delete(tx: sa.Connection, volume_id: str, claim: ClaimRow | None) -> 
 
 def _join_legs(tx: sa.Connection, claim_id: str, more: list[BudgetLeg]) -> None:
     sums: Counter[tuple[int, Resource]] = Counter()
-    for leg in budgets.lift_legs(tx, claim_id) + more:
+    for leg in budgets.pop_legs(tx, claim_id) + more:
         sums[leg.budget_id, leg.resource] += leg.amount
     budgets.write_legs(tx, {claim_id: [BudgetLeg(*key, amount) for key, amount in sums.items()]})

@@ -59,5 +59,5 @@ def record_copied(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: O
 def count_as_written(tx: sa.Connection, target: ClaimRow) -> None:
     """At the switch, give the leg back. The data stays on the disk, so the limit falls by as much as the total."""
     if (now := claims.get(tx, target.id)) and now.copy_bytes:
-        budgets.give_back(tx, target.id, [Resource.DISK], move_limits=True)
+        budgets.give_back(tx, target.id, [Resource.DISK], shift_limits=True)
         changes.record(tx, [now.store_id], totals_only=True)

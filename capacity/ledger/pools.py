@@ -20,7 +20,7 @@ from capacity.ledger import (
     volumes,
 )
 from capacity.ledger.budgets import BudgetLeg
-from capacity.ledger.database import chunks, in_doubt
+from capacity.ledger.database import chunks, may_have_committed
 from capacity.ledger.schema import NOW, backends, legs, pools, stores, to_us
 from capacity.ledger.schema import budgets as budget_table
 from capacity.ledger.schema import claims as claim_table
@@ -96,7 +96,7 @@ def rewrite_legs(tx: sa.Connection, before: PoolRecord) -> None:
         ours = (legs.c.budget_id == old_id) & legs.c.claim_id.in_(sa.select(claim_table.c.id).where(live))
         was = sum(tx.execute(sa.select(legs.c.amount).where(ours)).scalars())
         tx.execute(sa.delete(legs).where(ours))
-        budgets.add(tx, [BudgetLeg(old_id, resource, -was)], move_limits=old_id != new_id)
+        budgets.add(tx, [BudgetLeg(old_id, resource, -was)], shift_limits=old_id != new_id)
         new_legs = {claim_id: [BudgetLeg(new_id, resource, each[resource])] for claim_id, each in amounts.items()}
         budgets.write_legs(tx, new_legs)
         budgets.add(tx, [BudgetLeg(new_id, resource, sum(leg.amount for (leg,) in new_legs.values()))])
@@ -128,7 +128,7 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
     name, lost = seen.state.name, list[str]()
     budgets.lock_stores(tx, [seen.state.store])
     record = next((each for each in read_pools(tx, [seen.state.store]) if each.id == seen.id), None)
-    if record is None and in_doubt(tx):
+    if record is None and may_have_committed(tx):
         return lost
     if record is None:
         raise Conflict(f"{name} has just been changed by someone else")
@@ -146,7 +146,7 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
         elif claim.volume_id and volumes.change(tx, claim.volume_id, {"claim_id": claim.id}):
             adoption.remove_volume(tx, volumes.lock(tx, claim.volume_id))
             lost.append(claim.volume_id)
-        budgets.give_back(tx, claim.id, move_limits=True)
+        budgets.give_back(tx, claim.id, shift_limits=True)
         affinity.drop(tx, claim.id)
     tx.execute(sa.delete(claim_table).where(claim_table.c.pool_id == record.id))
     tx.execute(sa.delete(budget_table).where(budget_table.c.pool_id == record.id))

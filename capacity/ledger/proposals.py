@@ -9,7 +9,7 @@ from capacity.ledger import affinity, budgets, changes, claims, lifecycle, volum
 from capacity.ledger.affinity import Affinity
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.claims import ClaimRow, LostRace, Owner
-from capacity.ledger.database import in_doubt
+from capacity.ledger.database import may_have_committed
 from capacity.ledger.schema import NOT_ENDED
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import NewVolume, VolumeRow
@@ -51,7 +51,7 @@ class ProposedClaim(NamedTuple):
 def take(tx: sa.Connection, proposals: Sequence[ProposedClaim], lease_s: float) -> list[int]:
     """Take all of them, or raise. Returns the numbers that this got in the list of changes."""
     store_ids = {each.claim.store_id for each in proposals}
-    if in_doubt(tx):
+    if may_have_committed(tx):
         # The lock waits for the earlier run, should it still be committing.
         budgets.lock_stores(tx, store_ids)
         if claims.get(tx, proposals[0].claim.id):

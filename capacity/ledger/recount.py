@@ -22,7 +22,7 @@ def recount(tx: sa.Connection) -> int:
     for claim in (claims.get(tx, row.id) for row in checks.wrong_sizes(tx)):
         assert claim
         pool = records[claim.pool_id]
-        budgets.lift_legs(tx, claim.id, [Resource.SPACE])
+        budgets.pop_legs(tx, claim.id, [Resource.SPACE])
         budgets.write_legs(
             tx, {claim.id: [BudgetLeg(pool.budget_ids[Resource.SPACE], Resource.SPACE, claim.size_bytes)]}
         )

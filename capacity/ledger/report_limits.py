@@ -34,7 +34,7 @@ _WINDOWS = sa.select(
 _SET_STORE = sa.update(stores).where(stores.c.id == sa.bindparam("store"))
 
 
-class Restarts(NamedTuple):
+class LimitsToReset(NamedTuple):
     """Limits whose last value means nothing under new settings."""
 
     stores: set[int]
@@ -44,7 +44,7 @@ class Restarts(NamedTuple):
     moved: set[str]
 
 
-class Answered(NamedTuple):
+class FreshFigures(NamedTuple):
     """A pool that gave figures in this round."""
 
     #: Its figures hold all work that ended before this round.
@@ -54,7 +54,7 @@ class Answered(NamedTuple):
 
 
 def correct(
-    tx: sa.Connection, records: Sequence[PoolRecord], answered: Mapping[str, Answered], restarts: Restarts
+    tx: sa.Connection, records: Sequence[PoolRecord], answered: Mapping[str, FreshFigures], to_reset: LimitsToReset
 ) -> set[int]:
     """Correct every locked store on which a pool answered. Returns those that changed."""
     by_store: dict[int, list[PoolRecord]] = {}
@@ -75,7 +75,7 @@ def correct(
         work.setdefault(row.pool_id, []).append(row)
     ceilings = _ceilings(tx, [store for store, members in asked.items() if len(members) > 1])
 
-    joined = restarts.moved | {name for name, answer in answered.items() if answer.before is None}
+    joined = to_reset.moved | {name for name, answer in answered.items() if answer.before is None}
     new_limits: dict[int, int | None] = {}
     updates, changed = [], set()
     for store_id, members in asked.items():
@@ -85,7 +85,7 @@ def correct(
             for m in members
         ]
         ceiling = ceilings.get(store_id)
-        previous = _previous(members, restarts)._replace(ceiling=_standing_ceiling(members, ceiling, joined))
+        previous = _previous(members, to_reset)._replace(ceiling=_standing_ceiling(members, ceiling, joined))
         after = accounting.corrected_limits(described, previous)
         if differences := _differences(members, after):
             new_limits |= differences
@@ -105,30 +105,30 @@ def leave_store(tx: sa.Connection, record: PoolRecord) -> None:
     store_id, used_bytes = record.state.store, accounting.used_bytes(record.state.figures)
     total = tx.execute(sa.select(stores.c.total_bytes).where(stores.c.id == store_id)).scalar()
     ceiling = _ceilings(tx, [store_id]).get(store_id)
-    lowered = ceiling and accounting.Ceiling(ceiling.total - used_bytes)
+    lowered = ceiling and accounting.TotalBound(ceiling.total - used_bytes)
     tx.execute(_SET_STORE, {"store": store_id, "total_bytes": total and max(0, total - used_bytes), "ceiling": lowered})
 
 
-def _ceilings(tx: sa.Connection, store_ids: Sequence[int]) -> dict[int, accounting.Ceiling]:
+def _ceilings(tx: sa.Connection, store_ids: Sequence[int]) -> dict[int, accounting.TotalBound]:
     query = sa.select(stores.c.id, stores.c.ceiling)
     rows = (row for chunk in chunks(store_ids) for row in tx.execute(query.where(stores.c.id.in_(chunk))))
-    return {store_id: accounting.Ceiling(*ceiling) for store_id, ceiling in rows if ceiling}
+    return {store_id: accounting.TotalBound(*ceiling) for store_id, ceiling in rows if ceiling}
 
 
 def _standing_ceiling(
-    members: Sequence[PoolRecord], stored: accounting.Ceiling | None, joined: set[str]
-) -> accounting.Ceiling | None:
+    members: Sequence[PoolRecord], stored: accounting.TotalBound | None, joined: set[str]
+) -> accounting.TotalBound | None:
     """With none stored, the last round measured every member, and its total is the ceiling."""
     if len(members) == 1 or members[0].state.budgets[Resource.DISK].limit is None:
         return None
-    ceiling = stored or accounting.Ceiling(members[0].state.store_total_bytes)
+    ceiling = stored or accounting.TotalBound(members[0].state.store_total_bytes)
     # What a pool that joins holds was outside the total until now.
     if new := [m.state for m in members if m.state.name in joined]:
-        return accounting.Ceiling(ceiling.total + sum(accounting.used_bytes(pool.figures) for pool in new))
+        return accounting.TotalBound(ceiling.total + sum(accounting.used_bytes(pool.figures) for pool in new))
     return ceiling
 
 
-def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: Answered | None) -> accounting.Member:
+def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: FreshFigures | None) -> accounting.Member:
     """The least (`lo`) and the most (`hi`) of our claims that the pool's report can hold.
 
     Both start from the pool's total, and only the claims whose work had not ended before the report's window move
@@ -144,7 +144,7 @@ def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: Answer
         if state == ClaimState.RELEASED:
             hi += size_bytes
         elif state != ClaimState.MERGED or name not in whole:
-            # For one just forgotten, this is outside use that a lagging report may not show yet.
+            # The report may lack it. That holds too for a claim that was just forgotten, and is no longer in the total.
             lo -= size_bytes
         if state == ClaimState.HELD:
             hi -= size_bytes
@@ -154,7 +154,7 @@ def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: Answer
             copies_lo += copy_bytes if reported and state == ClaimState.COPYING else 0
         elif state != ClaimState.RELEASED and not reported:
             copies_lo -= copy_bytes
-    trimmed = _unwritten(pool.figures) - _unwritten(answer.before) if answer and answer.before else 0
+    trimmed = _trim_counter(pool.figures) - _trim_counter(answer.before) if answer and answer.before else 0
     answered, full = answer is not None, FULL_BECAUSE in pool.capabilities
     return accounting.Member(
         pool.name, pool.settings, pool.figures, lo, hi, answered, copies_lo, copies_hi, max(0, trimmed), full
@@ -162,21 +162,21 @@ def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: Answer
 
 
 def _counts_whole_volume(state: ClaimState) -> bool:
-    return state.rule.counted and state.rule.content is not Content.PARENTS
+    return state.rule.counted and state.rule.content is not Content.PARENT_DATA
 
 
-def _unwritten(figures: Figures) -> int:
-    """Rises when space goes back to the store without the pool's promises falling."""
+def _trim_counter(figures: Figures) -> int:
+    """Only its changes mean anything: it rises when a guest's trim gives space back to the store."""
     return -figures.allocated_bytes if figures.thin else figures.unbacked_bytes
 
 
-def _previous(members: Sequence[PoolRecord], restarts: Restarts) -> accounting.Limits:
+def _previous(members: Sequence[PoolRecord], to_reset: LimitsToReset) -> accounting.Limits:
     first = members[0].state
-    caps = {m.state.name: m.state.budgets[Resource.SPACE].limit for m in members if m.state.name not in restarts.caps}
+    caps = {m.state.name: m.state.budgets[Resource.SPACE].limit for m in members if m.state.name not in to_reset.caps}
     disk = first.budgets[Resource.DISK].limit
-    if disk is None or first.store in restarts.stores:
+    if disk is None or first.store in to_reset.stores:
         return accounting.Limits(caps=caps)
-    promise = None if first.store in restarts.promises else first.budgets[Resource.PROMISE].limit
+    promise = None if first.store in to_reset.promises else first.budgets[Resource.PROMISE].limit
     return accounting.Limits(first.store_total_bytes, promise, disk, caps)
 
 

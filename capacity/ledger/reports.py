@@ -42,7 +42,7 @@ class PoolReport(NamedTuple):
     capabilities: Mapping[str, Any] = {}
 
 
-class Answer(NamedTuple):
+class BackendReport(NamedTuple):
     """What one backend said in a round."""
 
     backend: str
@@ -65,7 +65,7 @@ def pool_name(backend: str, key: str) -> str:
     return f"{backend}#{key}" if key else backend
 
 
-def store_round(tx: sa.Connection, began: Round, answers: Sequence[Answer]) -> dict[str, str]:
+def save_round(tx: sa.Connection, began: Round, answers: Sequence[BackendReport]) -> dict[str, str]:
     """Returns, by backend, why an answer was turned away: it is another storage's, or its settings are out of date."""
     store_ids, directory = _lock(tx, answers)
     rejected = wrong_storage(tx, answers)
@@ -83,7 +83,7 @@ def store_round(tx: sa.Connection, began: Round, answers: Sequence[Answer]) -> d
         known, stored_row = by_backend.get(answer.backend, []), stored_rows[answer.backend]
         stored = Section.from_json(stored_row.section) if stored_row.section else answer.section
         newest = answer.section if answer.section.read_at.is_after(stored.read_at) else stored
-        if _provisions_otherwise(answer, newest, known):
+        if _has_old_thin_setting(answer, newest, known):
             rejected[answer.backend] = "its thin_provisioning was changed after this process started; restart it"
         if answer.backend in rejected:
             continue
@@ -100,13 +100,13 @@ def store_round(tx: sa.Connection, began: Round, answers: Sequence[Answer]) -> d
     if pool_changes.changed:
         pool_changes.write()
         records.update((record.state.name, record) for record in read_pools(tx, pool_changes.changed))
-    corrected = report_limits.correct(tx, list(records.values()), pool_changes.answered, pool_changes.restarts)
+    corrected = report_limits.correct(tx, list(records.values()), pool_changes.answered, pool_changes.to_reset)
     pools.drop_empty_stores(tx, pool_changes.left)
     changes.record(tx, pool_changes.changed | corrected)
     return rejected
 
 
-def _provisions_otherwise(answer: Answer, newest: Section, known: Sequence[PoolRecord]) -> bool:
+def _has_old_thin_setting(answer: BackendReport, newest: Section, known: Sequence[PoolRecord]) -> bool:
     """Whether the answering process has an old `thin_provisioning`, and its pools would change kind by it.
 
     For every other setting, the newest value in the ledger is used. This one the driver itself acts on.
@@ -117,7 +117,7 @@ def _provisions_otherwise(answer: Answer, newest: Section, known: Sequence[PoolR
     return any(good[r.state.name][1].figures.thin != r.state.figures.thin for r in known if r.state.name in good)
 
 
-def wrong_storage(tx: sa.Connection, answers: Sequence[Answer]) -> dict[str, str]:
+def wrong_storage(tx: sa.Connection, answers: Sequence[BackendReport]) -> dict[str, str]:
     """By backend, why what answered is not the storage that the ledger knows under that name."""
     pinned = {row.name: row.identity for row in _pins(tx, answers)}
     found: dict[str, str] = {}
@@ -144,12 +144,12 @@ def wrong_storage(tx: sa.Connection, answers: Sequence[Answer]) -> dict[str, str
     return found
 
 
-def _pins(tx: sa.Connection, answers: Sequence[Answer]) -> list[Row]:
+def _pins(tx: sa.Connection, answers: Sequence[BackendReport]) -> list[Row]:
     names = (answer.backend for answer in answers)
     return [row for chunk in chunks(names) for row in tx.execute(_PINS_OF, {"backends": chunk})]
 
 
-def _lock(tx: sa.Connection, answers: Sequence[Answer]) -> tuple[set[int], Directory]:
+def _lock(tx: sa.Connection, answers: Sequence[BackendReport]) -> tuple[set[int], Directory]:
     """Lock the backends against other rounds, then the stores that their pools are on or joining against claims."""
     for chunk in chunks(sorted(answer.backend for answer in answers)):
         if tx.execute(_LOCK_BACKENDS, {"backends": chunk}).rowcount < len(chunk):
@@ -173,13 +173,13 @@ class _PoolChanges:
         self._new_stores: list[int] = []
         self._updates: list[dict[str, Any]] = []
         self._need_new_legs: list[PoolRecord] = []
-        self.answered: dict[str, report_limits.Answered] = {}
-        self.restarts = report_limits.Restarts(set(), set(), set(), set())
+        self.answered: dict[str, report_limits.FreshFigures] = {}
+        self.to_reset = report_limits.LimitsToReset(set(), set(), set(), set())
         self.changed: set[int] = set()
         self.left: set[int] = set()
 
     def add_answer(
-        self, answer: Answer, newest: PoolSettings, known: Sequence[PoolRecord], window: int, window_before: int
+        self, answer: BackendReport, newest: PoolSettings, known: Sequence[PoolRecord], window: int, window_before: int
     ) -> None:
         good = answer.good()
         for record in known:
@@ -194,11 +194,13 @@ class _PoolChanges:
             if known_as := self._records.get(name):
                 if isinstance(said, PoolReport):
                     same_store = self._identity(said) == known_as.store_identity
-                    self.answered[name] = report_limits.Answered(window, known_as.state.figures if same_store else None)
+                    self.answered[name] = report_limits.FreshFigures(
+                        window, known_as.state.figures if same_store else None
+                    )
                     self._update(known_as, answer, newest, said)
             elif name not in self._forgotten or answer.section.read_at.is_after(self._forgotten[name]):
                 if isinstance(said, PoolReport):
-                    self.answered[name] = report_limits.Answered(window, None)
+                    self.answered[name] = report_limits.FreshFigures(window, None)
                 self._add(answer, newest, key, said, window)
 
     def merge_stores(self) -> None:
@@ -208,13 +210,13 @@ class _PoolChanges:
             if name in self.answered or not record.store_identity:
                 continue
             if (identity := self._directory.identity(record.store_identity)) != record.store_identity:
-                store_id = self._store(identity)
+                store_id = self._store_id(identity)
                 self._tx.execute(
                     _UPDATE, {"pool": record.id, "store_id": store_id, "generation": record.generation + 1}
                 )
                 self._need_new_legs.append(record)
-                self.restarts.stores.add(store_id)
-                self.restarts.moved.add(name)
+                self.to_reset.stores.add(store_id)
+                self.to_reset.moved.add(name)
                 self.left.add(record.state.store)
                 self.changed |= {store_id, record.state.store}
 
@@ -239,14 +241,16 @@ class _PoolChanges:
         for before in self._need_new_legs:
             pools.rewrite_legs(tx, before)
 
-    def _add(self, answer: Answer, newest: PoolSettings, key: str, said: PoolReport | str, window: int) -> None:
+    def _add(self, answer: BackendReport, newest: PoolSettings, key: str, said: PoolReport | str, window: int) -> None:
         # One that is down from the start is on record all the same, so that its reason is shown.
         report, fault = (PoolReport(Figures()), said) if isinstance(said, str) else (said, None)
         names = {"name": pool_name(answer.backend, key), "backend": answer.backend, "driver_key": key}
-        row = self._row(answer, _settings_to_store(newest, answer, report), report, self._store(self._identity(report)))
+        row = self._row(
+            answer, _settings_to_store(newest, answer, report), report, self._store_id(self._identity(report))
+        )
         self._new.append(row | names | {"disabled": False, "generation": 0, "fault": fault, "window_round": window})
 
-    def _update(self, record: PoolRecord, answer: Answer, newest: PoolSettings, report: PoolReport) -> None:
+    def _update(self, record: PoolRecord, answer: BackendReport, newest: PoolSettings, report: PoolReport) -> None:
         was, settings = record.state, _settings_to_store(newest, answer, report)
         identity = self._identity(report)
         now = (report.figures, report.capabilities, report.identity, identity, settings, answer.host, None)
@@ -260,22 +264,22 @@ class _PoolChanges:
             record.fault,
         ):
             return
-        store_id = was.store if identity == record.store_identity else self._store(identity)
+        store_id = was.store if identity == record.store_identity else self._store_id(identity)
         new_legs = (store_id, settings.ratio, report.figures.thin) != (was.store, was.settings.ratio, was.figures.thin)
         if new_legs:
             self._need_new_legs.append(record)
-            self.restarts.promises.add(store_id)
+            self.to_reset.promises.add(store_id)
         if store_id != was.store or report.figures.measured != was.figures.measured:
-            self.restarts.stores.add(store_id)
+            self.to_reset.stores.add(store_id)
             self.left.add(was.store)
         new_generation = new_legs or settings != was.settings or report.figures.step_bytes != was.figures.step_bytes
         if new_generation or report.figures.quota_bytes != was.figures.quota_bytes:
-            self.restarts.caps.add(was.name)
+            self.to_reset.caps.add(was.name)
         self.changed.add(was.store)
         generation = {"pool": record.id, "generation": record.generation + new_generation}
         self._updates.append(generation | self._row(answer, settings, report, store_id))
 
-    def _row(self, answer: Answer, settings: PoolSettings, report: PoolReport, store_id: int) -> dict[str, Any]:
+    def _row(self, answer: BackendReport, settings: PoolSettings, report: PoolReport, store_id: int) -> dict[str, Any]:
         self.changed.add(store_id)
         return report.figures._asdict() | {
             "host": answer.host,
@@ -286,7 +290,7 @@ class _PoolChanges:
             "capabilities": report.capabilities,
         }
 
-    def _store(self, identity: str | None) -> int:
+    def _store_id(self, identity: str | None) -> int:
         """The store with this identity, or a new one."""
         if identity in self._stores:
             return self._stores[identity]
@@ -298,7 +302,7 @@ class _PoolChanges:
         return int(key[0])
 
 
-def _settings_to_store(newest: PoolSettings, answer: Answer, report: PoolReport) -> PoolSettings:
+def _settings_to_store(newest: PoolSettings, answer: BackendReport, report: PoolReport) -> PoolSettings:
     """The newest, unless they would leave a pool that reports no figures without a cap.
 
     They may come from a process whose version of the driver does report figures, and so needs none.

@@ -15,7 +15,7 @@ from capacity.ledger.schema import NOW, attachments, claims, pools, to_datetime,
 from capacity.model import Status, Volume
 from capacity.model.checks import MAX_METADATA_KEYS
 from capacity.model.states import Operation
-from capacity.model.volume import STATUS_DURING
+from capacity.model.volume import PARTICIPLES, STATUS_DURING
 
 _MAX_CAUSES = 20
 _PAGE = 1000
@@ -45,7 +45,6 @@ _HAS_STATUS: Mapping[str, sa.ColumnElement[bool]] = {
     Status.ERROR: volumes.c.operation.is_(None) & volumes.c.claim_id.is_(None),
     **{status: volumes.c.operation == operation for operation, status in STATUS_DURING.items()},
 }
-_PARTICIPLES = {Operation.EXTEND: "extended", Operation.MOVE: "moved", Operation.DELETE: "deleted"}
 
 
 class AlreadyExists(Exception):
@@ -148,9 +147,9 @@ def require_detached(volume: Volume, verb: str) -> None:
 def require_idle(volume: Volume, operation: Operation) -> None:
     """Raise unless that operation can begin. Only an extend can while the volume is attached."""
     if operation is not Operation.EXTEND:
-        require_detached(volume, _PARTICIPLES[operation])
+        require_detached(volume, PARTICIPLES[operation])
     if volume.status not in (Status.AVAILABLE, Status.IN_USE):
-        raise busy(volume, _PARTICIPLES[operation])
+        raise busy(volume, PARTICIPLES[operation])
 
 
 def require_usable(row: VolumeRow, verb: str) -> None:

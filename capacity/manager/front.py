@@ -427,9 +427,14 @@ class VolumeManager:
         return self._parts.db.read(volumes.find, checks.reference("a volume", volume), checks.scope(tenant), by_name)
 
     def _find_unblocked(self, volume: Volume | str, tenant: str | None) -> VolumeRow:
-        """An extend or a move that was interrupted must not stand in the way until someone runs `reconcile`."""
+        """Interrupted work must not stand in the way until someone runs `reconcile`.
+
+        A create or a delete is left as it is, since the caller may be about to delete or forget the volume.
+        """
         row = self._find(volume, tenant)
-        if row.operation in (Operation.EXTEND, Operation.MOVE) and self._parts.reconciler.unblock(row.volume.id):
+        if row.operation not in (None, Operation.CREATE, Operation.DELETE) and self._parts.reconciler.unblock(
+            row.volume.id
+        ):
             return self._find(row.volume, tenant)
         return row
 

@@ -52,7 +52,7 @@ class Content(Enum):
     #: The volume's data, whole or in part.
     DATA = auto()
     #: The data of the claim's parent, which has the same name.
-    PARENTS = auto()
+    PARENT_DATA = auto()
     #: Nothing of value: the name must be removed, and may not be adopted.
     GARBAGE = auto()
 
@@ -66,10 +66,10 @@ class Rule(NamedTuple):
     counted: bool = False
     #: It has a lease, and `reconcile` takes it up once that has run out.
     leased: bool = False
-    #: The operation that `reconcile` hands it to, and what that repair is called. Without one, it is released.
+    #: The operation that `reconcile` hands it to, and what that repair is called. Only `held` has none.
     resumed_by: Operation | None = None
     repair: str = ""
-    #: Its volume shows that operation, and takes no other.
+    #: While it lasts, its volume's row has that operation, so a caller who waits for the volume may resume it.
     blocks_volume: bool = False
     content: Content = Content.NONE
     #: The driver methods that may be called for it.
@@ -103,7 +103,7 @@ RULES: Mapping[ClaimState, Rule] = {
     _S.EXTENDING: Rule(
         next=(_S.MERGED, _S.RELEASED, _S.ORPHANED),
         counted=True, leased=True, resumed_by=Operation.EXTEND, repair="finish an extend", blocks_volume=True,
-        content=Content.PARENTS, calls=(_EXTEND,),
+        content=Content.PARENT_DATA, calls=(_EXTEND,),
     ),
     _S.COPYING: Rule(
         next=(_S.ACTIVE, _S.CLEANUP, _S.ORPHANED),

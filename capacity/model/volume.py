@@ -27,6 +27,13 @@ class Status(StrEnum):
         return cls.ERROR if not has_copy else cls.IN_USE if attached else cls.AVAILABLE
 
 
+#: These two have each operation that a volume's row can show.
+PARTICIPLES = {
+    Operation.CREATE: "created",
+    Operation.EXTEND: "extended",
+    Operation.MOVE: "moved",
+    Operation.DELETE: "deleted",
+}
 STATUS_DURING = {
     Operation.CREATE: Status.CREATING,
     Operation.EXTEND: Status.EXTENDING,

@@ -33,7 +33,7 @@ class FollowUps:
         self._rounds = rounds
         self._shares = shares
         self._progress = threading.Condition()
-        # The backends that have a thread here, each with when the newest work ended that no round was requested for.
+        # For each backend that has a thread here: when the last operation ended that still needs a report, or None.
         self._pending: dict[BackendPoller, float | None] = {}
         self._hurried = 0
 

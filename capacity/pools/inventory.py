@@ -174,7 +174,7 @@ class Scanner:
         after = self.db.read(claims.on_pool, record.id)
         # These may have been listed and then deleted.
         gone = self.db.read(claims.released_since, record.id, began)
-        growing = {claim.backend_name for claim in (*before, *after) if claim.state is ClaimState.EXTENDING}
+        growing = {claim.backend_name for claim in (*before, *after) if claim.state.rule.content is Content.PARENT_DATA}
         unchanged = {(claim.id, claim.state, claim.size_bytes, claim.owner) for claim in before}
         for claim in after:
             if (claim.id, claim.state, claim.size_bytes, claim.owner) not in unchanged or not _is_idle(claim):

@@ -13,7 +13,7 @@ from capacity.backends.remote import RemoteBackend
 from capacity.backends.reports import pool_reports
 from capacity.errors import AccessDenied, OutcomeUnknown
 from capacity.ledger.order import Moment
-from capacity.ledger.reports import Answer
+from capacity.ledger.reports import BackendReport
 from capacity.ledger.settings import Section
 
 #: How long a backend that is known to hang is waited for.
@@ -23,9 +23,9 @@ _EARLIER_S = 1
 _RETRY_AGENT_S = 2
 
 
-class Outcome(NamedTuple):
+class PollResult(NamedTuple):
     #: For the ledger, if there is anything that other processes should know.
-    answer: Answer | None = None
+    answer: BackendReport | None = None
     #: Why this process can't use the backend.
     fault: str | None = None
     hung: bool = False
@@ -35,14 +35,14 @@ class Outcome(NamedTuple):
 class Poll(NamedTuple):
     """A report that has been asked for."""
 
-    call: "futures.Future[Outcome]"
+    call: "futures.Future[PollResult]"
     deadline_s: float
     #: Waits until the deadline at most. To be called once.
-    outcome: Callable[[], Outcome]
+    outcome: Callable[[], PollResult]
 
     @classmethod
-    def answered(cls, outcome: Outcome) -> "Poll":
-        call: futures.Future[Outcome] = futures.Future()
+    def answered(cls, outcome: PollResult) -> "Poll":
+        call: futures.Future[PollResult] = futures.Future()
         call.set_result(outcome)
         return cls(call, math.inf, call.result)
 
@@ -67,7 +67,7 @@ class BackendPoller(abc.ABC):
         self.hung = False
         #: It has shown this process that it is the storage which the ledger knows.
         self.verified = False
-        self._call: futures.Future[Outcome] | None = None
+        self._call: futures.Future[PollResult] | None = None
 
     def start(self, first_contact: bool, patient: bool, on_recovery: Callable[[], object]) -> Poll:
         """Begin asking. One that has hung is not asked twice at once, and gets its full time only if `patient`.
@@ -78,7 +78,7 @@ class BackendPoller(abc.ABC):
             if not patient:
                 return Poll.answered(self._timed_out(tell_others=False))
 
-            def after_earlier() -> Outcome:
+            def after_earlier() -> PollResult:
                 futures.wait([earlier], _EARLIER_S)
                 return self.start(first_contact, earlier.done(), on_recovery).outcome()
 
@@ -88,12 +88,12 @@ class BackendPoller(abc.ABC):
         deadline_s = began_s + (min(PROBE_S, self.timeout_s) if probing else self.timeout_s)
         self._call = call = background.start(f"report {self.name}", lambda: self._ask(first_contact))
 
-        def on_late_answer(done: futures.Future[Outcome]) -> None:
+        def on_late_answer(done: futures.Future[PollResult]) -> None:
             if not done.result().hung and time.monotonic() - began_s <= self.timeout_s:
                 self.hung = False
                 on_recovery()
 
-        def finish() -> Outcome:
+        def finish() -> PollResult:
             if futures.wait([call], max(0, deadline_s - time.monotonic())).done:
                 self.hung = call.result().hung
                 return call.result()
@@ -103,7 +103,7 @@ class BackendPoller(abc.ABC):
 
         return Poll(call, deadline_s, finish)
 
-    def probe(self) -> Outcome:
+    def probe(self) -> PollResult:
         """Ask apart from the rounds, for an answer that is not stored."""
         if self.hung and self._call and not self._call.done():
             return self._timed_out(tell_others=False)
@@ -113,7 +113,7 @@ class BackendPoller(abc.ABC):
         self.hung = True
         return self._timed_out(tell_others=False)
 
-    def fault(self, outcome: Outcome, rejected: Mapping[str, str]) -> str | None:
+    def fault(self, outcome: PollResult, rejected: Mapping[str, str]) -> str | None:
         """Why this process can't use the backend after that outcome. `rejected` has the ledger's objections."""
         if fault := rejected.get(self.name) or outcome.fault:
             return fault
@@ -122,22 +122,22 @@ class BackendPoller(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def _ask(self, first_contact: bool) -> Outcome: ...
+    def _ask(self, first_contact: bool) -> PollResult: ...
 
-    def _answer(self, **said: Any) -> Answer | None:
+    def _answer(self, **said: Any) -> BackendReport | None:
         return None
 
-    def _timed_out(self, tell_others: bool) -> Outcome:
+    def _timed_out(self, tell_others: bool) -> PollResult:
         text = f"it did not answer within {self.timeout_s:g} s"
-        return Outcome(self._answer(error=text, hung=True) if tell_others else None, text, hung=True)
+        return PollResult(self._answer(error=text, hung=True) if tell_others else None, text, hung=True)
 
-    def _failed(self, error: BaseException, began_s: float) -> Outcome:
+    def _failed(self, error: BaseException, began_s: float) -> PollResult:
         if isinstance(error, AccessDenied | PermissionError):
-            return Outcome(fault=self.backend.describe(error))
+            return PollResult(fault=self.backend.describe(error))
         text, hung = self.backend.describe(error), isinstance(error, OutcomeUnknown | TimeoutError)
         answer = self._answer(error=text, hung=hung)
         # A verified backend is down only in the ledger, so that any process's next good report brings it up here too.
-        return Outcome(answer, None if self.verified and answer else text, hung, time.monotonic() - began_s)
+        return PollResult(answer, None if self.verified and answer else text, hung, time.monotonic() - began_s)
 
 
 class LocalPoller(BackendPoller):
@@ -148,19 +148,21 @@ class LocalPoller(BackendPoller):
         super().__init__(backend, backend.config.conf.report_interval)
         self.section = Section(backend.config.settings, bool(backend.config.conf.thin_provisioning), read_at)
 
-    def _ask(self, first_contact: bool) -> Outcome:
+    def _ask(self, first_contact: bool) -> PollResult:
         try:
             driver = self.backend.driver(first_contact)
         except BaseException as error:
-            return Outcome(fault=self.backend.describe(error))
+            return PollResult(fault=self.backend.describe(error))
         began_s = time.monotonic()
         try:
-            return Outcome(self._answer(pools=pool_reports(self.backend, driver)), cost_s=time.monotonic() - began_s)
+            return PollResult(self._answer(pools=pool_reports(self.backend, driver)), cost_s=time.monotonic() - began_s)
         except BaseException as error:
             return self._failed(error, began_s)
 
-    def _answer(self, **said: Any) -> Answer:
-        return Answer(self.name, self.backend.config.host, self.section, 2 * self.interval_s + self.timeout_s, **said)
+    def _answer(self, **said: Any) -> BackendReport:
+        return BackendReport(
+            self.name, self.backend.config.host, self.section, 2 * self.interval_s + self.timeout_s, **said
+        )
 
 
 class AgentPoller(BackendPoller):
@@ -171,15 +173,15 @@ class AgentPoller(BackendPoller):
     def __init__(self, backend: RemoteBackend) -> None:
         super().__init__(backend, _RETRY_AGENT_S)
 
-    def _ask(self, first_contact: bool) -> Outcome:
+    def _ask(self, first_contact: bool) -> PollResult:
         try:
             self.backend.greet()
         except BaseException as error:
             # A greeting fails only after a wait, and the next one may too.
-            return Outcome(fault=self.backend.describe(error), hung=True)
+            return PollResult(fault=self.backend.describe(error), hung=True)
         began_s = time.monotonic()
         try:
             self.backend.report()
         except BaseException as error:
             return self._failed(error, began_s)
-        return Outcome(cost_s=time.monotonic() - began_s)
+        return PollResult(cost_s=time.monotonic() - began_s)

@@ -18,7 +18,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.order import Moment
 from capacity.ledger.schema import to_us
 from capacity.pools.cache import FORGOTTEN, PoolCache
-from capacity.pools.poller import AgentPoller, BackendPoller, LocalPoller, Outcome, Poll
+from capacity.pools.poller import AgentPoller, BackendPoller, LocalPoller, Poll, PollResult
 
 LOG = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Rounds:
         self._cache.set_faults(faults)
 
     def request(self, since_s: Mapping[BackendPoller, float], patient: bool = False) -> dict[str, Round]:
-        """For each backend whose last report began before its time here, a round that begins after it."""
+        """Have each backend report, unless it has since the time given for it. Returns the rounds to wait for."""
         since_s = {poller: since for poller, since in since_s.items() if self._cache.fault(poller.name) != SILENT}
         if not since_s:
             return {}
@@ -150,7 +150,7 @@ class Rounds:
             together_s = time.monotonic() + _TOGETHER_S
             while waiting:
                 if complete := _wait_for_some(waiting, polls, together_s):
-                    self._store(began, complete, polls)
+                    self._save(began, complete, polls)
                     waiting = [each for each in waiting if each not in complete]
                     with self._lock:
                         self._end(complete, None)
@@ -177,7 +177,7 @@ class Rounds:
                 # A backend that was forgotten after its section was read is not asked: its driver would mark it anew.
                 if poller.name in retired and not self._cache.has_pools(poller.name):
                     poller.verified = False
-                    polls[poller] = Poll.answered(Outcome(fault=FORGOTTEN))
+                    polls[poller] = Poll.answered(PollResult(fault=FORGOTTEN))
                 else:
                     first_contact = poller.name in new and poller.name not in retired
                     polls[poller] = poller.start(first_contact, each.patient, partial(self._ask_again, poller))
@@ -187,12 +187,12 @@ class Rounds:
         with suppress(LedgerError):
             self.after_recovery |= self.request({poller: time.monotonic()})
 
-    def _store(self, began: order.Round, complete: Sequence[Round], polls: Mapping[BackendPoller, Poll]) -> None:
+    def _save(self, began: order.Round, complete: Sequence[Round], polls: Mapping[BackendPoller, Poll]) -> None:
         self._require_open()
         outcomes = {poller: polls[poller].outcome() for each in complete for poller in each.pollers}
         answers = [outcome.answer for outcome in outcomes.values() if outcome.answer]
         storing_s = time.monotonic()
-        rejected = self._db.write(reports.store_round, began, answers) if answers else {}
+        rejected = self._db.write(reports.save_round, began, answers) if answers else {}
         for poller, outcome in outcomes.items():
             # One that has been seen to be another storage stays out until it is seen to be the right one again.
             good = outcome.answer and outcome.answer.good()

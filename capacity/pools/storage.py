@@ -49,7 +49,7 @@ class Storage:
         return self.locate(claim).backend.supports(call)
 
     def create(self, claim: ClaimRow, just_taken: bool = False) -> ClaimRow:
-        """Returns the claim with its location. The swap has made sure that the pool of one `just_taken` is up."""
+        """Returns the claim with its location. `just_taken` skips the check of its pool, which taking it has made."""
         if just_taken:
             copy = Copy(
                 self._registry[claim.backend], self.backend_volume(claim, self._cache.cached_record(claim.pool))

@@ -70,6 +70,7 @@ class Reconciler:
     _resumers: Mapping[Operation, Resumer]
 
     def __post_init__(self) -> None:
+        assert self._resumers.keys() == set(Operation), "every operation needs a resumer"
         self._lock = threading.Lock()
         self._runs: list[_Run] = []
         self._sweeping: set[str] = set()

@@ -65,7 +65,7 @@ def of_file(path: Path, *, backward: bool = False, containing: bytes = b"") -> I
                 yield _parse(line, path)
 
 
-def in_order(folders: Folders) -> Iterator[Record]:
+def recorded(folders: Folders) -> Iterator[Record]:
     """Each folder's records as they were written, and the folders merged by time."""
     return heapq.merge(*map(_of_folder, distinct(folders)), key=lambda record: record.time)
 

@@ -44,7 +44,7 @@ def replay(folders: Folders) -> Replay:
     same = different = 0
     differences: list[Difference] = []
     skipped: Counter[str] = Counter()
-    for record in records.in_order(folders):
+    for record in records.recorded(folders):
         known = streams.follow(record)
         if record.made is None:
             continue

@@ -105,7 +105,7 @@ def _fill(pool: PoolState) -> float:
 def simulate(folders: Folders, config: Config) -> Simulation:
     placement_rules.check(config)
     run, streams = _Run(config), Streams()
-    for record in records.in_order(folders):
+    for record in records.recorded(folders):
         known = streams.follow(record)
         try:
             if record.made is None:

@@ -40,11 +40,11 @@ class Claimer:
         self._reporter.before_refusal(backends)
         self._cache.sync(everything=True)
 
-    def _until_final(self, attempt: Callable[[bool], T], tenants: Collection[str]) -> T:
-        # There is a third try only after a lost race.
+    def _until_final(self, attempt: Callable[..., T], tenants: Collection[str]) -> T:
+        # The placer refuses only when it is told that the figures are `final`. A third try follows only a lost race.
         for tries in range(MAX_LOSSES):
             try:
-                return attempt(tries > 0)
+                return attempt(final=tries > 0)
             except UnconfirmedRefusal as refusal:
                 self.look_again(refusal.backends, tenants)
         raise too_many_losses()

@@ -54,7 +54,7 @@ class Recorder:
             listed = storage.listing(backend, record.driver_key)
         else:
             counted = (claim for claim in self._db.read(claims.on_pool, record.id) if claim.state.rule.counted)
-            own = (claim for claim in counted if claim.state.rule.content is not Content.PARENTS)
+            own = (claim for claim in counted if claim.state.rule.content is not Content.PARENT_DATA)
             listed = {claim.backend_name: self._storage.backend_volume(claim, record) for claim in own}
         # The limits rise by what is adopted, which is right only if the stored report has counted it.
         self._reporter.refresh([backend.name])
@@ -67,28 +67,28 @@ class Recorder:
         new: NewVolume,
         tenant: str,
         spec: Mapping[str, Any],
-        ending: Sequence[ClaimRow] = (),
+        replaced: Sequence[ClaimRow] = (),
         deleting: bool = False,
     ) -> Volume:
         def commit(proposal: ProposedClaim) -> Volume:
-            return self._db.write(adoption.adopt, proposal, new, listed.began_round, ending, deleting)
+            return self._db.write(adoption.adopt, proposal, new, listed.began_round, replaced, deleting)
 
-        return self._tag_and_commit(listed, name, new.id, tenant, spec, ending, commit)
+        return self._tag_and_commit(listed, name, new.id, tenant, spec, replaced, commit)
 
-    def as_volume(self, listed: Listing, name: str, row: VolumeRow, ending: Sequence[ClaimRow]) -> Volume:
-        """It takes the place of the claims that are `ending`. The volume keeps all else that is on record."""
+    def as_volume(self, listed: Listing, name: str, row: VolumeRow, replaced: Sequence[ClaimRow]) -> Volume:
+        """It takes the place of the claims that are `replaced`. The volume keeps all else that is on record."""
         current = self._db.read(claims.copies_of, row.volume.id, with_growth=True)
         if row.between_attempts or any(claim.in_progress for claim in current):
             raise volumes.busy(row.volume, "changed")
-        ending = [*ending, *(claim for claim in current if claim.state.rule.content is Content.PARENTS)]
+        replaced = [*replaced, *(claim for claim in current if claim.state.rule.content is Content.PARENT_DATA)]
 
         def commit(proposal: ProposedClaim) -> Volume:
-            volume = self._db.write(adoption.replace_copy, row, proposal, listed.began_round, ending)
-            for old in (claim for claim in ending if claim.id == row.claim_id):
+            volume = self._db.write(adoption.replace_copy, row, proposal, listed.began_round, replaced)
+            for old in (claim for claim in replaced if claim.id == row.claim_id):
                 self._events.record("forget", old)
             return volume
 
-        return self._tag_and_commit(listed, name, row.volume.id, row.volume.tenant, row.spec, ending, commit)
+        return self._tag_and_commit(listed, name, row.volume.id, row.volume.tenant, row.spec, replaced, commit)
 
     def _tag_and_commit(
         self,
@@ -97,13 +97,13 @@ class Recorder:
         volume_id: str,
         tenant: str,
         spec: Mapping[str, Any],
-        ending: Sequence[ClaimRow],
+        replaced: Sequence[ClaimRow],
         commit: Callable[[ProposedClaim], Volume],
     ) -> Volume:
         pool, found = listed.pool, listed.volumes[name]
         if not 0 < found.size_bytes <= MAX_VOLUME_BYTES:
             raise InvalidRequest(f"{name} has {found.size_bytes} bytes, which is no size for a volume")
-        self._db.read(adoption.require_unclaimed, pool.id, name, listed.began_round, ending)
+        self._db.read(adoption.require_unclaimed, pool.id, name, listed.began_round, replaced)
         claim = claims.new(pool, ClaimState.ACTIVE, tenant, found.size_bytes, spec)
         claim = claim._replace(volume_id=volume_id, backend_name=name, location=found.location)
         # Tags first: a driver changes only volumes that carry ours, so one on the books without them would be stuck.

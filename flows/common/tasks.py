@@ -37,7 +37,7 @@ class _Task(task.Task):  # type: ignore[misc]
 
 class _Controller(retry.Retry):  # type: ignore[misc]
     def __init__(self, policy: Retry) -> None:
-        super().__init__("retry", "failures", auto_extract=False)
+        super().__init__("retry", provides="failures", auto_extract=False)
         self._policy = policy
         # Taskflow drops its own history when it reverts the flow for good.
         self.errors: list[Exception] = []

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from capacity.accounting import Ceiling, Limits, Member, corrected_limits
+from capacity.accounting import Limits, Member, TotalBound, corrected_limits
 from capacity.model import Figures, PoolSettings
 
 
@@ -37,21 +37,21 @@ def thick(name, size, trimmed, free, **more):
 
 def test_a_silent_members_trim_is_not_taken_for_free_space():
     limits = corrected_limits([thick("a", 0, 0, 40), thick("b", 60, 0, 40)], Limits())
-    limits = limits._replace(ceiling=Ceiling(limits.total))
+    limits = limits._replace(ceiling=TotalBound(limits.total))
     for free, promise in ((100, 100), (10, 70), (40, 100), (1040, 1040)):
         limits = corrected_limits([thick("a", 0, 0, free), thick("b", 60, 0, 40, answered=False)], limits)
         assert limits.promise == promise
 
 
 def test_members_that_never_answer_together_confirm_a_larger_disk_in_turn():
-    limits = Limits(100, 100, 100, ceiling=Ceiling(100))
+    limits = Limits(100, 100, 100, ceiling=TotalBound(100))
     for asked, promise in (("a", 100), ("b", 120), ("a", 120)):
         limits = corrected_limits([thick(name, 30, 0, 60, answered=name == asked) for name in "ab"], limits)
         assert limits.promise == promise
 
 
 def test_two_members_that_trim_in_turn_do_not_confirm_each_others_rise():
-    limits = Limits(100, 100, 100, ceiling=Ceiling(100))
+    limits = Limits(100, 100, 100, ceiling=TotalBound(100))
     limits = corrected_limits([thick("a", 30, 0, 70), thick("b", 30, 0, 40, answered=False)], limits)
     limits = corrected_limits(
         [thick("a", 30, 0, 70, answered=False), thick("b", 30, 30, 100)._replace(trimmed=30)], limits

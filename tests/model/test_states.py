@@ -12,7 +12,8 @@ from capacity.backends import calls
 from capacity.ledger import claims
 from capacity.ledger.database import Database
 from capacity.manager.wiring import Services
-from capacity.model.states import RULES, ClaimState, Operation
+from capacity.model.states import LEASED, REMOVING, RULES, ClaimState, Operation
+from capacity.model.volume import PARTICIPLES, STATUS_DURING
 from tests.support.site import claimed, sql
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +24,8 @@ def test_every_state_has_a_whole_rule():
     for state, rule in RULES.items():
         assert set(rule.calls) <= calls.BY_NAME.keys(), state
         assert bool(rule.repair) == rule.leased, state
-        assert rule.leased >= bool(rule.resumed_by) >= rule.blocks_volume, state
+        assert bool(rule.resumed_by) == (rule.leased and state is not ClaimState.HELD), state
+        assert not rule.blocks_volume or rule.resumed_by in STATUS_DURING.keys() & PARTICIPLES.keys(), state
         assert rule.counted >= rule.leased and not (rule.counted and rule.pruned), state
         # Only a claim that is taken anew passes the budgets' check.
         assert rule.counted or not any(after.rule.counted for after in rule.next), state
@@ -32,6 +34,12 @@ def test_every_state_has_a_whole_rule():
 def test_every_operation_resumes_some_state_and_has_a_module():
     assert {rule.resumed_by for rule in RULES.values()} == {None, *Operation}
     assert {f"{operation}.py" for operation in Operation} <= {path.name for path in (ROOT / "flows").iterdir()}
+
+
+def test_an_alert_covers_all_overdue_work():
+    (states,) = re.findall(r'capacity_work_overdue\{state=~"([^"]*)"', (ROOT / "etc/alerts.yml").read_text())
+    # Removals have an alert of their own, and an unused claim may expire.
+    assert {*states.split("|"), *REMOVING, "held"} == set(LEASED)
 
 
 def test_the_swap_takes_exactly_the_transitions_that_the_manual_lists(site):

@@ -59,7 +59,7 @@ def test_a_reader_gets_back_exactly_the_inputs(tmp_path_factory, steps):
         expected.append((dict(pools), request, policy))
     writer.close()
     streams = Streams()
-    followed = ((streams.follow(record), record.made) for record in records.in_order([folder]))
+    followed = ((streams.follow(record), record.made) for record in records.recorded([folder]))
     assert [(dict(known.scheduler.pools), made.request, made.policy) for known, made in followed if made] == expected
 
 
