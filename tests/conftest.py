@@ -1,14 +1,10 @@
+import gc
 import os
 
 import pytest
 
-from tests.support.databases import MariaDB, PostgreSQL
+from tests.support.databases import MariaDB, PostgreSQL, on_server
 from tests.support.site import Site
-
-
-def _on_server(name, *marks):
-    # One worker runs all the tests of a server, so that it is started once.
-    return pytest.param(name, marks=[pytest.mark.servers, pytest.mark.xdist_group(name), *marks])
 
 
 @pytest.fixture(scope="session")
@@ -23,15 +19,22 @@ def mariadb():
         yield server
 
 
+@pytest.fixture(scope="session")
+def empty_ledger(tmp_path_factory):
+    made = Site(tmp_path_factory.mktemp("empty"))
+    made.start(a=1).close()
+    return made.folder / "state" / "ledger.db"
+
+
 @pytest.fixture
-def site(tmp_path):
+def site(tmp_path, empty_ledger):
     """On SQLite."""
-    made = Site(tmp_path)
+    made = Site(tmp_path, empty_ledger=empty_ledger)
     yield made
     made.close()
 
 
-@pytest.fixture(params=["sqlite", _on_server("postgresql"), _on_server("mariadb", pytest.mark.slow)])
+@pytest.fixture(params=["sqlite", on_server("postgresql"), on_server("mariadb", pytest.mark.slow)])
 def any_site(request, site):
     """On each of the three databases."""
     if request.param != "sqlite":
@@ -40,6 +43,8 @@ def any_site(request, site):
 
 
 def pytest_collection_modifyitems(items):
+    # Or each full collection would search all the modules that the tests have imported.
+    gc.freeze()
     # The slow ones first, so that no worker is left with one at the end.
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
     for item in items:

@@ -16,6 +16,11 @@ from capacity.manager import admin
 from tests.support.site import in_mid_call, sql
 
 
+@pytest.fixture
+def empty_ledger():
+    """These tests make their own."""
+
+
 def test_the_migrations_make_the_schema(any_site):
     assert admin.upgrade_ledger(config.load(any_site.write(a=1))) == (None, schema.VERSION)
     assert ScriptDirectory(migrations.__path__[0]).get_current_head() == schema.VERSION

@@ -11,6 +11,7 @@ import pytest
 
 from capacity import VolumeManager, errors, hooks
 from capacity.hooks import Point
+from tests.support.databases import on_server
 from tests.support.processes import running
 from tests.support.site import eventually, let_leases_run_out
 
@@ -95,6 +96,9 @@ def check_and_clear(site, manager, operation):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(
+    "any_site", ["sqlite", *(on_server(name, pytest.mark.slow) for name in ("postgresql", "mariadb"))], indirect=True
+)
 def test_a_kill_at_any_step_leaves_clean_books(any_site, operation):
     assert interrupt_at_each_step(any_site, operation, signal.SIGKILL) >= STEP_COUNTS[operation]
 

@@ -123,3 +123,8 @@ class MariaDB(Server):
 
     def url(self, name):
         return f"mysql+pymysql://root@127.0.0.1:{self.port}/{name}"
+
+
+def on_server(name, *marks):
+    # One worker runs all the tests of a server, so that it is started once.
+    return pytest.param(name, marks=[pytest.mark.servers, pytest.mark.xdist_group(name), *marks])

@@ -7,7 +7,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["pytest", "mock", "alembic.command", "psycopg", "pymysql", "capacity.manager", "capacity.scheduler.engine"]
     + [f"sqlalchemy.dialects.{name}" for name in ("sqlite", "postgresql", "mysql")]
-    + [f"capacity.flows.{name}" for name in ("create", "delete", "extend", "move")]
+    + ["capacity.flows.common.tasks"]
 )
 
 

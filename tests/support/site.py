@@ -2,8 +2,10 @@
 
 import contextlib
 import shutil
+import sqlite3
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from capacity import VolumeManager, config, errors
@@ -12,7 +14,9 @@ from capacity.testing import SimulatedBackend
 
 
 class Site:
-    def __init__(self, folder, url=None):
+    def __init__(self, folder, url=None, empty_ledger=None):
+        """With the file of an `empty_ledger`, the first manager on SQLite is spared the migrations."""
+        self.empty_ledger = empty_ledger
         self.folder = folder
         self.url = url
         self.path = folder / "capacity.conf"
@@ -41,6 +45,10 @@ class Site:
         return self.manager()
 
     def manager(self, path=None, **keywords):
+        if self.empty_ledger and not self.url and not (state := self.folder / "state").exists():
+            state.mkdir(0o700)
+            with contextlib.closing(sqlite3.connect(shutil.copy(self.empty_ledger, state))) as ledger, ledger:
+                ledger.execute("UPDATE ledger SET id = ?", [str(uuid.uuid4())])
         self._managers.append(VolumeManager.from_config(path or self.path, **keywords))
         return self._managers[-1]
 
