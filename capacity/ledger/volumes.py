@@ -22,8 +22,10 @@ _PAGE = 1000
 
 _JOINED = volumes.outerjoin(claims, volumes.c.claim_id == claims.c.id).outerjoin(pools, claims.c.pool_id == pools.c.id)
 _ITS_ATTACHMENTS = attachments.c.volume_id == volumes.c.id
+# SQLAlchemy would write a plain "," into the statement anew on every call.
+_COMMA: Any = sa.literal_column("','")
 # In the volume's own statement, so that its operation and its holders are read at one moment.
-_HOLDERS = sa.select(sa.func.aggregate_strings(attachments.c.holder, ",")).where(_ITS_ATTACHMENTS).scalar_subquery()
+_HOLDERS = sa.select(sa.func.aggregate_strings(attachments.c.holder, _COMMA)).where(_ITS_ATTACHMENTS).scalar_subquery()
 _ATTACHED = sa.exists().where(_ITS_ATTACHMENTS)
 _SELECT = sa.select(
     volumes,
