@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -40,6 +41,11 @@ def any_site(request, site):
     if request.param != "sqlite":
         site.url = request.getfixturevalue(request.param).new_database()
     return site
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and the processes that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
