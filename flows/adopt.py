@@ -18,7 +18,6 @@ from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.volumes import NewVolume, VolumeRow
 from capacity.model import Adoption, BackendVolume, Volume, checks
-from capacity.model.backend import digest
 from capacity.model.states import ClaimState, Content
 from capacity.pools.cache import PoolCache
 from capacity.pools.follow_ups import FollowUps, ReportOn
@@ -86,7 +85,7 @@ class Adopt:
         self._reporter.ensure_fresh([name for name in self._registry.local if not self._cache.has_figures(name)])
         listing = self._recorder.listing(pool)
         self._registry[listing.pool.state.backend].require(calls.LIST, "list volumes, so none can be adopted")
-        pool_digests = {digest(record.identity) for record in self._cache.records()}
+        pool_digests = self._cache.digests()
         with self._follow_ups.after_block() as report_on:
             report_on(pool)
             yield _Call(listing, tenant, spec, by_name, functools.cache(self._scanner.scan), pool_digests, report_on)

@@ -54,7 +54,7 @@ def adopt(
         volumes.insert(tx, volume, proposal.claim, proposal.pool.state.settings.availability_zone, None)
         if deleting:
             lifecycle.begin_delete(tx, volume.id, Owner(secrets.token_hex(16), lease_s=0))
-    return volumes.lock(tx, volume.id).volume
+    return volumes.require(tx, volume.id).volume
 
 
 def replace_copy(
@@ -82,7 +82,7 @@ def replace_copy(
         availability_zone=proposal.pool.state.settings.availability_zone,
         operation=next((rule.resumed_by for rule in rules if rule.blocks_volume), None),
     )
-    return volumes.lock(tx, row.volume.id).volume
+    return volumes.require(tx, row.volume.id).volume
 
 
 def forget(tx: sa.Connection, volume_id: str, force: bool) -> list[ClaimRow]:

@@ -19,10 +19,10 @@ def attach(tx: sa.Connection, volume_id: str, holder: str) -> Volume:
         if len(row.volume.attachments) >= MAX_HOLDERS:
             raise InvalidRequest(f"a volume can have at most {MAX_HOLDERS} holders")
         tx.execute(sa.insert(attachments).values(id=str(uuid.uuid4()), volume_id=volume_id, holder=holder))
-    return volumes.lock(tx, volume_id).volume
+    return volumes.require(tx, volume_id).volume
 
 
 def detach(tx: sa.Connection, volume_id: str, holder: str) -> Volume:
     volumes.lock(tx, volume_id)
     tx.execute(sa.delete(attachments).where(attachments.c.volume_id == volume_id, attachments.c.holder == holder))
-    return volumes.lock(tx, volume_id).volume
+    return volumes.require(tx, volume_id).volume

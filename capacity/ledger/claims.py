@@ -228,6 +228,11 @@ def expired(tx: sa.Connection) -> list[ClaimRow]:
     return _where(tx, claims.c.state.in_(LEASED), _EXPIRED)
 
 
+def overdue(tx: sa.Connection) -> list[ClaimRow]:
+    """The work whose owner has gone."""
+    return [claim for claim in expired(tx) if claim.state.rule.resumed_by]
+
+
 def tombstones(tx: sa.Connection) -> list[ClaimRow]:
     """Names that must not exist, but under which a create may still land."""
     deferred = (claims.c.state == ClaimState.CLEANUP) & claims.c.owner.is_(None) & ~_EXPIRED

@@ -76,7 +76,7 @@ def fail_create(tx: sa.Connection, volume_id: str, token: str | None, cause: str
         raise Superseded
     if changed and cause:
         volumes.change(tx, volume_id, {}, causes=volumes.with_cause(row.volume, cause))
-    return volumes.lock(tx, volume_id).volume
+    return volumes.require(tx, volume_id).volume
 
 
 def begin(tx: sa.Connection, seen: VolumeRow, operation: Operation) -> None:
@@ -95,7 +95,7 @@ def confirm_growth(tx: sa.Connection, growth: ClaimRow) -> Volume:
         tx.execute(sa.update(claim_table).where(claim_table.c.id == growth.parent_id).values(size_bytes=size_bytes))
         _join_legs(tx, str(growth.parent_id), budgets.pop_legs(tx, growth.id))
         volumes.change(tx, growth.volume_id, {}, size_bytes=size_bytes, operation=None)
-    return volumes.lock(tx, str(growth.volume_id)).volume
+    return volumes.require(tx, str(growth.volume_id)).volume
 
 
 def drop_growth(tx: sa.Connection, growth: ClaimRow) -> None:

@@ -118,6 +118,10 @@ def _change(expected: tuple[tuple[str, bool], ...]) -> sa.Update:
 def lock(tx: sa.Connection, volume_id: str) -> VolumeRow:
     """Read a volume, and keep others from changing it or its attachments until the commit."""
     change(tx, volume_id, {})
+    return require(tx, volume_id)
+
+
+def require(tx: sa.Connection, volume_id: str) -> VolumeRow:
     if (row := get(tx, volume_id)) is None:
         raise not_found(volume_id)
     return row
@@ -230,7 +234,7 @@ def edit(tx: sa.Connection, volume_id: str, values: Mapping[str, Any], metadata:
     if len(kept) > MAX_METADATA_KEYS:
         raise InvalidRequest(f"a volume's metadata can have at most {MAX_METADATA_KEYS} keys")
     change(tx, volume_id, {}, **values, metadata=kept)
-    return lock(tx, volume_id).volume
+    return require(tx, volume_id).volume
 
 
 def _matching(**equal: str | None) -> sa.Select[Any]:

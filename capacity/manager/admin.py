@@ -1,6 +1,6 @@
 """Checking the configuration and the drivers, and looking after the ledger. None of it needs a manager."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,6 +114,5 @@ def recount_ledger(config: Config) -> int:
         return db.write(recount.recount)
 
 
-def trace_folders(config: Config, others: Sequence[Path] = ()) -> list[Path]:
-    """The given folders, or else this configuration's own."""
-    return list(others) or [Path(config.conf.trace.path)]
+def trace_folders(config: Config) -> list[Path]:
+    return [Path(config.conf.trace.path)]

@@ -3,17 +3,16 @@
 import os
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Self, Unpack
 
 from capacity import config as configuration
 from capacity import units
 from capacity.backends import calls
 from capacity.collectors.runner import Collectors
-from capacity.errors import ConfigError, Conflict, InvalidRequest
+from capacity.errors import Conflict, InvalidRequest
 from capacity.flows.common.lookup import claim_of
 from capacity.flows.move import MoveOptions, Progress
-from capacity.ledger import attachments, budgets, claims, order, pools, view, volume_types, volumes
+from capacity.ledger import attachments, budgets, claims, view, volume_types, volumes
 from capacity.ledger.volumes import VolumeRow
 from capacity.manager import inputs
 from capacity.manager.inputs import PlacementKeywords
@@ -295,71 +294,32 @@ class VolumeManager:
 
     def list_pools(self, *, wait: bool = True) -> list[Pool]:
         """Without `wait`, reports that are due or under way are not waited for: it suits background mode."""
-        if checks.flag("wait", wait):
-            self._parts.reporter.ensure_fresh()
-            self._parts.follow_ups.catch_up()
-        else:
-            self._parts.reporter.ensure_contact()
-        self._parts.reconciler.release_expired()
-        return self._parts.cache.describe()
+        return self._parts.pools.all(checks.flag("wait", wait))
 
     def get_pool(self, name: str) -> Pool:
-        parts, backends = self._parts, [checks.text("a pool", name).partition("#")[0]]
-        parts.reporter.ensure_fresh(backends)
-        parts.follow_ups.catch_up(backends)
-        self._parts.reconciler.release_expired()
-        found = next((pool for pool in parts.cache.describe() if pool.name == name), None)
-        if found is None:
-            raise parts.cache.not_found(name)
-        return found
+        return self._parts.pools.get(checks.text("a pool", name))
 
     def refresh(self, pool: str | None = None) -> list[Pool]:
         """Ask every backend, or that pool's, for a report now."""
-        if pool is None:
-            self._parts.reporter.refresh()
-            return self.list_pools()
-        self._parts.cache.sync()
-        if not self._parts.cache.get(checks.text("a pool", pool)):
-            self.get_pool(pool)
-        self._parts.reporter.refresh([pool.partition("#")[0]])
-        return self.list_pools()
+        return self._parts.pools.refresh(None if pool is None else checks.text("a pool", pool))
 
     def disable_pool(self, name: str) -> Pool:
         """Close it to new claims and to growth. Its volumes stay, and can be deleted or moved out."""
-        return self._set_disabled(name, True)
+        return self._parts.pools.set_disabled(checks.text("a pool", name), True)
 
     def enable_pool(self, name: str) -> Pool:
-        return self._set_disabled(name, False)
-
-    def _set_disabled(self, name: str, disabled: bool) -> Pool:
-        self._parts.reporter.ensure_fresh([checks.text("a pool", name).partition("#")[0]])
-        self._parts.db.write(pools.set_disabled, self._parts.cache.record(name), disabled)
-        return self.get_pool(name)
+        return self._parts.pools.set_disabled(checks.text("a pool", name), False)
 
     def rename_pool(self, old: str, new: str) -> list[Pool]:
         """Follow a section that was renamed, or that got a host. Returns its pools."""
-        parts = self._parts
-        old, new = (checks.text("a pool", name).partition("#")[0] for name in (old, new))
-        if new not in self.config.backends:
-            raise InvalidRequest(f"the configuration has no backend {new!r}; rename the section first")
-        if old in self.config.backends:
-            raise Conflict(f"the configuration still has a backend {old!r}")
-        parts.db.write(pools.rename, old, new)
-        parts.reporter.refresh([new])
-        return [pool for pool in self.list_pools() if pool.name.partition("#")[0] == new]
+        return self._parts.pools.rename(checks.text("a pool", old), checks.text("a pool", new))
 
     def forget_pool(self, name: str, *, force: bool = False) -> list[str]:
         """Retire a pool that is empty or, with `force`, gone for good. Returns the ids of the volumes lost with it.
 
         No backend is touched. It comes back, as a new pool, only to a process that then reads its section as enabled.
         """
-        parts = self._parts
-        record = parts.cache.record(checks.text("a pool", name))
-        if checks.flag("force", force) and (now := self.get_pool(name)).reason is None and now.claimed_gb:
-            raise Conflict(f"{name} is not gone: it answers, and holds volumes; drain it, or forget those one by one")
-        lost = parts.db.write(pools.forget, record, force)
-        parts.reporter.start_over(record.state.backend, self._still_enabled(record.state.backend))
-        return lost
+        return self._parts.pools.forget(checks.text("a pool", name), checks.flag("force", force))
 
     def list_work(self) -> list[Work]:
         """Unused claims, and the operations that haven't ended."""
@@ -441,12 +401,3 @@ class VolumeManager:
     def _move_options(self, assume_idle: bool, rate_limit_mb: float | None, progress: Progress | None) -> MoveOptions:
         options = inputs.move_options(assume_idle, rate_limit_mb, progress)
         return options._replace(rate_limit_mb=rate_limit_mb or self.config.conf.rebalance.rate_limit_mb)
-
-    def _still_enabled(self, backend: str) -> order.Moment | None:
-        """The present, if the file still has the backend's section as this manager read it."""
-        if own := self.config.backends.get(backend):
-            with suppress(ConfigError):
-                again = configuration.load(self.config.path)
-                if backend in again.backends and dict(again.backends[backend].conf) == dict(own.conf):
-                    return self._parts.db.read(order.moment, again.read_uptime_us)
-        return None

@@ -24,6 +24,7 @@ from capacity.flows.rebalance import Rebalance
 from capacity.ledger import migrate, order
 from capacity.ledger.database import Database
 from capacity.ledger.leases import Leases
+from capacity.manager.pools import Pools
 from capacity.model.states import Operation
 from capacity.placement.placer import Placer
 from capacity.pools.cache import PoolCache
@@ -97,6 +98,7 @@ class Operations(Services):
             Operation.CLEANUP: cleanup,
         }
         self.reconciler = reconciler = Reconciler(db, self._leases, storage, follow_ups, shares, events, resumers)
+        self.pools = Pools(config, db, cache, reporter, follow_ups, reconciler)
         self.auditor = Auditor(self.ledger_id, config, db, cache, reporter, scanner)
 
         runs = Runs(self._leases, follow_ups, shares)

@@ -14,6 +14,7 @@ from capacity.ledger.proposals import ProposedClaim
 from capacity.ledger.schema import to_datetime
 from capacity.ledger.view import PoolRecord, PoolView
 from capacity.model import Budget, Figures, Pool, PoolState, PoolStatus, Resource
+from capacity.model.backend import digest
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES, TENANT_RESOURCES
 from capacity.plugins import did_you_mean
 
@@ -117,6 +118,10 @@ class PoolCache:
     def records(self) -> list[PoolRecord]:
         with self.locked():
             return list(self._view.records.values())
+
+    def digests(self) -> set[str]:
+        """Of every pool's id, as tags have it."""
+        return {digest(record.identity) for record in self.records()}
 
     def cached_record(self, name: str) -> PoolRecord:
         """As `record`, but it reads the ledger only for a pool that it doesn't have."""

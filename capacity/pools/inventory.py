@@ -18,7 +18,6 @@ from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.view import PoolRecord
 from capacity.model import LEDGER_TAG, BackendVolume
-from capacity.model.backend import digest
 from capacity.model.states import ClaimState, Content
 from capacity.pools.cache import PoolCache
 from capacity.pools.reporter import Reporter
@@ -133,7 +132,7 @@ class Scanner:
 
     def _of_pools(self, deadline_s: float) -> list[PoolInventory]:
         records = sorted(self.cache.records(), key=lambda record: record.state.name)
-        pool_digests = {digest(record.identity) for record in records}
+        pool_digests = self.cache.digests()
         by_backend: dict[str, list[PoolRecord]] = {}
         for record in records:
             by_backend.setdefault(record.state.backend, []).append(record)

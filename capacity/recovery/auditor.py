@@ -64,7 +64,7 @@ class _Audit:
             if row := db.read(volumes.get, volume_id):
                 strays = self._inventory.claimants_of(volume_id, row.volume.tenant)
                 yield from self._elsewhere(row, [stray for stray in strays if not stray.forgotten])
-        overdue = [claim for claim in db.read(claims.expired) if claim.state.rule.resumed_by]
+        overdue = db.read(claims.overdue)
         # First, since one of these may explain why a volume is missing.
         moves = [
             self._stalled_move(claim) for claim in overdue if claim.state in _MOVING and self._is_unreported(claim)

@@ -97,7 +97,7 @@ class Reconciler:
         now_s = time.monotonic()
         self.release_expired()
         # One with a digest would have to be read whole, and a disputed one waits for an operator.
-        quick = [claim for claim in self._overdue() if not (claim.digest or claim.disputed)]
+        quick = [claim for claim in self._db.read(claims.overdue) if not (claim.digest or claim.disputed)]
         due = [claim for claim in quick if claim.tenant in tenants or claim.backend in backends]
         late = [
             c
@@ -151,14 +151,11 @@ class Reconciler:
         self._closed = True
         futures.wait([each.done for each in self._running()], _CLOSE_S)
 
-    def _overdue(self) -> list[ClaimRow]:
-        return [claim for claim in self._db.read(claims.expired) if claim.state.rule.resumed_by]
-
     def _running(self) -> list[_Run]:
         return [each for each in self._runs if not each.done.done()]
 
     def _start_all(self, backends: Collection[str] | None = None) -> list[_Run]:
-        found = self._overdue(), self._db.read(claims.tombstones)
+        found = self._db.read(claims.overdue), self._db.read(claims.tombstones)
         return self._start(*([c for c in some if backends is None or c.backend in backends] for some in found))
 
     def _start(self, due: Sequence[ClaimRow], tombstones: Sequence[ClaimRow]) -> list[_Run]:

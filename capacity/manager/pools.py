@@ -1,0 +1,85 @@
+"""What an operator does with pools: look at them, close them, follow a new name, and retire them."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from capacity import config as configuration
+from capacity.errors import ConfigError, Conflict, InvalidRequest
+from capacity.ledger import order, pools
+from capacity.ledger.database import Database
+from capacity.model import Pool
+from capacity.pools.cache import PoolCache
+from capacity.pools.follow_ups import FollowUps
+from capacity.pools.reporter import Reporter
+from capacity.recovery.reconciler import Reconciler
+
+
+@dataclass(eq=False, repr=False)
+class Pools:
+    _config: configuration.Config
+    _db: Database
+    _cache: PoolCache
+    _reporter: Reporter
+    _follow_ups: FollowUps
+    _reconciler: Reconciler
+
+    def all(self, wait: bool = True) -> list[Pool]:
+        if wait:
+            self._reporter.ensure_fresh()
+            self._follow_ups.catch_up()
+        else:
+            self._reporter.ensure_contact()
+        self._reconciler.release_expired()
+        return self._cache.describe()
+
+    def get(self, name: str) -> Pool:
+        self._reporter.ensure_fresh([_backend(name)])
+        self._follow_ups.catch_up([_backend(name)])
+        self._reconciler.release_expired()
+        if (found := next((pool for pool in self._cache.describe() if pool.name == name), None)) is None:
+            raise self._cache.not_found(name)
+        return found
+
+    def refresh(self, name: str | None) -> list[Pool]:
+        if name is not None:
+            self._cache.sync()
+            if not self._cache.get(name):
+                self.get(name)
+        self._reporter.refresh(None if name is None else [_backend(name)])
+        return self.all()
+
+    def set_disabled(self, name: str, disabled: bool) -> Pool:
+        self._reporter.ensure_fresh([_backend(name)])
+        self._db.write(pools.set_disabled, self._cache.record(name), disabled)
+        return self.get(name)
+
+    def rename(self, old: str, new: str) -> list[Pool]:
+        old, new = _backend(old), _backend(new)
+        if new not in self._config.backends:
+            raise InvalidRequest(f"the configuration has no backend {new!r}; rename the section first")
+        if old in self._config.backends:
+            raise Conflict(f"the configuration still has a backend {old!r}")
+        self._db.write(pools.rename, old, new)
+        self._reporter.refresh([new])
+        return [pool for pool in self.all() if _backend(pool.name) == new]
+
+    def forget(self, name: str, force: bool) -> list[str]:
+        record = self._cache.record(name)
+        if force and (now := self.get(name)).reason is None and now.claimed_gb:
+            raise Conflict(f"{name} is not gone: it answers, and holds volumes; drain it, or forget those one by one")
+        lost = self._db.write(pools.forget, record, force)
+        self._reporter.start_over(record.state.backend, self._still_enabled(record.state.backend))
+        return lost
+
+    def _still_enabled(self, backend: str) -> order.Moment | None:
+        """The present, if the file still has the backend's section as this manager read it."""
+        if own := self._config.backends.get(backend):
+            with suppress(ConfigError):
+                again = configuration.load(self._config.path)
+                if backend in again.backends and dict(again.backends[backend].conf) == dict(own.conf):
+                    return self._db.read(order.moment, again.read_uptime_us)
+        return None
+
+
+def _backend(pool: str) -> str:
+    return pool.partition("#")[0]
