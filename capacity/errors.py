@@ -99,6 +99,12 @@ class AccessDenied(BackendError):
     code = "access_denied"
 
 
+class CopyInstead(BackendError):
+    """From a driver's `clone_volume`, which has made nothing: the core is to copy the data."""
+
+    code = "copy_instead"
+
+
 class OutcomeUnknown(CapacityError):
     """The call timed out and may still take effect. `reconcile` finishes or undoes it."""
 

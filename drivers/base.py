@@ -65,11 +65,12 @@ class BaseDriver(abc.ABC):
         """
 
     @abc.abstractmethod
-    def delete_volume(self, volume: BackendVolume) -> None:
+    def delete_volume(self, volume: BackendVolume) -> bool | None:
         """Remove it, or what a failed create left of it. One that is *known* to be absent is a success.
 
         Return only once the name is gone. Raise `VolumeInUse`, with the data intact, if it is open or has snapshots
         or clones, and `BackendError` if what has the name is not this volume: see `BackendVolume.owns`.
+        Return True if its space stays taken, as a parent's may until its last clone goes; go on reporting that space.
         """
 
     def extend_volume(self, volume: BackendVolume) -> None:
@@ -85,11 +86,11 @@ class BaseDriver(abc.ABC):
         raise NotImplementedError
 
     def is_in_use(self, volume: BackendVolume) -> bool | None:
-        """Whether something has it open, or it has snapshots or clones. None if you can't tell."""
+        """Whether something has it open, or it has snapshots or clones that aren't ours. None if you can't tell."""
         return None
 
     def open_volume(self, volume: BackendVolume, mode: Literal["rb", "wb"]) -> AbstractContextManager[IO[bytes]]:
-        """The volume's bytes, for a move.
+        """The volume's bytes, for a move or a copy.
 
         "rb" is read once from the start; if the stream is `seekable`, `os.SEEK_DATA` is tried to skip holes.
         "wb" is a volume just created, which must keep its size. It gets `write` and forward `seek`; whatever is
@@ -102,6 +103,29 @@ class BaseDriver(abc.ABC):
 
         Raise `VolumeInUse` if it has a writer already. The context gives a cheap function that turns false once
         a writer has come. A killed process must not leave the volume unusable.
+        """
+        raise NotImplementedError
+
+    def snapshot_volume(self, snapshot: BackendVolume, volume: BackendVolume) -> str | None:
+        """Keep the volume's data as it is at one moment, even while it is written. A repeat never takes it anew.
+
+        It must then be listed, retagged, opened for reading and deleted like a volume; see `is_snapshot`.
+        """
+        raise NotImplementedError
+
+    def clone_volume(self, volume: BackendVolume, source: BackendVolume) -> str | None:
+        """As `create_volume`, but with the data of a volume or snapshot in the same pool, as it is at one moment.
+
+        It must not keep its source from being deleted. Raise `CopyInstead` if it can't be made at once.
+        """
+        raise NotImplementedError
+
+    def revert_volume(self, volume: BackendVolume, source: BackendVolume) -> bool:
+        """Give it the source's data, with zeros after that. It keeps its name, size, other tags and all snapshots.
+
+        Act only while its stored tags have this call's REVERT_TAG, take that tag off as the last step, and return
+        whether you acted: a late call must do nothing. Raise `VolumeInUse`, with nothing changed, if it is open.
+        A source that is not `is_snapshot` is a scratch copy of the right size, which you may rename into its place.
         """
         raise NotImplementedError
 

@@ -17,7 +17,7 @@ from capacity.ledger import adoption, claims, volumes
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.volumes import NewVolume, VolumeRow
-from capacity.model import Adoption, BackendVolume, Volume, checks
+from capacity.model import Adoption, BackendVolume, Snapshot, Volume, checks
 from capacity.model.states import ClaimState, Content
 from capacity.pools.cache import PoolCache
 from capacity.pools.follow_ups import FollowUps, ReportOn
@@ -67,7 +67,8 @@ class Adopt:
                 if claim.state is ClaimState.ACTIVE and claim.backend_name in listed
                 if not self._storage.is_foreign(claim, listed[claim.backend_name])
             }
-            for name in sorted(listed.keys() - recorded):
+            # A snapshot needs its volume to be on record.
+            for name in sorted(listed.keys() - recorded, key=lambda n: (bool(tags.snapshot_of(listed[n].tags)), n)):
                 try:
                     results.append(Adoption(name, self._adopt(call, listed[name], NewVolume(""))))
                 except LedgerError:
@@ -110,18 +111,37 @@ class Adopt:
                 replaced.append(claim)
         self._db.read(adoption.require_unclaimed, pool.id, name, call.listing.began_round, replaced)
         volume_id = _id_from_tags(call, found)
+        parent = self._parent(call, found, volume_id)
         if volume_id and (row := self._db.read(volumes.get, volume_id)):
-            if (lost := self._lost_copies(call, row, found)) is not None:
+            same_kind = isinstance(row.volume, Snapshot) == bool(parent)
+            if same_kind and (lost := self._lost_copies(call, row, found)) is not None:
                 return self._as_volume(call, row, name, [*replaced, *lost], new)
             volume_id = None
         new = new._replace(id=volume_id or str(uuid.uuid4()), name=new.name or name)
         tenant = call.tenant or _tenant_from_tags(found) or checks.DEFAULT_TENANT
-        return self._recorder.as_new_volume(call.listing, name, new, tenant, call.spec, replaced)
+        spec, trashed_by = call.spec, None if call.by_name or not volume_id else tags.trashed_by(found.tags)
+        if parent:
+            new, spec = new._replace(parent_id=parent.id), {"snapshot_of": parent.id}
+            spec |= {} if tags.COPIED in found.tags else {"origin": found.origin or parent.backend_name}
+        return self._recorder.as_new_volume(call.listing, name, new, tenant, spec, replaced, trashed_by=trashed_by)
+
+    def _parent(self, call: _Call, found: BackendVolume, snapshot_id: str | None) -> Volume | None:
+        """The volume that it is a snapshot of. Without that, one that is named and can stand alone is a volume."""
+        if not (parent_id := snapshot_id and tags.snapshot_of(found.tags)) and not found.origin:
+            return None
+        row = self._db.read(volumes.get, parent_id or "")
+        if row and row.volume.pool == call.listing.pool.state.name and not isinstance(row.volume, Snapshot):
+            return row.volume
+        if found.origin or not call.by_name:
+            instead = "" if found.origin else ", or adopt this one by name to have it as a volume"
+            raise Conflict(f"it is a snapshot of {found.origin or f'volume {parent_id}'}; adopt that first{instead}")
+        return None
 
     def _is_wrong_on_record(self, call: _Call, claim: ClaimRow, found: BackendVolume) -> bool:
         """Whether its tags or its size are not as the ledger has them."""
         resized = claim.state is ClaimState.ACTIVE and is_resized(claim, found, call.listing.pool)
-        if not (resized or self._storage.is_mistagged(claim, found)):
+        marked = claim.state is ClaimState.ACTIVE and call.by_name and tags.trashed_by(found.tags) != claim.mark
+        if not (resized or (marked and self._storage.can_mark(claim)) or self._storage.is_mistagged(claim, found)):
             return False
         # An extend or a rival's adoption may have ended between the listing and the reading of the claim.
         again = self._storage.listed(claim)
@@ -161,6 +181,9 @@ def _id_from_tags(call: _Call, found: BackendVolume) -> str | None:
     """None if it is known not to be the volume that its tags name."""
     match = tags.match(found, call.listing.pool.identity, call.pool_digests)
     volume_id, place = tags.volume_id(found.tags), (call.listing.pool.state.name, found.backend_name)
+    if match is TagMatch.UNFINISHED and found.origin and call.by_name:
+        # It can be deleted only as the snapshot that it is.
+        return volume_id
     if match is TagMatch.UNFINISHED and not call.by_name:
         raise Conflict(f"it is a copy of volume {volume_id} that was never finished; adopt it by name to delete it")
     if volume_id is None or match in (TagMatch.COPY, TagMatch.UNFINISHED):

@@ -1,11 +1,14 @@
 """Cleanup: remove what a failed create or move may have left, and only then release its claim."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from capacity.errors import CapacityError, LedgerError, OutcomeUnknown, describe
-from capacity.ledger import claims, lifecycle
+from capacity.errors import BackendError, CapacityError, LedgerError, OutcomeUnknown, describe
+from capacity.flows.common import engine
+from capacity.ledger import claims, lifecycle, volumes
 from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Database
+from capacity.model.states import ClaimKind, ClaimState, Operation
 from capacity.pools.storage import Storage
 from capacity.recovery.reconciler import Resumer
 
@@ -26,7 +29,20 @@ class Cleanup(Resumer):
         else:
             self.resume(claim, owner)
 
+    def give_up_all(self, made: Sequence[ClaimRow], owner: Owner, cause: str, may_land: str | None = None) -> None:
+        """As `run`, for a set. `may_land` is the id of a claim whose create call timed out."""
+        for claim in self._db.write(lifecycle.mark_all_for_cleanup, made, owner, cause, may_land):
+            with engine.best_effort(f"the cleanup of {claim.backend_name} on {claim.pool}"):
+                if claim.id == may_land:
+                    self._db.write(claims.defer_to_reconcile, claim, owner.lease_s)
+                else:
+                    self.resume(claim, owner)
+
     def resume(self, claim: ClaimRow, owner: Owner) -> None:
+        if claim.state is ClaimState.SCRATCH and claim.kind == ClaimKind.VOLUME:
+            row = self._db.read(volumes.get, str(claim.volume_id))
+            if row and row.operation is Operation.REVERT:
+                raise BackendError(f"{claim.backend_name} on {claim.pool} is kept until its volume's revert has ended")
         try:
             self._storage.delete_garbage(claim)
         except LedgerError:

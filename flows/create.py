@@ -1,9 +1,7 @@
 """Create: claim, create on the backend, confirm. If the backend fails, clean up and try the next best pool."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from capacity import units
 from capacity.backends import calls
@@ -23,22 +21,26 @@ from capacity.errors import (
 from capacity.flows.cleanup import Cleanup, cause_of
 from capacity.flows.common import engine, fingerprint
 from capacity.flows.common.claimer import Claimer
-from capacity.flows.common.lookup import Arguments, Lookup
+from capacity.flows.common.lookup import Arguments
+from capacity.flows.common.repeats import Repeats
 from capacity.flows.common.runs import Run, Runs
+from capacity.flows.common.sources import Sources
 from capacity.flows.common.steps import AttemptsFailed, Retry, Step
+from capacity.flows.fill import Fill, FillResumer, Member
 from capacity.ledger import lifecycle, unused_claims, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import RetryCreate
 from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
 from capacity.model import Status, Volume
-from capacity.model.checks import DEFAULT_TENANT
+from capacity.model.states import ClaimKind, ClaimState
 from capacity.placement.placer import Placed
 from capacity.placement.request import ClaimRequest
 from capacity.pools.cache import PoolCache
+from capacity.pools.copier import Progress
 from capacity.pools.inventory import Scanner
 from capacity.pools.storage import Storage
-from capacity.recovery.reconciler import Reconciler, Resumer
+from capacity.recovery.reconciler import Resumer
 from capacity.trace.events import Events
 
 
@@ -61,38 +63,69 @@ class Create:
     _storage: Storage
     _events: Events
     _runs: Runs
-    _lookup: Lookup
+    _sources: Sources
+    _repeats: Repeats
     _claimer: Claimer
     _cleanup: Cleanup
-    _reconciler: Reconciler
+    _fill: Fill
 
-    def run(self, given: Arguments, new: NewVolume, claim_id: str | None, id_is_callers: bool) -> Volume:
+    def run(
+        self, given: Arguments, new: NewVolume, claim_id: str | None, id_is_callers: bool, progress: Progress | None
+    ) -> Volume:
         """With the caller's own id, the volume may exist already, or a duplicate request may be making it now."""
         new = new._replace(fingerprint=fingerprint.of(given.size_bytes, new, claim_id, given.placement))
         row = self._db.read(volumes.get, new.id) if id_is_callers else None
         try:
-            if row is None and claim_id:
-                held = self._unused_claim(given, claim_id)
-                return self._flow(ClaimRequest.from_spec(held.spec, held.tenant, given.size_bytes, new.id), new, held)
-            if row is None:
-                return self._flow(self._lookup.claim_request(given, new.id), new)
-            self._require_same_request(row, given, new, claim_id)
-            if row.volume.status is Status.ERROR:
-                return self._flow(ClaimRequest.from_spec(row.spec, row.volume.tenant, given.size_bytes, new.id), None)
+            if row:
+                self._repeats.require_same(row, given, new, claim_id)
+            if row is None or row.volume.status is Status.ERROR:
+                member = self._member(given, new, claim_id, row)
+                return self._fill.run([member], progress)[0] if given.source or given.image else self._flow(*member)
         except (AlreadyExists, Superseded):
             if row := self._db.read(volumes.get, new.id):
-                self._require_same_request(row, given, new, claim_id)
+                self._repeats.require_same(row, given, new, claim_id)
         except (NoValidPool, QuotaExceeded, NotFound):
             # A duplicate may have taken the last room, or the claim, for this very volume.
             theirs = self._db.read(volumes.get, new.id) if id_is_callers else None
             if theirs is None or (row and theirs.volume.status is Status.ERROR):
                 raise
-            self._require_same_request(theirs, given, new, claim_id)
-        return self._result_of_other_owner(new.id)
+            self._repeats.require_same(theirs, given, new, claim_id)
+        return self._repeats.result_of_other_owner(new.id)
+
+    def _member(self, given: Arguments, new: NewVolume, claim_id: str | None, in_error: VolumeRow | None) -> Member:
+        """A claim's placement keywords stand, and so do those that a volume in error has on record."""
+        held = self._unused_claim(given, claim_id) if claim_id and not in_error else None
+        if in_error:
+            spec, tenant = in_error.spec, in_error.volume.tenant
+        elif held:
+            spec, tenant = held.spec, held.tenant
+        else:
+            asked = self._sources.claim_request(given, new.id)
+            parent = asked.source if asked.kind is ClaimKind.SNAPSHOT else None
+            return Member(asked, new._replace(parent_id=parent.row.volume.id) if parent else new)
+        asked = ClaimRequest.from_spec(spec, tenant, held.size_bytes if held else given.size_bytes, new.id)
+        if given.source or given.image:
+            asked = self._with_source(asked, given, held, in_error)
+        return Member(asked, None if in_error else new, held)
+
+    def _with_source(
+        self, stored: ClaimRequest, given: Arguments, held: ClaimRow | None, in_error: VolumeRow | None
+    ) -> ClaimRequest:
+        asked = self._sources.claim_request(given._replace(size_bytes=stored.request.size_bytes), stored.volume_id)
+        if asked.source and asked.request.tenant != stored.request.tenant:
+            raise InvalidRequest(f"its source is tenant {asked.request.tenant}'s, and not {stored.request.tenant}'s")
+        if held and held.pool in asked.request.excluded:
+            raise InvalidRequest(f"claim {held.id} is on {held.pool}, to which this source can't be copied")
+        if asked.kind is ClaimKind.VOLUME:
+            found = {word: getattr(asked.request, word) for word in ("size_bytes", "excluded", "beside")}
+            return asked._replace(request=stored.request._replace(**found), affinity=stored.affinity)
+        if in_error and asked.spec()["snapshot_of"] != in_error.spec["snapshot_of"]:
+            raise Conflict(f"snapshot {stored.volume_id} is of another volume of that name")
+        return asked
 
     # The flow
 
-    def _flow(self, asked: ClaimRequest, new: NewVolume | None, held: ClaimRow | None = None) -> Volume:
+    def _flow(self, asked: ClaimRequest, new: NewVolume | None, held: ClaimRow | None) -> Volume:
         """`new` is None where the volume is on record, in error."""
         # Each step gets, by its parameters' names: the inputs of `engine.run`, the results before it, and `failures`.
         steps = [
@@ -164,54 +197,19 @@ class Create:
         failure.__cause__ = attempts[-1].error
         return failure
 
-    # Checks for a request that names a claim, or repeats an earlier one
-
     def _unused_claim(self, given: Arguments, claim_id: str) -> ClaimRow:
         if (held := self._db.read(unused_claims.find, claim_id, given.tenant)) is None:
             raise unused_claims.gone(claim_id)
-        if units.round_up(given.size_bytes, self._cache.record(held.pool).state.figures.step_bytes) != held.size_bytes:
+        step_bytes = self._cache.record(held.pool).state.figures.step_bytes
+        if given.size_bytes and units.round_up(given.size_bytes, step_bytes) != held.size_bytes:
             raise InvalidRequest(
                 f"claim {claim_id} is for {units.show_gb(held.size_bytes)} GB, not {units.show_gb(given.size_bytes)}"
             )
         # Repeating the claim's own keywords is harmless; any other would be ignored in silence.
-        if differing := self._differing(given, held.tenant, held.spec, only_given=True):
+        keywords = given._replace(snapshot=None, source_volume=None, image=None)
+        if differing := self._repeats.differing(keywords, held.tenant, held.spec, only_given=True):
             raise InvalidRequest(f"claim {claim_id} was not taken with this {differing[0]}=; give that when claiming")
         return held
-
-    def _require_same_request(self, row: VolumeRow, given: Arguments, new: NewVolume, claim_id: str | None) -> None:
-        tenant = row.volume.tenant
-        # A create from a claim may leave its tenant to the claim.
-        if tenant == (given.tenant or (tenant if claim_id else DEFAULT_TENANT)):
-            # The same arguments are not looked up again, since by now that might find other volumes, or none.
-            if row.fingerprint in (
-                new.fingerprint,
-                fingerprint.of_0001(given.size_bytes, new, claim_id, given.placement),
-            ):
-                return
-            with suppress(NotFound):
-                same_volume = fingerprint.asks_for_the_same(row.fingerprint, new.fingerprint)
-                if same_volume and not self._differing(given, tenant, row.spec, only_given=claim_id is not None):
-                    return
-        raise Conflict(f"the volume id {new.id} was used for a different request")
-
-    def _differing(self, given: Arguments, tenant: str, spec: Mapping[str, Any], only_given: bool) -> list[str]:
-        """The keywords that mean something else than a stored spec does, once their names are looked up."""
-        words = [word for word, value in given.placement.items() if value or not only_given]
-        if not words:
-            return []
-        asked, stored = map(
-            fingerprint.meaning, (self._lookup.claim_request(given._replace(tenant=tenant)).spec(), spec)
-        )
-        return [word for word in words if asked.get(word) != stored.get(word)]
-
-    def _result_of_other_owner(self, volume_id: str) -> Volume:
-        volume = self._reconciler.wait(volume_id, lambda volume: volume.status is Status.CREATING)
-        if volume is None or volume.status is Status.DELETING:
-            raise Conflict(f"volume {volume_id} was deleted meanwhile")
-        if volume.status is Status.ERROR:
-            text = f"volume {volume_id} was not created: {'; '.join(volume.causes)}"
-            raise CreateFailed(text, volume_id=volume_id, causes=volume.causes)
-        return volume
 
 
 @dataclass(eq=False, repr=False)
@@ -223,8 +221,11 @@ class CreateResumer(Resumer):
     _scanner: Scanner
     _events: Events
     _cleanup: Cleanup
+    _filling: FillResumer
 
-    def resume(self, claim: ClaimRow, owner: Owner) -> None:
+    def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
+        if claim.state is ClaimState.FILLING:
+            return self._filling.resume(claim, owner)
         can_list = self._storage.supports(calls.LIST, claim)
         if can_list and not self._storage.listed(claim):
             # After a restore of the ledger, it may be on another pool. Don't make an empty one in its place.
@@ -244,6 +245,7 @@ class CreateResumer(Resumer):
                 self._db.write(lifecycle.fail_create, str(claim.volume_id), owner.token, None)
             raise
         self._db.write(lifecycle.confirm_create, created)
+        return None
 
     def resume_without_claim(self, row: VolumeRow) -> str:
         self._db.write(lifecycle.fail_create, row.volume.id, row.owner, "its create was interrupted")

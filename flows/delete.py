@@ -1,4 +1,4 @@
-"""Delete: mark the volume, delete it on the backend, release its claim."""
+"""Delete a volume or a snapshot: mark it, delete its snapshots and then itself on the backend, release its claim."""
 
 import logging
 from contextlib import suppress
@@ -11,6 +11,7 @@ from capacity.errors import (
     CapacityError,
     Conflict,
     InvalidRequest,
+    NotFound,
     OutcomeUnknown,
     VolumeInUse,
 )
@@ -21,9 +22,10 @@ from capacity.flows.common.steps import Step
 from capacity.ledger import claims, lifecycle, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import Database
+from capacity.ledger.lifecycle import Deletion
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Status
-from capacity.model.states import ClaimState
+from capacity.model.states import ClaimKind, ClaimState
 from capacity.pools.inventory import Scanner
 from capacity.pools.storage import Storage
 from capacity.recovery.reconciler import Reconciler, Resumer
@@ -42,17 +44,22 @@ class Delete:
     _reconciler: Reconciler
     _resumer: "DeleteResumer"
 
-    def run(self, row: VolumeRow) -> None:
+    def run(self, row: VolumeRow, asked: Deletion) -> None:
         """Nothing is reverted: a failure leaves it `deleting`, unless it was in use and nothing was touched."""
-        steps = [Step(self._mark, provides="claim"), Step(self._delete_on_backend), Step(self._release)]
+        steps = [
+            Step(self._mark, provides="claim"),
+            Step(self._delete_on_backend, provides="space_kept"),
+            Step(self._release),
+        ]
         try:
             with self._runs.begin() as run:
-                engine.run("delete", steps, run=run, volume_id=row.volume.id, idle_claim_id=self._check(run, row))
+                engine.run(
+                    "delete", steps, run=run, volume_id=row.volume.id, asked=asked, idle_claim_id=self._check(run, row)
+                )
         except Superseded:
             if volume := self._reconciler.wait(row.volume.id, lambda volume: volume.status is Status.DELETING):
                 raise volumes.busy(volume, "deleted") from None
-            ended = self._db.read(claims.get, row.claim_id)
-            if row.claim_id and (ended is None or ended.state is not ClaimState.RELEASED):
+            if row.claim_id and not self._db.read(claims.was_deleted, row.claim_id):
                 raise Conflict(f"volume {row.volume.id} was forgotten meanwhile, and its data is still there") from None
 
     def _check(self, run: Run, row: VolumeRow) -> str | None:
@@ -63,7 +70,7 @@ class Delete:
         if (claim := self._db.read(claims.get, row.claim_id)) is None:
             return None
         run.slot.take(claim.backend)
-        if row.volume.status is Status.AVAILABLE:
+        if row.volume.status in (Status.AVAILABLE, Status.TRASHED):
             with suppress(BackendError, OutcomeUnknown):
                 copy = self._storage.locate(claim)
                 if copy.raise_if_in_use():
@@ -73,19 +80,20 @@ class Delete:
                     self._scanner.require_nowhere_else(claim)
         return None
 
-    def _mark(self, run: Run, volume_id: str) -> ClaimRow | None:
-        return self._db.write(lifecycle.begin_delete, volume_id, run.owner)
+    def _mark(self, run: Run, volume_id: str, asked: Deletion) -> ClaimRow | None:
+        return self._db.write(lifecycle.begin_delete, volume_id, run.owner, asked)
 
-    def _delete_on_backend(self, run: Run, volume_id: str, claim: ClaimRow | None, idle_claim_id: str | None) -> None:
+    def _delete_on_backend(self, run: Run, volume_id: str, claim: ClaimRow | None, idle_claim_id: str | None) -> bool:
         if claim:
             run.report_on(claim.pool)
-            self._resumer.delete_or_restore(claim, run.owner, known_idle=idle_claim_id == claim.id)
-        else:
-            self._clean_up_leftovers(run, volume_id)
+            return self._resumer.delete_or_restore(claim, run.owner, known_idle=idle_claim_id == claim.id)
+        self._resumer.delete_snapshots(volume_id, run.owner)
+        self._clean_up_leftovers(run, volume_id)
+        return False
 
-    def _release(self, run: Run, volume_id: str, claim: ClaimRow | None) -> None:
+    def _release(self, run: Run, volume_id: str, claim: ClaimRow | None, space_kept: bool) -> None:
         # The source of an earlier move goes with the volume.
-        if self._resumer.release(volume_id, claim):
+        if self._resumer.release(volume_id, claim, space_kept):
             with engine.best_effort(f"the old copy of {volume_id}"):
                 self._clean_up_leftovers(run, volume_id)
 
@@ -116,20 +124,24 @@ class DeleteResumer(Resumer):
             return "keep a volume whose delete was called off"
         if claim.disputed and (found or not self._storage.supports(calls.LIST, claim)):
             raise BackendError(f"the delete of volume {claim.volume_id} may have been called off; see `capacity audit`")
-        self.delete_or_restore(claim, owner)
-        self.release(str(claim.volume_id), claim)
+        self.release(str(claim.volume_id), claim, self.delete_or_restore(claim, owner))
         return None
 
     def resume_without_claim(self, row: VolumeRow) -> str | None:
-        if self._db.read(claims.of_volume, row.volume.id):
+        left = self._db.read(claims.of_volume, row.volume.id), self._db.read(volumes.snapshots_of, row.volume.id)
+        if any(left):
             return None
-        self.release(row.volume.id, None)
+        self.release(row.volume.id, None, space_kept=False)
         return ClaimState.DELETING.rule.repair
 
-    def delete_or_restore(self, claim: ClaimRow, owner: Owner, known_idle: bool = False) -> None:
-        """A volume that turns out to be in use becomes available again."""
+    def delete_or_restore(self, claim: ClaimRow, owner: Owner, known_idle: bool = False) -> bool:
+        """A volume that turns out to be in use becomes available again. Returns whether the backend keeps its space."""
         try:
-            delete_data(self._db, self._storage, claim, owner, known_idle)
+            if claim.kind == ClaimKind.VOLUME and self._db.read(volumes.snapshots_of, str(claim.volume_id)):
+                # Or a refused delete would have cost it its snapshots.
+                known_idle = known_idle or self._storage.locate(claim).raise_if_in_use()
+                self.delete_snapshots(str(claim.volume_id), owner)
+            return delete_data(self._db, self._storage, claim, owner, known_idle)
         except VolumeInUse:
             if restored := self._db.write(lifecycle.undo_delete, claim):
                 mark_cancelled(self._storage, restored)
@@ -138,23 +150,33 @@ class DeleteResumer(Resumer):
             self._db.write(claims.defer_to_reconcile, claim, owner.lease_s)
             raise
 
-    def release(self, volume_id: str, claim: ClaimRow | None) -> bool:
+    def delete_snapshots(self, volume_id: str, owner: Owner) -> None:
+        """Each is a delete of its own, which begins only while the volume's is still under way."""
+        for row in self._db.read(volumes.snapshots_of, volume_id):
+            with suppress(NotFound):
+                claim = self._db.write(lifecycle.begin_delete, row.volume.id, owner, Deletion(part_of=volume_id))
+                self.release(row.volume.id, claim, bool(claim and self.delete_or_restore(claim, owner)))
+
+    def release(self, volume_id: str, claim: ClaimRow | None, space_kept: bool) -> bool:
         """Returns whether that has left a move's source to be cleaned up."""
-        left = self._db.write(lifecycle.finish_delete, volume_id, claim)
+        left = self._db.write(lifecycle.finish_delete, volume_id, claim, space_kept)
         if claim:
             self._events.record("delete", claim)
         return left
 
 
-def delete_data(db: Database, storage: Storage, claim: ClaimRow, owner: Owner, known_idle: bool = False) -> None:
-    """Delete a copy that has been the volume. The call is on record in the ledger until it has answered."""
+def delete_data(db: Database, storage: Storage, claim: ClaimRow, owner: Owner, known_idle: bool = False) -> bool:
+    """Delete a copy that has been the volume, and return whether the backend keeps its space.
+
+    The call is on record in the ledger until it has answered.
+    """
     copy = storage.locate(claim)
     # Where this can't tell, the driver's delete must itself refuse a volume in use.
     if not known_idle:
         copy.raise_if_in_use()
     db.write(lifecycle.count_delete_call, claim, owner)
     try:
-        storage.call(calls.DELETE, claim, copy)
+        return bool(storage.call(calls.DELETE, claim, copy))
     except (VolumeInUse, BackendError, InvalidRequest) as error:
         db.write(lifecycle.count_failed_delete, claim, untouched=isinstance(error, VolumeInUse))
         raise
@@ -165,6 +187,6 @@ def mark_cancelled(storage: Storage, claim: ClaimRow) -> None:
     try:
         if (found := storage.listed(claim)) and storage.locate(claim).volume.owns(found.tags):
             ids = claims.join_delete_ids(found.tags.get(tags.CANCELLED_DELETES), claim.delete_ids)
-            storage.write_tags(claim, {tags.CANCELLED_DELETES: ids or "0"})
+            storage.mark(claim, found, {tags.CANCELLED_DELETES: ids or "0"})
     except CapacityError as error:
         LOG.warning("the cancelled delete of %s on %s was not tagged: %s", claim.backend_name, claim.pool, error)

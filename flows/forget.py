@@ -7,7 +7,7 @@ from capacity.ledger import adoption, volumes
 from capacity.ledger.claims import Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.volumes import VolumeRow
-from capacity.model.states import ClaimState
+from capacity.model.states import ClaimKind, ClaimState
 from capacity.pools.follow_ups import FollowUps
 from capacity.pools.storage import Storage
 from capacity.trace.events import Events
@@ -28,7 +28,7 @@ class Forget:
                 raise volumes.busy(row.volume, "forgotten") from None
             for claim in ended:
                 report_on(claim.pool)
-                if claim.id == row.claim_id:
+                if claim.id == row.claim_id or claim.kind == ClaimKind.SNAPSHOT:
                     self._events.record("forget", claim)
                 if claim.state is ClaimState.DELETING:
                     mark_cancelled(self._storage, claim)

@@ -12,6 +12,7 @@ from capacity.flows.delete import Delete
 from capacity.ledger import adoption, claims, volumes
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
+from capacity.ledger.lifecycle import Deletion
 from capacity.ledger.volumes import NewVolume, VolumeRow
 from capacity.model import Volume
 from capacity.pools.follow_ups import FollowUps
@@ -67,7 +68,7 @@ class Keep:
             for other, found in others:
                 new = NewVolume(str(uuid.uuid4()), found, f"a copy of volume {volume.id} that was not kept")
                 discarded = self._recorder.as_new_volume(other, found, new, volume.tenant, {}, deleting=True)
-                self._delete.run(self._db.read(volumes.find, discarded.id, None))
+                self._delete.run(self._db.read(volumes.find, discarded.id, None), Deletion())
         for claim in unseen:
             LOG.warning(
                 "%s was left on %s, which can't be reached; audit again when it can", claim.backend_name, claim.pool

@@ -2,15 +2,13 @@
 
 import glob
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 from capacity.backends import calls, copying, tags
-from capacity.backends.registry import Registry
 from capacity.errors import (
-    BackendBusy,
     BackendError,
     CapacityError,
     Conflict,
@@ -27,31 +25,26 @@ from capacity.flows.common.lookup import claim_of
 from capacity.flows.common.runs import Run, Runs
 from capacity.flows.common.steps import Step
 from capacity.flows.delete import delete_data
-from capacity.ledger import claims, lifecycle, move_space, volumes
+from capacity.ledger import claims, dependants, lifecycle, volumes
 from capacity.ledger.affinity import Affinity
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import BeginOperation
 from capacity.ledger.volumes import VolumeRow
-from capacity.model import CLAIM_TAG, BackendVolume, PoolState, Request, Status, Verdict, VerdictKind, Volume
+from capacity.model import CLAIM_TAG, BackendVolume, Request, Status, Verdict, Volume
 from capacity.model.states import ClaimState, Operation
 from capacity.placement.placer import Placed, reasons
 from capacity.placement.request import ClaimRequest
 from capacity.pools.cache import PoolCache
+from capacity.pools.copier import Copier, NoRoomForData, Progress, Reading
 from capacity.pools.inventory import is_resized
 from capacity.pools.reporter import Reporter
 from capacity.pools.storage import Storage
 from capacity.recovery.reconciler import Resumer
 from capacity.scheduler.filters import matches
 from capacity.trace.events import Events
-from capacity.units import MIB, show_gb
 
 LOG = logging.getLogger(__name__)
-
-#: Called with a volume's id, the bytes done, and the bytes in all. Each pass over the data is an equal part.
-Progress = Callable[[str, int, int], object]
-# A copy to a thin pool tells the ledger how far it has got in at most so many steps, of at least 4 MiB.
-_SENDING_STEPS = 32
 
 
 class MoveOptions(NamedTuple):
@@ -61,57 +54,33 @@ class MoveOptions(NamedTuple):
     progress: Progress | None
 
 
-class _NoRoomForData(NoValidPool):
-    """The target was chosen by the volume's size, and has turned out to have too little physical space."""
-
-
-class _Fenced(NamedTuple):
-    """A source that writers are kept out of while it is read."""
+class _Retiring(NamedTuple):
+    """The source after the switch, and its fence."""
 
     claim: ClaimRow
-    #: Turns false once a writer has come. None where the driver has no fence.
     intact: Callable[[], bool] | None
-    options: MoveOptions
-    #: A thin claim is no promise of physical space, so for a thin target the data is first counted and claimed.
-    claims_data: bool
-
-    def require_no_writer(self) -> None:
-        if self.intact and not self.intact():
-            raise VolumeInUse(f"volume {self.claim.volume_id} was opened while it was being copied, so it stays")
-
-    def tick(self, passes_left: int) -> copying.Tick:
-        """For one pass over the data, which has so many others after it."""
-        wait, size = copying.throttle(self.options.rate_limit_mb), self.claim.size_bytes
-        passes = 3 + self.claims_data
-
-        def tick(offset: int, count: int) -> None:
-            self.require_no_writer()
-            if self.options.progress:
-                done_bytes = ((passes - 1 - passes_left) * size + offset) // passes
-                self.options.progress(str(self.claim.volume_id), done_bytes, size)
-            wait(count)
-
-        return tick
-
-    def written_to(self) -> VolumeInUse:
-        return VolumeInUse(f"volume {self.claim.volume_id} was written to while it was being copied, so it stays")
 
 
 @dataclass(eq=False, repr=False)
 class Move:
     _db: Database
     _cache: PoolCache
-    _registry: Registry
     _reporter: Reporter
     _storage: Storage
+    _copier: Copier
     _events: Events
     _runs: Runs
     _claimer: Claimer
     _cleanup: Cleanup
     _resumer: "MoveResumer"
 
-    def run(self, row: VolumeRow, target: str | None, options: MoveOptions, by_hand: bool = False) -> Volume:
-        """To the named pool, or to the best other one. A pool named `by_hand` needn't be on the volume's host."""
+    def run(
+        self, row: VolumeRow, target: str | None, options: MoveOptions, by_hand: bool = False, retype: bool = False
+    ) -> Volume:
+        """To the named pool, or to the best other one. A pool named `by_hand` needn't be on the volume's host.
+
+        With `retype`, the switch gives the volume the type that the caller has put in `row.spec`.
+        """
         volume = row.volume
         self._reporter.ensure_fresh([name.partition("#")[0] for name in (volume.pool, target) if name])
         if target is None:
@@ -120,18 +89,23 @@ class Move:
         elif self._cache.record(target).state.name == volume.pool and volume.status is not Status.MOVING:
             return volume
         volumes.require_idle(volume, Operation.MOVE)
+        self._db.read(dependants.require_no_snapshots, volume, "moved")
+        self._db.read(dependants.require_unread, row, "moved")
         source = claim_of(self._db, row)
         request, too_full = self._request(row, source, target, by_hand), list[Verdict]()
         while True:
             change = BeginOperation(row, Operation.MOVE)
             try:
                 self._flow(
-                    source, ClaimRequest(request, Affinity(volume.id), ClaimState.COPYING, volume.id, change), options
+                    source,
+                    ClaimRequest(request, Affinity(volume.id), ClaimState.COPYING, volume.id, change),
+                    options,
+                    retype,
                 )
                 return self._db.read(volumes.find, volume.id, None).volume
             except Superseded:
                 raise Conflict(f"the move of volume {volume.id} stalled past its lease, and was taken over") from None
-            except _NoRoomForData as refusal:
+            except NoRoomForData as refusal:
                 too_full += refusal.verdicts
                 request = request._replace(excluded=(*request.excluded, refusal.verdicts[0].pool))
                 if target is not None:
@@ -144,22 +118,11 @@ class Move:
                 break
         raise NoValidPool(f"no pool can take volume {volume.id}: {reasons(too_full)}", verdicts=too_full)
 
-    def no_copy_reasons(self, pools: Iterable[PoolState]) -> dict[str, str]:
-        """Of these pools, those that are up, but that this process can't copy from or to."""
-        found = {}
-        for pool in (pool for pool in pools if not pool.reason):
-            if pool.backend not in self._registry.local:
-                found[pool.name] = (
-                    "only its agent can reach it, and volume data doesn't travel over the message bus; "
-                    "move it from a process that has both pools' sections"
-                )
-            elif not self._registry[pool.backend].supports(calls.OPEN):
-                found[pool.name] = "its driver has no open_volume"
-        return found
-
     def _request(self, row: VolumeRow, source: ClaimRow, target: str | None, by_hand: bool) -> Request:
         volume, pools = row.volume, self._cache.states()
-        no_copy = self.no_copy_reasons(pool for pool in pools if target is None or pool.name in (source.pool, target))
+        no_copy = self._copier.no_copy_reasons(
+            pool for pool in pools if target is None or pool.name in (source.pool, target)
+        )
         for name in (source.pool, target):
             if name in no_copy:
                 text = f"volume {volume.id} can't be moved: {name}: {no_copy[name]}"
@@ -173,7 +136,7 @@ class Move:
 
     # The flow
 
-    def _flow(self, source: ClaimRow, asked: ClaimRequest, options: MoveOptions) -> None:
+    def _flow(self, source: ClaimRow, asked: ClaimRequest, options: MoveOptions, retype: bool) -> None:
         """Returns once the volume is on its target, even if the source still awaits its removal."""
         self._storage.locate(source).require_unused(options.assume_idle)
         steps = [
@@ -187,8 +150,8 @@ class Move:
             Step(self._switch, provides="retiring"),
         ]
         with self._runs.begin() as run, ExitStack() as fence:
-            retiring: _Fenced = engine.run(
-                "move", steps, run=run, source=source, asked=asked, options=options, fence=fence
+            retiring: _Retiring = engine.run(
+                "move", steps, run=run, source=source, asked=asked, options=options, fence=fence, retype=retype
             )
             # Nothing is undone from here on: removing the source is only ever tried again.
             try:
@@ -214,33 +177,18 @@ class Move:
             with engine.best_effort(f"the cleanup of {result.claim.backend_name} on {result.claim.pool}"):
                 self._cleanup.run(result.claim, run.owner, error)
 
-    def _fence_source(self, source: ClaimRow, options: MoveOptions, fence: ExitStack, placed: Placed) -> _Fenced:
-        intact = fence.enter_context(copying.fenced(self._storage.locate(source)))
-        return _Fenced(source, intact, options, claims_data=placed.pool.figures.thin and placed.pool.figures.measured)
+    def _fence_source(self, source: ClaimRow, options: MoveOptions, fence: ExitStack, placed: Placed) -> Reading:
+        copy = self._storage.locate(source)
+        intact = fence.enter_context(copying.fenced(copy))
+        subject = f"volume {source.volume_id}"
+        return Reading(copy, subject, placed.claim, placed.pool, intact, True, options.progress, options.rate_limit_mb)
 
     def _lift_fence(self, source: ClaimRow, fence: ExitStack) -> None:
         with engine.best_effort(f"the failed move of {source.volume_id}"):
             fence.close()
 
-    def _claim_data(self, run: Run, placed: Placed, fenced: _Fenced) -> int:
-        """Returns the physical space that the copy may take on a thin target."""
-        if not fenced.claims_data:
-            return 0
-        pool = placed.pool
-        data_bytes = copying.data_bytes(self._storage.locate(fenced.claim), fenced.tick(3), pool.figures.step_bytes)
-        # The count may have taken hours, and other guests have gone on writing.
-        with suppress(BackendBusy):
-            self._reporter.refresh([pool.backend])
-        with suppress(move_space.NoPhysicalRoom):
-            self._db.write(move_space.claim_data, placed.claim, data_bytes, run.owner)
-            return data_bytes
-        self._claimer.look_again([pool.backend], [placed.claim.tenant])
-        try:
-            self._db.write(move_space.claim_data, placed.claim, data_bytes, run.owner)
-        except move_space.NoPhysicalRoom as full:
-            reason = f"its data needs {show_gb(data_bytes)} GB, and {show_gb(full.room_bytes)} is physically free"
-            raise _NoRoomForData(reason, verdicts=[Verdict(pool.name, VerdictKind.FULL, reason=reason)]) from None
-        return data_bytes
+    def _claim_data(self, run: Run, fenced: Reading) -> int:
+        return self._copier.claim_data(fenced, run.owner, self._claimer.look_again)
 
     def _create_target(self, placed: Placed) -> ClaimRow:
         return self._storage.create(placed.claim)
@@ -251,46 +199,25 @@ class Move:
             with engine.best_effort(f"the failed move of {result.volume_id}"):
                 self._db.write(claims.record_location, result)
 
-    def _copy(self, run: Run, fenced: _Fenced, target: ClaimRow, data_bytes: int) -> str:
-        recorded_bytes = 0
+    def _copy(self, run: Run, fenced: Reading, target: ClaimRow, data_bytes: int) -> str:
+        return self._copier.copy(fenced, target, run.owner, data_bytes)
 
-        def before_write(sent_bytes: int) -> None:
-            nonlocal recorded_bytes
-            if not fenced.claims_data or sent_bytes <= recorded_bytes:
-                return
-            if sent_bytes > data_bytes:
-                raise fenced.written_to()
-            recorded_bytes = min(data_bytes, recorded_bytes + max(4 * MIB, data_bytes // _SENDING_STEPS))
-            self._db.write(move_space.record_sending, target, recorded_bytes, run.owner)
-
-        locate = self._storage.locate
-        digest = copying.copy_data(locate(fenced.claim), locate(target), fenced.tick(2), before_write)
-        if fenced.claims_data:
-            self._db.write(move_space.record_copied, target, data_bytes, run.owner)
-        return digest
-
-    def _verify(self, fenced: _Fenced, target: ClaimRow, digest: str) -> None:
-        copied_part = self._storage.locate(target._replace(size_bytes=fenced.claim.size_bytes))
-        if copying.digest(copied_part, fenced.tick(1)) != digest:
-            raise BackendError(f"{target.pool}: the copy's checksum differs from the source's")
-        # No fence stops every writer, on every host.
-        source = self._storage.locate(fenced.claim)
-        if copying.digest(source, fenced.tick(0), exact=True) != digest:
-            raise fenced.written_to()
-        if fenced.intact is None:
-            source.require_unused()
+    def _verify(self, fenced: Reading, target: ClaimRow, digest: str) -> None:
+        self._copier.verify(fenced, target, digest)
 
     def _tag_as_finished(self, target: ClaimRow) -> ClaimRow:
         """Before the switch, since from then on the target may be the live copy."""
         return self._storage.write_tags(target)
 
-    def _switch(self, run: Run, placed: Placed, fenced: _Fenced, finished: ClaimRow, digest: str) -> _Fenced:
+    def _switch(
+        self, run: Run, source: ClaimRow, fenced: Reading, finished: ClaimRow, digest: str, retype: bool
+    ) -> _Retiring:
         fenced.require_no_writer()
-        zone = placed.pool.settings.availability_zone
-        source = self._db.write(lifecycle.switch, fenced.claim, finished, zone, digest, run.owner)
+        zone = fenced.pool.settings.availability_zone
+        retiring = self._db.write(lifecycle.switch, source, finished, zone, digest, run.owner, retype)
         run.report_on(source.pool)
         self._events.record("move", finished, source=source.pool)
-        return fenced._replace(claim=source)
+        return _Retiring(retiring, fenced.intact)
 
 
 @dataclass(eq=False, repr=False)
@@ -339,11 +266,11 @@ class MoveResumer(Resumer):
     def delete_source(self, source: ClaimRow, owner: Owner) -> None:
         """Only for one that is known to be unchanged."""
         try:
-            delete_data(self._db, self._storage, source, owner)
+            space_kept = delete_data(self._db, self._storage, source, owner)
         except (VolumeInUse, BackendError, OutcomeUnknown):
             self._db.write(claims.defer_to_reconcile, source)
             raise
-        self._db.write(claims.release, source)
+        self._db.write(claims.release, source, space_kept)
 
     def _find(self, claim: ClaimRow) -> BackendVolume | None:
         """What stands under the claim's name. Raises where that can't be known."""

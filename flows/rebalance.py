@@ -1,6 +1,7 @@
 """Many moves: all of a pool's volumes, or those of a plan. Each is a move of its own, so nothing here is resumed."""
 
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -24,12 +25,13 @@ from capacity.flows.move import Move, MoveOptions
 from capacity.ledger import affinity, pools, volumes
 from capacity.ledger.affinity import Affinity
 from capacity.ledger.database import Database
+from capacity.ledger.volumes import Among
 from capacity.model import MoveResult, PoolStatus, Request, Volume
 from capacity.model.load import Load
-from capacity.model.volume import STATUS_DURING
 from capacity.placement.request import ClaimRequest
 from capacity.pools import storage
 from capacity.pools.cache import PoolCache
+from capacity.pools.copier import Copier
 from capacity.pools.follow_ups import FollowUps
 from capacity.pools.reporter import Reporter
 from capacity.rebalance import values
@@ -45,6 +47,7 @@ class Rebalance:
     _reporter: Reporter
     _follow_ups: FollowUps
     _reconciler: Reconciler
+    _copier: Copier
     _move: Move
 
     def drain(self, pool: str, options: MoveOptions) -> list[MoveResult]:
@@ -53,7 +56,10 @@ class Rebalance:
         self._db.write(pools.set_disabled, record, True)
         self._reconciler.run([record.state.backend])
         # Largest first, while there is most room.
-        found = sorted(self._db.read(volumes.page, {}, None, None, [pool]), key=lambda volume: -volume.size_bytes)
+        listed = (
+            self._db.read(volumes.page, {}, None, None, [pool], among=each) for each in (Among.VOLUMES, Among.TRASH)
+        )
+        found = sorted(itertools.chain(*listed), key=lambda volume: -volume.size_bytes)
         return [self._move_one(each.id, pool, each.size_gb, options) for each in found]
 
     def apply(self, plan: Plan, options: MoveOptions) -> list[MoveResult]:
@@ -67,7 +73,7 @@ class Rebalance:
         self._follow_ups.catch_up()
         self._cache.sync(everything=True)
         states = self._cache.states()
-        no_copy = self._move.no_copy_reasons(states)
+        no_copy = self._copier.no_copy_reasons(states)
         thin = (p.name for p in states if p.figures.thin and p.status is PoolStatus.UP and p.name not in no_copy)
         allocated = self._allocations(thin) if with_allocations else {}
         partners, where = self._db.read(affinity.everything)
@@ -78,12 +84,11 @@ class Rebalance:
             return ClaimRequest.from_spec(json.loads(spec), tenant, 0, None).request._replace(pools=None)
 
         placed = []
-        for volume_id, pool, size_bytes, operation, attached, tenant, name, spec in self._db.read(volumes.placed):
+        for volume_id, pool, size_bytes, tenant, name, spec, pinned in self._db.read(volumes.placed):
             request, apart = request_for(tenant, spec), tuple[str, ...]()
             if rules := partners.get(volume_id):
                 request = request._replace(**affinity.combine(Affinity(), rules, where)._asdict())
                 apart = tuple(other for other, together in rules.items() if not together)
-            pinned = STATUS_DURING[operation].value if operation else "attached" if attached else None
             written, policy = allocated.get((pool, name)), self._config.policy_for(tenant)
             placed.append(PlacedVolume(volume_id, pool, size_bytes, written, request, policy, pinned, apart))
         return PlannerInput(states, placed, no_copy, loads)
@@ -114,6 +119,8 @@ class Rebalance:
             return result("skipped", "it no longer exists")
         if row.volume.pool != source:
             return result("skipped", "it is there already" if row.volume.pool == target else f"it has left {source}")
+        if row.volume.trashed_at:
+            return result("skipped", "it is in the trash; purge it, or undelete it so that it can move")
         try:
             if planned and (reason := self._why_outdated(row.volume, *planned)):
                 return result("skipped", reason)

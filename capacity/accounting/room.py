@@ -7,8 +7,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from capacity.errors import InvalidRequest
-from capacity.model import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Resource
-from capacity.model.backend import FULL_BECAUSE, GROWTH_NEEDS_TWICE
+from capacity.model import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Request, Resource
+from capacity.model.backend import FULL_BECAUSE, GROWTH_NEEDS_TWICE, SHARING_MARGIN_PERCENT, SHARING_NEEDS_MARGIN
 from capacity.model.pool import STORE_RESOURCES
 from capacity.units import GIB, MAX_VOLUME_BYTES, round_up, show_gb, to_gb
 
@@ -105,16 +105,7 @@ def legs(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], from_
     """The legs of a new volume of this size, or of the growth of one that has `from_bytes`."""
     size_bytes = round_up(size_bytes, pool.figures.step_bytes)
     growth = size_bytes - from_bytes
-    amounts = space_amounts(pool.settings, pool.figures, growth)
-    reserve = reserve_bytes(pool) + (growth if from_bytes and pool.capabilities.get(GROWTH_NEEDS_TWICE) else 0)
-    r = ratio(pool.settings, pool.figures)
-    # A thin claim takes nothing from the disk budget, but needs its share to be physically free.
-    backing = -(-growth * r.denominator // r.numerator)
-    result = {
-        Resource.PROMISE: Leg(amounts[Resource.PROMISE], amounts[Resource.PROMISE] + reserve),
-        Resource.DISK: Leg(amounts[Resource.DISK], backing + reserve),
-        Resource.SPACE: Leg(growth, growth),
-    }
+    result = _space_legs(pool, growth, growth if from_bytes and pool.capabilities.get(GROWTH_NEEDS_TWICE) else 0)
     if not from_bytes:
         result[Resource.COUNT] = Leg(1, 1)
     had = demands(extra_specs, from_bytes) if from_bytes else {}
@@ -122,6 +113,30 @@ def legs(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], from_
         if (more := amount - had.get(resource, 0)) > 0:
             result[resource] = Leg(more, more)
     return result
+
+
+def legs_of(pool: PoolState, request: Request) -> dict[Resource, Leg]:
+    if request.space_only:
+        return _space_legs(pool, request.size_bytes, _sharing_margin(pool, request.size_bytes))
+    return legs(pool, request.size_bytes, request.extra_specs)
+
+
+def _space_legs(pool: PoolState, size_bytes: int, margin_bytes: int) -> dict[Resource, Leg]:
+    """The margin is what the driver will keep back besides. It must be free, but only the next report counts it."""
+    amounts, r = space_amounts(pool.settings, pool.figures, size_bytes), ratio(pool.settings, pool.figures)
+    reserve = reserve_bytes(pool) + margin_bytes
+    # A thin claim takes nothing from the disk budget, but needs its share to be physically free.
+    backing = -(-size_bytes * r.denominator // r.numerator)
+    return {
+        Resource.PROMISE: Leg(amounts[Resource.PROMISE], amounts[Resource.PROMISE] + reserve),
+        Resource.DISK: Leg(amounts[Resource.DISK], backing + reserve),
+        Resource.SPACE: Leg(size_bytes, size_bytes),
+    }
+
+
+def _sharing_margin(pool: PoolState, size_bytes: int) -> int:
+    """For the new one and its source."""
+    return 2 * size_bytes * SHARING_MARGIN_PERCENT // 100 if pool.capabilities.get(SHARING_NEEDS_MARGIN) else 0
 
 
 def room_bytes(pool: PoolState) -> int:
@@ -155,6 +170,22 @@ def shortfall(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], 
                 f"({budget.limit} total, {budget.claimed} claimed)"
             )
     return None
+
+
+def sharing_shortfall(pool: PoolState, size_bytes: int) -> str | None:
+    """As `shortfall`, for what takes nothing but space, and may share its source's blocks."""
+    if size_bytes > min(_bounds(pool)):
+        return _too_little_space(pool, size_bytes)
+    wanted = _space_legs(pool, size_bytes, margin := _sharing_margin(pool, size_bytes))
+    if any(wanted[resource].need > _left(pool.budgets[resource]) for resource in STORE_RESOURCES):
+        return f"keeps space for the records of shared blocks, so it {_too_little_space(pool, size_bytes + margin)}"
+    return None
+
+
+def shortfall_of(pool: PoolState, request: Request) -> str | None:
+    if request.space_only:
+        return sharing_shortfall(pool, request.size_bytes)
+    return shortfall(pool, request.size_bytes, request.extra_specs)
 
 
 def charge(store: Iterable[PoolState], name: str, amounts: Mapping[Resource, int]) -> list[PoolState]:

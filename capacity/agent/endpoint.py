@@ -6,14 +6,15 @@ from typing import Any
 
 from capacity.backends import calls
 from capacity.backends.backend import Backend
-from capacity.backends.remote import to_wire
+from capacity.backends.remote import COPY, to_wire
 from capacity.errors import BackendError, CapacityError
 from capacity.ledger import claims
-from capacity.ledger.claims import ClaimRow
+from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.reports import pool_name
-from capacity.model import LEDGER_TAG, VOLUME_TAG, BackendVolume
+from capacity.model import LEDGER_TAG, REVERT_TAG, VOLUME_TAG, BackendVolume
 from capacity.model.states import ClaimState, Content
+from capacity.pools.copier import Copier
 from capacity.pools.reporter import Reporter
 from capacity.pools.storage import Storage
 
@@ -27,13 +28,15 @@ class Endpoint:
     _db: Database
     _reporter: Reporter
     _storage: Storage
+    _copier: Copier
     _backend: Backend
     target: Any
 
     def hello(self, _context: object) -> Reply:
         def supported() -> list[str]:
             self._reporter.ensure_fresh([self._backend.name])
-            return [name for name, call in calls.BY_NAME.items() if call.over_bus and self._backend.supports(call)]
+            has = [name for name, call in calls.BY_NAME.items() if call.over_bus and self._backend.supports(call)]
+            return [*has, COPY] if self._backend.supports(calls.OPEN) else has
 
         return self._reply(supported)
 
@@ -57,13 +60,35 @@ class Endpoint:
             # It is tagged before its new claim goes onto the books.
             return backend.call(calls.ADOPT, dataclasses.replace(asked, pool_id=pool.identity))
         claim = next((each for each in known if each.state.rule.content in (Content.DATA, Content.GARBAGE)), None)
+        if method == COPY and claim and claim.state in (ClaimState.FILLING, ClaimState.SCRATCH):
+            return self._copy(claim)
         if not (call and claim and _is_allowed(method, claim, known, asked.size_bytes)):
             return _already_done(method, claim, asked)
         if call is calls.CREATE:
             return self._storage.create(claim).location
+        if call in (calls.SNAPSHOT, calls.CLONE):
+            return self._storage.share(claim, self._source_of(claim)).location
+        if call is calls.REVERT:
+            meant = claim.mark == asked.tags.get(REVERT_TAG) and not claim.disputed
+            return meant and self._storage.revert(claim, self._source_of(claim))
         if call is calls.EXTEND:
             claim = claim._replace(size_bytes=asked.size_bytes)
         return backend.call(call, self._storage.backend_volume(claim, pool))
+
+    def _copy(self, target: ClaimRow) -> Any:
+        """From its temporary snapshot, if it has one. The manager that owns the claim renews its lease meanwhile."""
+        others = (each for each in self._db.read(claims.of_volume, str(target.volume_id)) if each.id != target.id)
+        source = next((each for each in others if each.state is ClaimState.SCRATCH), None) or self._source_of(target)
+        try:
+            return self._copier.fill_for_manager(source, target).location
+        except Superseded:
+            raise BackendError(f"the copy into {target.backend_name} was taken over, or has begun already") from None
+
+    def _source_of(self, claim: ClaimRow) -> ClaimRow:
+        source = self._db.read(claims.get, claim.parent_id)
+        if source is None or source.backend != claim.backend or not source.state.rule.counted:
+            raise BackendError(f"the ledger has no source for {claim.backend_name} here")
+        return source
 
     def _may_retag(self, claim: ClaimRow, asked: BackendVolume) -> bool:
         """A volume on record never becomes another."""
@@ -90,6 +115,6 @@ def _already_done(method: str, claim: ClaimRow | None, asked: BackendVolume) -> 
     if method == calls.DELETE.name and claim is None:
         return None
     grown = claim and claim.state is ClaimState.ACTIVE and claim.size_bytes >= asked.size_bytes
-    if claim and grown and method in (calls.CREATE.name, calls.EXTEND.name):
+    if claim and grown and method in (calls.CREATE.name, calls.EXTEND.name, calls.SNAPSHOT.name, calls.CLONE.name):
         return claim.location
     raise BackendError(f"the ledger does not back {method} of {asked.backend_name}, so it was not done")

@@ -65,7 +65,8 @@ class _Agent:
         messaging, config, services = self._bus.messaging, self._config, self._services
         for name in [name for name in config.backends if name not in self._servers]:
             target = self._bus.target(name)
-            endpoints = [Endpoint(services.db, services.reporter, services.storage, services.registry[name], target)]
+            parts = services.db, services.reporter, services.storage, services.copier
+            endpoints = [Endpoint(*parts, services.registry[name], target)]
             server = messaging.get_rpc_server(self._bus.transport, target(server=config.conf.host), endpoints)
             # It waits for a broker that is away, and logs why.
             server.start()

@@ -13,8 +13,9 @@ from capacity.manager import VolumeManager
 from capacity.manager.inputs import UNLIMITED
 from capacity.model import Quota
 
+_SETTABLE = ("gigabytes", "volumes", "snapshots")
 #: Cinder's other limits, which clients expect to find.
-_FIXED = {"per_volume_gigabytes": UNLIMITED, "snapshots": 0, "backups": 0, "backup_gigabytes": 0, "groups": 0}
+_FIXED = {"per_volume_gigabytes": UNLIMITED, "backups": 0, "backup_gigabytes": 0, "groups": 0}
 
 
 class Quotas(Resource):
@@ -30,13 +31,13 @@ class Quotas(Resource):
     def on_put(self, req: Request, resp: Response, tenant: str) -> None:
         req.caller.require(Rule.SET_QUOTA, tenant)
         fields = req.member("quota_set")
-        wire.only("a quota", fields, ("gigabytes", "volumes", "id", "tenant_id"))
-        gb, count = (None if fields.get(k) is None else wire.whole(k, fields[k]) for k in ("gigabytes", "volumes"))
-        resp.media = _view(self.manager.set_quota(tenant, gb=gb, volumes=count))
+        wire.only("a quota", fields, (*_SETTABLE, "id", "tenant_id"))
+        gb, count, snapshots = (None if fields.get(k) is None else wire.whole(k, fields[k]) for k in _SETTABLE)
+        resp.media = _view(self.manager.set_quota(tenant, gb=gb, volumes=count, snapshots=snapshots))
 
     def on_delete(self, req: Request, resp: Response, tenant: str) -> None:
         req.caller.require(Rule.SET_QUOTA, tenant)
-        self.manager.set_quota(tenant, gb=UNLIMITED, volumes=UNLIMITED)
+        self.manager.set_quota(tenant, gb=UNLIMITED, volumes=UNLIMITED, snapshots=UNLIMITED)
 
 
 class Projects(Resource):
@@ -67,8 +68,13 @@ def _view(quota: Quota, with_usage: bool = False) -> Json:
     limits: Json = _FIXED | {
         "gigabytes": UNLIMITED if quota.limit_gb is None else math.floor(quota.limit_gb),
         "volumes": UNLIMITED if quota.limit_volumes is None else quota.limit_volumes,
+        "snapshots": UNLIMITED if quota.limit_snapshots is None else quota.limit_snapshots,
     }
     if with_usage:
-        used = {"gigabytes": math.ceil(quota.claimed_gb), "volumes": quota.claimed_volumes}
+        used = {
+            "gigabytes": math.ceil(quota.claimed_gb),
+            "volumes": quota.claimed_volumes,
+            "snapshots": quota.claimed_snapshots,
+        }
         limits = {key: {"limit": limit, "in_use": used.get(key, 0), "reserved": 0} for key, limit in limits.items()}
     return {"quota_set": {"id": quota.tenant, **limits}}

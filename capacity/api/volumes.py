@@ -184,8 +184,8 @@ def _view(req: Request, volume: Volume) -> Json:
         "multiattach": False,
         "consistencygroup_id": None,
         "replication_status": None,
-        "snapshot_id": None,
-        "source_volid": None,
+        "snapshot_id": volume.snapshot_id,
+        "source_volid": volume.source_volume_id,
     }
     if req.caller.may(Rule.DETAILS):
         shown["os-vol-host-attr:host"] = volume.pool

@@ -23,6 +23,7 @@ LOG = logging.getLogger(__name__)
 #: What a driver may raise, narrowest first. Anything else is a BackendError.
 DRIVER_ERRORS = (
     errors.AccessDenied,
+    errors.CopyInstead,
     errors.BackendError,
     errors.OutcomeUnknown,
     errors.VolumeInUse,

@@ -42,9 +42,12 @@ def _listing(result: Iterable[object]) -> list[object]:
 
 
 CREATE = Call(BaseDriver.create_volume, _location)
-DELETE = Call(BaseDriver.delete_volume)
+DELETE = Call(BaseDriver.delete_volume, lambda kept: kept is True)
 EXTEND = Call(BaseDriver.extend_volume)
 ADOPT = Call(BaseDriver.adopt_volume, _location)
+SNAPSHOT = Call(BaseDriver.snapshot_volume, _location)
+CLONE = Call(BaseDriver.clone_volume, _location)
+REVERT = Call(BaseDriver.revert_volume, bool)
 IS_IN_USE = Call(BaseDriver.is_in_use)
 CONNECTION_INFO = Call(BaseDriver.connection_info, dict)
 LIST = Call(BaseDriver.list_volumes, _listing)

@@ -17,7 +17,9 @@ from capacity.model import BackendVolume
 from capacity.plugins import did_you_mean
 
 #: Of the calls between managers and agents. Raise the minor for an addition, the major for any other change.
-RPC_VERSION = "1.0"
+RPC_VERSION = "1.1"
+#: Among the calls that an agent names: it can copy between two of its own backend's volumes.
+COPY = "copy"
 
 _RABBIT = "oslo_messaging_rabbit"
 # An agent at work on a call keeps saying so, and may go on for this long: clearing a large volume takes hours.
@@ -109,6 +111,11 @@ class RemoteBackend(Backend):
         """The agent has the pools' settings and store-mates, so it puts the report into the ledger itself."""
         self._bus.call(self.name, "report")
 
+    def copy(self, target: BackendVolume) -> Any:
+        """Have the agent make the target, and fill it from the source that the ledger names. Returns its location."""
+        with self.translated():
+            return self._bus.call(self.name, "on_volume", call=COPY, volume=to_wire(target))
+
     def _has(self, call: Call[Any, Any]) -> bool:
         return call.name in self.greet()
 
@@ -118,6 +125,7 @@ class RemoteBackend(Backend):
         self.greet()
         if call is calls.LIST:
             return [BackendVolume(**fields) for fields in self._bus.call(self.name, call.name, pool=args[0])]
+        # The agent takes a second volume, if the call has one, from the ledger.
         return self._bus.call(self.name, "on_volume", call=call.name, volume=to_wire(args[0]))
 
 

@@ -12,7 +12,7 @@ from capacity.errors import BackendError
 from capacity.ledger.reports import PoolReport, pool_name
 from capacity.ledger.store_names import Names
 from capacity.model import CapacityInfo, Figures
-from capacity.model.backend import FULL_BECAUSE
+from capacity.model.backend import FULL_BECAUSE, OMITS_SNAPSHOTS
 from capacity.model.checks import MAX_NAME_CHARS
 
 _MAX_ALIASES = 8
@@ -53,6 +53,10 @@ def _pool_report(info: object, thin: bool) -> PoolReport:
     capabilities = _as_json(info.capabilities) if info.capabilities else {}
     if info.full_because:
         capabilities[FULL_BECAUSE] = str(info.full_because)
+    if info.omits_snapshots:
+        if not figures.thin:
+            raise BackendError("the driver reported omits_snapshots for a thick pool, which must count them")
+        capabilities[OMITS_SNAPSHOTS] = True
     return PoolReport(figures, info.pool_id or None, _store(info), float(info.age_s), capabilities)
 
 

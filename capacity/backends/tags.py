@@ -8,12 +8,17 @@ from enum import Enum, auto
 
 from capacity.ledger.claims import ClaimRow
 from capacity.model import CLAIM_TAG, LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume
-from capacity.model.backend import WRITTEN_FOR, digest, is_for_another_name
+from capacity.model.backend import KIND_TAG, PARENT_TAG, WRITTEN_FOR, digest, is_for_another_name
+from capacity.model.states import ClaimKind
 
-#: On a move's target, until its data has been verified.
+#: On a move's target, a snapshot or a clone, until all its data is there.
 UNFINISHED = "unfinished"
 #: The ids of the deletes of it that were called off. A ledger in which one is still under way is an old backup.
 CANCELLED_DELETES = "spared"
+#: The id of the delete that put it in the trash. Nothing is purged without being asked unless it has this.
+TRASHED = "trashed"
+#: On a snapshot that the core copied, and so is an ordinary volume to its driver.
+COPIED = "copied"
 
 _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
@@ -31,13 +36,17 @@ class TagMatch(Enum):
 
 
 def of_claim(ledger_id: str, claim: ClaimRow, pool_id: str | None) -> dict[str, str]:
-    return {
+    found = {
         LEDGER_TAG: ledger_id,
         VOLUME_TAG: str(claim.volume_id),
         TENANT_TAG: _encoded(claim.tenant),
         CLAIM_TAG: claim.id,
         WRITTEN_FOR: f"{digest(claim.backend_name)}.{digest(pool_id)}",
     }
+    if claim.kind == ClaimKind.SNAPSHOT:
+        found |= {KIND_TAG: ClaimKind.SNAPSHOT.value, PARENT_TAG: claim.spec["snapshot_of"]}
+        found |= {} if "origin" in claim.spec else {COPIED: "1"}
+    return found
 
 
 def match(found: BackendVolume, pool_id: str | None, known_pools: Collection[str]) -> TagMatch:
@@ -54,12 +63,22 @@ def match(found: BackendVolume, pool_id: str | None, known_pools: Collection[str
     return TagMatch.COPY if pool in known_pools else TagMatch.UNPROVEN
 
 
-def volume_id(tags: Mapping[str, str]) -> str | None:
+def volume_id(tags: Mapping[str, str], key: str = VOLUME_TAG) -> str | None:
     """None unless it is well formed."""
     try:
-        return str(uuid.UUID(str(tags.get(VOLUME_TAG))))
+        return str(uuid.UUID(str(tags.get(key))))
     except ValueError:
         return None
+
+
+def snapshot_of(tags: Mapping[str, str]) -> str | None:
+    """The volume's id, if these are a snapshot's tags."""
+    return volume_id(tags, PARENT_TAG) if tags.get(KIND_TAG) == ClaimKind.SNAPSHOT else None
+
+
+def trashed_by(tags: Mapping[str, str]) -> str | None:
+    mark = str(tags.get(TRASHED, ""))
+    return mark if _PLAIN.fullmatch(mark) and len(mark) <= 36 else None
 
 
 def tenant(tags: Mapping[str, str]) -> str | None:

@@ -60,15 +60,16 @@ def delete(session: Session, name: str) -> None:
 
 @quota.command("set")
 @click.argument("tenant", type=params.TENANT)
-@click.option("--gb", type=params.QUOTA_GB, help="The most that its volumes may add up to, or `none`.")
+@click.option("--gb", type=params.QUOTA_GB, help="The most that its volumes and snapshots may add up to, or `none`.")
 @click.option("--volumes", type=params.QUOTA_COUNT, help="The most volumes that it may have, or `none`.")
-def set_quota(session: Session, tenant: str, gb: float | None, volumes: int | None) -> None:
+@click.option("--snapshots", type=params.QUOTA_COUNT, help="The most snapshots that it may have, or `none`.")
+def set_quota(session: Session, tenant: str, **limits: Any) -> None:
     """Set or lift a tenant's limits.
 
     A limit below its present use only stops growth.
     """
-    params.require_some(gb=gb, volumes=volumes)
-    session.show(session.manager.set_quota(tenant, gb=gb, volumes=volumes), _quota)
+    params.require_some(**limits)
+    session.show(session.manager.set_quota(tenant, **limits), _quota)
 
 
 @quota.command()
@@ -118,7 +119,9 @@ def _quotas(screen: Screen, quotas: Sequence[Quota]) -> None:
             "none" if each.limit_gb is None else formats.gb(each.limit_gb),
             str(each.claimed_volumes),
             "none" if each.limit_volumes is None else str(each.limit_volumes),
+            str(each.claimed_snapshots),
+            "none" if each.limit_snapshots is None else str(each.limit_snapshots),
         )
         for each in quotas
     ]
-    screen.table(("TENANT", ">GB", ">GB LIMIT", ">VOLUMES", ">VOLUME LIMIT"), rows)
+    screen.table(("TENANT", ">GB", ">GB LIMIT", ">VOLUMES", ">VOLUME LIMIT", ">SNAPSHOTS", ">SNAPSHOT LIMIT"), rows)

@@ -21,13 +21,16 @@ _HEADINGS = {
 
 
 @click.command(cls=Command)
-@params.size
+@params.content
+@click.option("--snapshot-of", type=params.NAME, metavar="VOLUME", help="Ask about a snapshot of this volume instead.")
 @params.placement
+@params.for_tenant
 def explain(session: Session, **request: Any) -> Exit:
-    """Say where a volume would go and why, without making it.
+    """Say where a volume or snapshot would go and why, without making it.
 
     For a refusal, it gives the smallest changes that would make it fit, and exits with status 3.
     """
+    params.require_content(request)
     explanation = session.manager.explain(**request)
     session.show(explanation, _explanation)
     return Exit.NO_ROOM if explanation.quota or explanation.pool is None else Exit.DONE

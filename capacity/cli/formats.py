@@ -12,7 +12,19 @@ NOTHING = "-"
 _BAR_CELLS = 12
 _COLOURS = {
     "green": ("up", "available", "placed", "moved", "passed", "done", "adopted"),
-    "yellow": ("disabled", "skipped", "refused", "quota", "warning", "creating", "extending", "moving", "deleting"),
+    "yellow": (
+        "disabled",
+        "skipped",
+        "refused",
+        "quota",
+        "warning",
+        "creating",
+        "extending",
+        "moving",
+        "reverting",
+        "deleting",
+        "trashed",
+    ),
     "red": ("down", "error", "failed", "NOT CHECKED"),
 }
 

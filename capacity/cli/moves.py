@@ -1,7 +1,7 @@
 """`capacity rebalance`, and what all commands that move volumes share."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from capacity.model import MoveResult
 from capacity.model.states import ClaimState
 
 if TYPE_CHECKING:
-    from capacity.flows.move import Progress
+    from capacity.pools.copier import Progress
     from capacity.rebalance.values import Plan
 
 rebalance = Group("rebalance", help="Plan and make the moves that even out the pools.")
@@ -89,26 +89,34 @@ def _require_place_for_plan(path: Path) -> None:
 
 
 @contextmanager
-def progress_bar(screen: Screen) -> Iterator["Progress | None"]:
-    """On a terminal, a bar for the volume that is being moved."""
+def progress_bar(screen: Screen, what: str = "move") -> Iterator["Progress | None"]:
+    """On a terminal, a bar for the volume that is being copied."""
     if not screen.is_terminal:
         yield None
         return
+    with ExitStack() as stack:
+        shown: Any = None
+        current, number = "", 0
+
+        def advance(volume_id: str, done_bytes: int, total_bytes: int) -> None:
+            nonlocal shown, current, number
+            # Only once there is something to copy: most creates and snapshots have nothing.
+            bar, task = shown = shown or _start_bar(screen, stack)
+            if volume_id != current:
+                current, number = volume_id, number + 1
+                bar.reset(task, description=f"{what} {number}: {volume_id}", total=total_bytes, visible=True)
+            bar.update(task, completed=done_bytes)
+
+        yield advance
+
+
+def _start_bar(screen: Screen, stack: ExitStack) -> tuple[Any, Any]:
     from rich import progress
 
     columns = progress.BarColumn(16), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
     label = progress.TextColumn("{task.description}", markup=False)
-    with progress.Progress(label, *columns, console=screen.console, transient=True, redirect_stdout=False) as bar:
-        task, current, number = bar.add_task("", visible=False), "", 0
-
-        def advance(volume_id: str, done_bytes: int, total_bytes: int) -> None:
-            nonlocal current, number
-            if volume_id != current:
-                current, number = volume_id, number + 1
-                bar.reset(task, description=f"move {number}: {volume_id}", total=total_bytes, visible=True)
-            bar.update(task, completed=done_bytes)
-
-        yield advance
+    bar = progress.Progress(label, *columns, console=screen.console, transient=True, redirect_stdout=False)
+    return stack.enter_context(bar), bar.add_task("", visible=False)
 
 
 def report(session: Session, results: Sequence[MoveResult]) -> Exit:

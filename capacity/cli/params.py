@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -65,7 +65,7 @@ def _quota_count(text: str) -> int:
     if text.lower() in _NO_LIMIT:
         return -1
     if not re.fullmatch("[0-9]{1,12}", text):
-        raise InvalidRequest(f"{text!r:.40} is neither a number of volumes nor `none`")
+        raise InvalidRequest(f"{text!r:.40} is neither a whole number nor `none`")
     return int(text)
 
 
@@ -123,6 +123,11 @@ def require_some(**options: object) -> None:
         raise click.UsageError(f"Nothing to change: give one of {names}.")
 
 
+def require_content(request: Mapping[str, Any]) -> None:
+    if all(request.get(word) is None for word in ("size_gb", "snapshot", "source_volume", "image", "snapshot_of")):
+        raise click.UsageError("Missing option '--size'.")
+
+
 def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for decorator in reversed(decorators):
@@ -138,6 +143,23 @@ def _several(name: str, help: str) -> Callable[[F], F]:
 
 size = click.option("--size", "size_gb", type=VOLUME_SIZE, required=True, help="In GB, or like 512M or 1T.")
 
+#: A size, a source, or both.
+content = together(
+    click.option("--size", "size_gb", type=VOLUME_SIZE, help="In GB, or like 512M or 1T. The default is its source's."),
+    click.option("--snapshot", type=NAME, metavar="SNAPSHOT", help="With the data of this snapshot."),
+    click.option("--source", "source_volume", type=NAME, metavar="VOLUME", help="With the data of this volume."),
+    click.option("--image", type=PATH, metavar="FILE", help="With the data of this raw, qcow2 or vmdk image."),
+)
+metadata = click.option("--metadata", type=PAIR, multiple=True, help="A pair to keep with it. Repeatable.")
+edits = together(
+    click.option("--name", type=NAME_OR_EMPTY, help="Its new name. An empty one clears it."),
+    click.option("--description", type=TEXT, help="Its new description. An empty one clears it."),
+    metadata,
+    click.option(
+        "--unset", type=NAME, metavar="KEY", multiple=True, help="Remove this key of its metadata. Repeatable."
+    ),
+)
+for_tenant = click.option("--for-tenant", type=TENANT, help="Whose it is to be, if not its source's tenant's.")
 volume = together(
     click.argument("volume", type=NAME),
     click.option("--tenant", type=TENANT, help="Look only among this tenant's volumes."),
@@ -155,7 +177,9 @@ placement = together(
     ),
     click.option("--host", type=NAME, help="Only this host's pools and the shared ones."),
     click.option("--type", "volume_type", type=NAME, help="The volume type."),
-    click.option("--tenant", type=TENANT, help="Whose it is. The default is `default`."),
+    click.option(
+        "--tenant", type=TENANT, help="Whose it is, and its source too. The default is `default`, or the source's."
+    ),
     click.option("--availability-zone", type=NAME, help="Only pools in this zone."),
     _several("--same-pool-as", "On the pool of this volume."),
     _several("--different-pool-from", "Not on the pool of this volume."),

@@ -10,27 +10,32 @@ from capacity.cli.formats import NOTHING
 from capacity.cli.params import NAME, Pairs
 from capacity.cli.screen import Cell, Screen
 from capacity.cli.session import Exit, Group, Session
-from capacity.model import Adoption, Status, Volume
+from capacity.model import Adoption, Snapshot, Status, Volume
 
 volume = Group("volume", help="Create, change, move and delete volumes.", epilog="A VOLUME is an id or a name.")
 
-_metadata = click.option("--metadata", type=params.PAIR, multiple=True, help="A pair to keep with it. Repeatable.")
 _force = click.option("--force", is_flag=True, help="You know that no unanswered delete of it can still land.")
 
 
 @volume.command()
 @click.argument("name", type=params.NAME_OR_EMPTY, required=False)
-@params.size
+@params.content
 @params.placement
+@params.for_tenant
 @click.option("--description", type=params.TEXT, help="Any text.")
-@_metadata
+@params.metadata
 @click.option("--id", "volume_id", type=params.UUID, help="Its id. Repeating the command then makes no second volume.")
 @click.option("--claim", type=NAME, metavar="ID", help="Use the space that this claim holds.")
 def create(session: Session, metadata: Pairs, **request: Any) -> None:
-    """Create a volume on the best pool that has room."""
+    """Create a volume on the best pool that has room.
+
+    It is empty, or has the data of a snapshot, another volume or an image.
+    """
+    params.require_content(request)
     checked = params.mapping("metadata", metadata)
-    made = session.manager.create_volume(metadata=checked, **request)
-    session.show(made, f"Created {_named(made)}: {_placed(made)}.")
+    with moves.progress_bar(session.err, "copy") as progress:
+        made = session.manager.create_volume(metadata=checked, progress=progress, **request)
+    session.show(made, f"Created {named(made)}: {placed(made)}.")
 
 
 @volume.command("list")
@@ -54,22 +59,41 @@ def show(session: Session, volume: str, tenant: str | None, connection_info: boo
     """Show all that is on record of a volume."""
     found = session.manager.get_volume(volume, tenant=tenant)
     more = {"connection_info": session.manager.connection_info(found)} if connection_info else {}
-    session.show(data.attributes(found) | more, lambda screen, _: _details(screen, found, more.get("connection_info")))
+    session.show(data.attributes(found) | more, lambda screen, _: details(screen, found, more.get("connection_info")))
 
 
 @volume.command("set")
 @params.volume
-@click.option("--name", type=params.NAME_OR_EMPTY, help="Its new name. An empty one clears it.")
-@click.option("--description", type=params.TEXT, help="Its new description. An empty one clears it.")
-@_metadata
-@click.option("--unset", type=NAME, metavar="KEY", multiple=True, help="Remove this key of its metadata. Repeatable.")
+@params.edits
+@click.option("--type", "volume_type", type=NAME, help="Its new type. It is moved if its pool doesn't suit that.")
+@click.option("--protect/--unprotect", default=None, help="Whether it is kept from being deleted or reverted.")
+@moves.options
 def set_(
-    session: Session, volume: str, tenant: str | None, metadata: Pairs, unset: tuple[str, ...], **texts: str | None
+    session: Session,
+    volume: str,
+    tenant: str | None,
+    metadata: Pairs,
+    unset: tuple[str, ...],
+    name: str | None,
+    description: str | None,
+    volume_type: str | None,
+    protect: bool | None,
+    **how: Any,
 ) -> None:
-    """Change a volume's name, description or metadata."""
-    params.require_some(**texts, metadata=metadata, unset=unset)
+    """Change a volume's name, description, metadata, type or protection."""
+    params.require_some(
+        name=name, description=description, metadata=metadata, unset=unset, type=volume_type, protect=protect
+    )
     changes = params.mapping("metadata", metadata, unset)
-    session.show(session.manager.update_volume(volume, tenant=tenant, metadata=changes, **texts), _details)
+    found = session.manager.get_volume(volume, tenant=tenant)
+    # First, since it is the likeliest to be refused.
+    if volume_type:
+        with moves.progress_bar(session.err) as progress:
+            session.manager.retype_volume(found, volume_type, progress=progress, **how)
+    changed = session.manager.update_volume(
+        found, name=name, description=description, metadata=changes, protected=protect
+    )
+    session.show(changed, details)
 
 
 @volume.command()
@@ -78,19 +102,56 @@ def set_(
 def extend(session: Session, volume: str, tenant: str | None, size_gb: float) -> None:
     """Grow a volume to a new size, on the pool where it is."""
     grown = session.manager.extend_volume(volume, size_gb, tenant=tenant)
-    session.show(grown, f"Volume {_named(grown)} has {_placed(grown)}.")
+    session.show(grown, f"Volume {named(grown)} has {placed(grown)}.")
 
 
 @volume.command()
 @params.volume
-def delete(session: Session, volume: str, tenant: str | None) -> None:
-    """Delete a volume and its data.
+@click.argument("snapshot", type=NAME)
+def revert(session: Session, volume: str, tenant: str | None, snapshot: str) -> None:
+    """Give a volume the data of one of its snapshots.
 
-    One that is attached, is open or has snapshots is refused.
+    What it holds now is lost. All its snapshots stay. One that is attached or open is refused.
+    """
+    with moves.progress_bar(session.err, "copy") as progress:
+        reverted = session.manager.revert_volume(volume, snapshot, tenant=tenant, progress=progress)
+    session.show(reverted, f"Reverted {named(reverted)} to {snapshot}.")
+
+
+@volume.command()
+@params.volume
+@click.option("--cascade", is_flag=True, help="Its snapshots too.")
+def delete(session: Session, volume: str, tenant: str | None, cascade: bool) -> None:
+    """Delete a volume and its data, or put it in the trash if delete_retention is set.
+
+    One that is attached, open or protected is refused, and so is one with snapshots, but for --cascade.
     """
     found = session.manager.get_volume(volume, tenant=tenant)
-    session.manager.delete_volume(found)
-    session.show(_former(found), f"Deleted {_named(found)}{f': {_placed(found)}' if found.pool else ''}.")
+    session.manager.delete_volume(found, cascade=cascade, tenant=tenant)
+    text = f"Deleted {named(found)}{f': {placed(found)}' if found.pool else ''}."
+    trash = session.manager.list_volumes(status=Status.TRASHED, tenant=found.tenant, name=found.name)
+    if any(each.id == found.id for each in trash):
+        text += f" It is in the trash: `capacity volume undelete {found.id}` brings it back."
+    session.show(former(found), text)
+
+
+@volume.command()
+@params.volume
+def undelete(session: Session, volume: str, tenant: str | None) -> None:
+    """Take a volume out of the trash, with its snapshots.
+
+    `volume list --status trashed` shows what is there.
+    """
+    back = session.manager.undelete_volume(volume, tenant=tenant)
+    session.show(back, f"Undeleted {named(back)}: {placed(back)}.")
+
+
+@volume.command()
+@params.volume
+def purge(session: Session, volume: str, tenant: str | None) -> None:
+    """Delete a volume that is in the trash for good, with its snapshots."""
+    gone = session.manager.purge_volume(volume, tenant=tenant)
+    session.show(former(gone), f"Purged {named(gone)}: {placed(gone)}.")
 
 
 @volume.command()
@@ -105,8 +166,8 @@ def move(session: Session, volume: str, tenant: str | None, pool: str | None, **
     found = session.manager.get_volume(volume, tenant=tenant)
     with moves.progress_bar(session.err) as progress:
         moved = session.manager.move_volume(found, pool, progress=progress, **how)
-    stayed = f"Volume {_named(moved)} is on {moved.pool} already."
-    session.show(moved, stayed if moved.pool == found.pool else f"Moved {_named(moved)} to {moved.pool}.")
+    stayed = f"Volume {named(moved)} is on {moved.pool} already."
+    session.show(moved, stayed if moved.pool == found.pool else f"Moved {named(moved)} to {moved.pool}.")
 
 
 @volume.command()
@@ -116,7 +177,7 @@ def move(session: Session, volume: str, tenant: str | None, pool: str | None, **
 @click.option("--name", type=NAME, help="Its name. The default is BACKEND_NAME.")
 @click.option("--tenant", type=params.TENANT, help="Whose it is. The default is the one in its tags, or `default`.")
 @click.option("--type", "volume_type", type=NAME, help="The volume type.")
-@_metadata
+@params.metadata
 def adopt(
     session: Session,
     pool: str,
@@ -136,7 +197,7 @@ def adopt(
     if backend_name is not None:
         checked = params.mapping("metadata", metadata)
         adopted = session.manager.adopt_volume(pool, backend_name, name=name, metadata=checked, **owner)
-        session.show(adopted, f"Adopted {_named(adopted)}: {_placed(adopted)}.")
+        session.show(adopted, f"Adopted {named(adopted)}: {placed(adopted)}.")
         return Exit.DONE
     if name or metadata:
         raise click.UsageError("--name and --metadata are for one volume, and don't go with --all.")
@@ -156,18 +217,17 @@ def keep(session: Session, volume: str, tenant: str | None, pool: str, backend_n
     For where `capacity audit` finds several. BACKEND_NAME on POOL is the one that stays.
     """
     kept = session.manager.keep_copy(volume, pool, backend_name, tenant=tenant, force=force)
-    session.show(kept, f"Volume {_named(kept)} is now {kept.backend_name}: {_placed(kept)}.")
+    session.show(kept, f"Volume {named(kept)} is now {kept.backend_name}: {placed(kept)}.")
 
 
 @volume.command()
 @params.volume
 @_force
 def forget(session: Session, volume: str, tenant: str | None, force: bool) -> None:
-    """Take a volume off the record, and leave its data."""
-    found = session.manager.get_volume(volume, tenant=tenant)
-    session.manager.forget_volume(found, force=force)
+    """Take a volume and its snapshots off the record, and leave their data."""
+    found = session.manager.forget_volume(volume, tenant=tenant, force=force)
     left = f" {found.backend_name} on {found.pool} was not touched." if found.pool else ""
-    session.show(_former(found), f"Forgot {_named(found)}.{left}")
+    session.show(former(found), f"Forgot {named(found)}.{left}")
 
 
 @volume.command()
@@ -189,21 +249,21 @@ def detach(session: Session, volume: str, tenant: str | None, holder: str) -> No
     session.show(session.manager.detach_volume(volume, holder, tenant=tenant), _holders)
 
 
-def _named(volume: Volume) -> str:
+def named(volume: Volume) -> str:
     return f"{volume.name} ({volume.id})" if volume.name else volume.id
 
 
-def _placed(volume: Volume) -> str:
+def placed(volume: Volume) -> str:
     return f"{formats.size(volume.size_gb)} on {volume.pool}"
 
 
-def _former(volume: Volume) -> dict[str, Any]:
+def former(volume: Volume) -> dict[str, Any]:
     """What stays true of a volume that is no longer on record."""
     return {name: getattr(volume, name) for name in ("id", "name", "tenant", "size_gb", "pool", "backend_name")}
 
 
 def _holders(screen: Screen, volume: Volume) -> None:
-    screen.say(f"Volume {_named(volume)} is attached to {', '.join(volume.attachments) or 'nothing'}.")
+    screen.say(f"Volume {named(volume)} is attached to {', '.join(volume.attachments) or 'nothing'}.")
 
 
 def _table(screen: Screen, volumes: Sequence[Volume]) -> None:
@@ -220,17 +280,22 @@ def _table(screen: Screen, volumes: Sequence[Volume]) -> None:
     if any(each.tenant != "default" or each.volume_type for each in volumes):
         columns["TENANT"] = [each.tenant for each in volumes]
         columns["TYPE"] = [each.volume_type or NOTHING for each in volumes]
+    if deleted := [formats.when(each.trashed_at) for each in volumes if each.trashed_at]:
+        columns["DELETED"] = list(deleted)
     screen.table(list(columns), zip(*columns.values(), strict=True))
 
 
-def _details(screen: Screen, volume: Volume, connection: Mapping[str, Any] | None = None) -> None:
+def details(screen: Screen, volume: Volume, connection: Mapping[str, Any] | None = None) -> None:
     screen.fields(
         [
             ("id", volume.id),
             ("name", volume.name),
             ("description", volume.description),
+            ("snapshot of", volume.volume_id if isinstance(volume, Snapshot) else None),
             ("size", formats.size(volume.size_gb)),
             ("status", formats.state(volume.status)),
+            ("protected", "yes" if volume.protected else None),
+            ("made from", volume.snapshot_id or volume.source_volume_id),
             ("causes", list(volume.causes)),
             ("attached to", list(volume.attachments)),
             ("tenant", volume.tenant),

@@ -18,7 +18,7 @@ _OPTIONS = frozenset(
     enable_v3_api executor_thread_pool_size graceful_shutdown_timeout idle_timeout lock_path lvm_mirrors
     lvm_share_target lvm_suppress_fd_warnings max_overflow max_pool_size max_retries my_ip notification_driver
     os_region_name osapi_max_limit osapi_volume_extension periodic_fuzzy_delay periodic_interval pool_timeout
-    rbd_concurrent_flatten_operations rbd_exclusive_cinder_pool rbd_flatten_volume_from_snapshot rbd_max_clone_depth
+    rbd_concurrent_flatten_operations rbd_exclusive_cinder_pool rbd_flatten_volume_from_snapshot
     rbd_store_chunk_size report_discard_supported report_dynamic_total_capacity retry_interval rootwrap_config
     rpc_backend scheduler_driver slave_connection snapshot_name_template suppress_requests_ssl_warnings
     syslog_log_facility use_chap_auth use_forwarded_for use_journal use_multipath_for_image_xfer use_stderr use_syslog

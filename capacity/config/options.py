@@ -53,6 +53,14 @@ DEFAULT_OPTIONS: tuple[cfg.Opt, ...] = (
         help="Seconds for which a claim is held without being renewed. After that, reconcile may release it or "
         "finish its work.",
     ),
+    cfg.FloatOpt(
+        "delete_retention",
+        default=0,
+        min=0,
+        max=3650 * DAY_S,
+        help="Seconds for which a deleted volume stays in the trash, where it keeps its space and can be undeleted. "
+        "With 0, a delete is for good.",
+    ),
     cfg.IntOpt(
         "scheduler_max_attempts",
         default=3,

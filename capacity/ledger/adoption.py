@@ -6,15 +6,28 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from capacity.errors import Conflict, NotFound
-from capacity.ledger import affinity, budgets, changes, claims, lifecycle, order, volume_types, volumes
+from capacity.ledger import (
+    affinity,
+    budgets,
+    changes,
+    claims,
+    dependants,
+    lifecycle,
+    order,
+    trash,
+    volume_types,
+    volumes,
+)
 from capacity.ledger.claims import ClaimRow, LostRace, Owner
 from capacity.ledger.database import may_have_committed
 from capacity.ledger.proposals import ProposedClaim
 from capacity.ledger.schema import claims as table
 from capacity.ledger.schema import pools
 from capacity.ledger.volumes import NewVolume, VolumeRow
-from capacity.model import Volume
-from capacity.model.states import ClaimState, Content, Operation
+from capacity.model import Snapshot, Volume
+from capacity.model.backend import OMITS_SNAPSHOTS
+from capacity.model.pool import TENANT_RESOURCES
+from capacity.model.states import ClaimKind, ClaimState, Content, Operation
 
 
 def require_unclaimed(
@@ -40,20 +53,27 @@ def adopt(
     listed_round: int,
     replaced: Sequence[ClaimRow],
     deleting: bool,
+    retention_s: float,
 ) -> Volume:
     """Record what stands under the proposed name as a new volume.
 
     `replaced` has the claims that were to remove this name, before something else was put there.
     With `deleting` it goes onto the books only to be deleted, which `reconcile` does if the caller doesn't.
+    One whose claim has a mark goes to the trash, for that retention; a snapshot is where its volume is.
     """
+    parent = volumes.lock(tx, volume.parent_id) if volume.parent_id else None
     budgets.lock_stores(tx, [proposal.claim.store_id])
     if not (may_have_committed(tx) and claims.get(tx, proposal.claim.id)):
         if kind := proposal.claim.spec.get("volume_type"):
             volume_types.require_type(tx, kind)
         _insert_claim(tx, proposal, listed_round, replaced)
         volumes.insert(tx, volume, proposal.claim, proposal.pool.state.settings.availability_zone, None)
+        if parent and (parent.operation or parent.volume.pool != proposal.claim.pool):
+            raise volumes.busy(parent.volume, "given a snapshot")
+        if proposal.claim.mark or (parent and parent.volume.trashed_at):
+            trash.put(tx, volumes.require(tx, volume.id), retention_s)
         if deleting:
-            lifecycle.begin_delete(tx, volume.id, Owner(secrets.token_hex(16), lease_s=0))
+            lifecycle.begin_delete(tx, volume.id, Owner(secrets.token_hex(16), lease_s=0), lifecycle.Deletion())
     return volumes.require(tx, volume.id).volume
 
 
@@ -64,6 +84,7 @@ def replace_copy(
     row = volumes.lock(tx, seen.volume.id)
     if row.claim_id == proposal.claim.id:
         return row.volume
+    dependants.require_unread(tx, row, "changed")
     if (row.claim_id, row.volume.status, row.volume.size_bytes, row.volume.attachments) != (
         (seen.claim_id, seen.volume.status, seen.volume.size_bytes, seen.volume.attachments)
     ):
@@ -71,6 +92,9 @@ def replace_copy(
     budgets.lock_stores(tx, {claim.store_id for claim in (proposal.claim, *replaced)})
     budgets.give_back(tx, row.volume.id)
     _insert_claim(tx, proposal, listed_round, replaced)
+    for scratch in (c for c in claims.of_volume(tx, row.volume.id) if c.state is ClaimState.SCRATCH):
+        # An operator has ended a revert, whose copy may be all that is left of the data.
+        end(tx, scratch, ClaimState.ORPHANED)
     # A move that was interrupted may have a claim that is not among those replaced.
     rules = (claim.state.rule for claim in claims.of_volume(tx, row.volume.id))
     volumes.change(
@@ -82,6 +106,12 @@ def replace_copy(
         availability_zone=proposal.pool.state.settings.availability_zone,
         operation=next((rule.resumed_by for rule in rules if rule.blocks_volume), None),
     )
+    if row.volume.trashed_at and isinstance(row.volume, Snapshot):
+        budgets.give_back(tx, proposal.claim.id, TENANT_RESOURCES)
+    elif row.volume.trashed_at:
+        # Its new tags have no trash mark.
+        trash.charge_again(tx, row.volume.id, check=False)
+        trash.take_out(tx, row.volume.id)
     return volumes.require(tx, row.volume.id).volume
 
 
@@ -91,6 +121,9 @@ def forget(tx: sa.Connection, volume_id: str, force: bool) -> list[ClaimRow]:
         return []
     row = volumes.lock(tx, volume_id)
     volumes.require_detached(row.volume, "forgotten")
+    volumes.require_unprotected(row.volume, "forgotten")
+    for each in (row, *volumes.snapshots_of(tx, volume_id)):
+        dependants.require_unread(tx, each, "forgotten")
     ended = remove_volume(tx, row)
     if not force:
         require_no_open_delete(ended)
@@ -108,19 +141,21 @@ def require_no_open_delete(copies: Sequence[ClaimRow]) -> None:
 
 
 def remove_volume(tx: sa.Connection, row: VolumeRow) -> list[ClaimRow]:
-    """Remove a volume's record and end its claims. What failed attempts left behind is still cleaned up."""
+    """Remove the records of a volume and its snapshots, and end their claims. Leftovers are still cleaned up."""
     ended = claims.copies_of(tx, row.volume.id, with_growth=True)
     for claim in ended:
         if claim.in_progress:
             raise volumes.busy(row.volume, "forgotten")
-        _end(tx, claim, ClaimState.FORGOTTEN if claim.id == row.claim_id else ClaimState.ORPHANED)
+        end(tx, claim, ClaimState.FORGOTTEN if claim.id == row.claim_id else ClaimState.ORPHANED)
     budgets.give_back(tx, row.volume.id)
     volumes.remove(tx, row.volume.id)
     affinity.drop(tx, row.volume.id)
+    for snapshot in volumes.snapshots_of(tx, row.volume.id):
+        ended += remove_volume(tx, volumes.lock(tx, snapshot.volume.id))
     return ended
 
 
-def _end(tx: sa.Connection, claim: ClaimRow, state: ClaimState) -> None:
+def end(tx: sa.Connection, claim: ClaimRow, state: ClaimState) -> None:
     claims.swap(tx, claim, state, tombstone=False)
     if claim.state.rule.counted:
         # The space stays taken, now by someone else.
@@ -136,11 +171,13 @@ def _insert_claim(tx: sa.Connection, proposal: ProposedClaim, listed_round: int,
     ):
         raise LostRace
     for each in replaced:
-        _end(tx, each, ClaimState.ORPHANED)
+        end(tx, each, ClaimState.ORPHANED)
     require_unclaimed(tx, claim.pool_id, claim.backend_name, listed_round)
     same_name = (table.c.pool_id == claim.pool_id) & (table.c.backend_name == claim.backend_name)
     tx.execute(sa.delete(table).where(same_name, table.c.state == ClaimState.FORGOTTEN))
-    budgets.add(tx, proposal.legs, shift_limits=proposal.pool.state.figures.measured)
+    pool = proposal.pool.state
+    omitted = claim.kind == ClaimKind.SNAPSHOT and OMITS_SNAPSHOTS in pool.capabilities
+    budgets.add(tx, proposal.legs, shift_limits=pool.figures.measured and not omitted)
     claims.insert(tx, [claim], lease_s=0, ended_round=order.newest_round(tx))
     budgets.write_legs(tx, {claim.id: proposal.legs})
     changes.record(tx, [claim.store_id], totals_only=True)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from capacity.ledger.claims import LostRace
 from capacity.ledger.database import chunks
 from capacity.ledger.schema import affinities, claims, pools, volumes
-from capacity.model.states import ClaimKind, ClaimState
+from capacity.model.states import ClaimState
 
 _OF_ONE = (affinities.c.subject == sa.bindparam("one")) | (affinities.c.other == sa.bindparam("one"))
 _DROP = sa.delete(affinities).where(_OF_ONE)
@@ -95,14 +95,12 @@ def _stored(tx: sa.Connection, affinity: Affinity) -> dict[str, bool]:
 
 
 def _pools_of(tx: sa.Connection, ids: Collection[str]) -> dict[str, set[str]]:
-    columns = (sa.func.coalesce(claims.c.volume_id, claims.c.id), pools.c.name, claims.c.state, claims.c.kind)
+    columns = (sa.func.coalesce(claims.c.volume_id, claims.c.id), pools.c.name, claims.c.state)
     placed = sa.select(*columns).join_from(claims, pools, claims.c.pool_id == pools.c.id)
     found: dict[str, set[str]] = {}
     for chunk in chunks(ids):
         # The state is checked here, or SQLite would search by it instead of by the ids.
-        for subject, name, state, kind in tx.execute(
-            placed.where(claims.c.volume_id.in_(chunk) | claims.c.id.in_(chunk))
-        ):
-            if kind == ClaimKind.VOLUME and ClaimState(state).rule.places_volume:
+        for subject, name, state in tx.execute(placed.where(claims.c.volume_id.in_(chunk) | claims.c.id.in_(chunk))):
+            if ClaimState(state).rule.places_volume:
                 found.setdefault(subject, set()).add(name)
     return found

@@ -215,10 +215,13 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     # Ledger version 0001 left no mark on the backend when it called a delete off.
     unmarked = (claims.c.state == ClaimState.DELETING) & claims.c.delete_ids.is_(None)
     tx.execute(sa.update(claims).where(unmarked).values(disputed=True))
+    # These may have been finished and used since, which only tags can rule out.
+    unconfirmed = claims.c.state.in_([ClaimState.FILLING, ClaimState.SCRATCH])
+    tx.execute(sa.update(claims).where(unconfirmed).values(disputed=True))
     tx.execute(sa.update(volumes).where(volumes.c.operation == Operation.CREATE).values(lease_until_us=0))
     if tx.dialect.name == "postgresql":
         _advance_sequences(tx, tables)
-    return _count(tx, volumes), _count(tx, tokens), left_out
+    return _count(tx, volumes, volumes.c.parent_id.is_(None)), _count(tx, tokens), left_out
 
 
 def _merge_tokens(source: sa.Connection, tx: sa.Connection, keep_tokens: bool) -> int:
@@ -252,8 +255,8 @@ def _highest(tx: sa.Connection, column: sa.ColumnElement[int]) -> int:
     return tx.execute(sa.select(sa.func.max(column))).scalar() or 0
 
 
-def _count(tx: sa.Connection, table: sa.Table) -> int:
-    return tx.execute(sa.select(sa.func.count()).select_from(table)).scalar_one()
+def _count(tx: sa.Connection, table: sa.Table, *conditions: sa.ColumnElement[bool]) -> int:
+    return tx.execute(sa.select(sa.func.count()).select_from(table).where(*conditions)).scalar_one()
 
 
 def _remove(file: Path) -> None:

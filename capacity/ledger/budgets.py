@@ -1,5 +1,6 @@
 """Budgets and the legs that claims have on them. Totals change nowhere else, but in `recount.py`."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ from capacity.ledger.database import chunks
 from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import budgets, legs, pools
 from capacity.model import Budget, Quota, Resource
-from capacity.model.pool import TENANT_RESOURCES
-from capacity.units import to_gb
+from capacity.model.pool import TENANT_COUNTS, TENANT_RESOURCES
+from capacity.units import show_gb, to_gb
 
 #: The budgets whose limits follow the reports.
 MEASURED = (Resource.PROMISE, Resource.DISK, Resource.SPACE)
@@ -29,6 +30,7 @@ _OPEN = sa.exists().where(
     pools.c.fault.is_(None),
 )
 _CHARGE = Prepared(_ADD.where(_FITS, _OPEN))
+_CHARGE_TENANT = _ADD.where(_FITS)
 _ADD_WITH_LIMIT = _ADD.values(ceiling=budgets.c.ceiling + sa.bindparam("shift"))
 _LOCK = (
     sa.update(budgets)
@@ -120,9 +122,18 @@ def pop_legs(tx: sa.Connection, claim_id: str, only: Collection[Resource] | None
     return [leg for leg in found if leg.resource in only]
 
 
-def hand_over(tx: sa.Connection, resource: Resource, from_id: str, to_id: str) -> None:
-    """Move a leg between a claim and a volume that has none. The total stays."""
-    tx.execute(sa.update(legs).where(legs.c.claim_id == from_id, legs.c.resource == resource).values(claim_id=to_id))
+def join_legs(tx: sa.Connection, claim_id: str, more: list[BudgetLeg]) -> None:
+    """Add legs that were popped from another claim. The totals stay."""
+    sums: Counter[tuple[int, Resource]] = Counter()
+    for leg in pop_legs(tx, claim_id) + more:
+        sums[leg.budget_id, leg.resource] += leg.amount
+    write_legs(tx, {claim_id: [BudgetLeg(*key, amount) for key, amount in sums.items()]})
+
+
+def hand_over_count(tx: sa.Connection, from_id: str, to_id: str) -> None:
+    """Move the leg on a tenant's number of volumes or snapshots between a claim and a record that has none."""
+    counts = legs.c.resource.in_(TENANT_COUNTS)
+    tx.execute(sa.update(legs).where(legs.c.claim_id == from_id, counts).values(claim_id=to_id))
 
 
 def give_back(
@@ -179,9 +190,30 @@ def tenant_ids(tx: sa.Connection, tenant: str) -> dict[Resource, int]:
 
 def quota(tx: sa.Connection, tenant: str) -> Quota:
     values = of_tenant(tx, tenant).values
-    space, count = (values.get(resource, Budget()) for resource in TENANT_RESOURCES)
+    space, count, snapshots = (values.get(resource, Budget()) for resource in TENANT_RESOURCES)
     limit_gb = None if space.limit is None else to_gb(space.limit)
-    return Quota(tenant, limit_gb, to_gb(space.claimed), count.limit, count.claimed)
+    return Quota(tenant, limit_gb, to_gb(space.claimed), *count, *snapshots)
+
+
+def charge_tenant(tx: sa.Connection, claim_id: str, tenant: str, amounts: Mapping[Resource, int], check: bool) -> bool:
+    """Add legs to a claim that has none on its tenant. After False, the quota is full: the caller must roll back."""
+    ids = tenant_ids(tx, tenant)
+    new = sorted((BudgetLeg(ids[resource], resource, amount) for resource, amount in amounts.items()), key=_lock_order)
+    write_legs(tx, {claim_id: new})
+    statement = _CHARGE_TENANT if check else _ADD
+    rows = ({"budget": leg.budget_id, "amount": leg.amount} | ({"need": leg.amount} if check else {}) for leg in new)
+    return all(tx.execute(statement, row).rowcount for row in rows)
+
+
+def quota_refusal(tx: sa.Connection, tenant: str, amounts: Mapping[Resource, int]) -> str | None:
+    """Why the tenant's quota has no room for this much more, if it hasn't."""
+    values = of_tenant(tx, tenant).values
+    for resource, unit in zip(TENANT_RESOURCES, ("GB", "volumes", "snapshots"), strict=True):
+        more, (limit, claimed) = amounts.get(resource, 0), values.get(resource, Budget())
+        if more and limit is not None and claimed + more > limit:
+            needs, used, most = map(show_gb if resource is Resource.TENANT_SPACE else str, (more, claimed, limit))
+            return f"tenant {tenant} needs {needs} more, and has used {used} of its {most} {unit}"
+    return None
 
 
 def quotas(tx: sa.Connection) -> list[Quota]:

@@ -10,11 +10,11 @@ import sqlalchemy as sa
 
 from capacity.errors import LedgerError
 from capacity.ledger import budgets, changes, order
-from capacity.ledger.database import Row, may_have_committed
+from capacity.ledger.database import Row, chunks, may_have_committed
 from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import NEWEST_ROUND, NOT_ENDED, NOW, claims, pools, to_text, to_us, volumes
 from capacity.ledger.view import PoolRecord
-from capacity.model.states import LEASED, MAKING, PRUNED, ClaimKind, ClaimState, Content, Operation, may_follow
+from capacity.model.states import LEASED, MAKING, PRUNED, READING, ClaimKind, ClaimState, Content, Operation, may_follow
 
 TOMBSTONE_S = 24 * 3600
 # Longer than any report's window: its timeout and its age.
@@ -62,6 +62,7 @@ class ClaimRow(NamedTuple):
     copy_bytes: int = 0
     open_deletes: int = 0
     delete_ids: str | None = None
+    mark: str | None = None
 
     @property
     def backend(self) -> str:
@@ -75,12 +76,17 @@ class ClaimRow(NamedTuple):
 
 _LEASE = NOW + sa.bindparam("lease_us")
 _EXPIRED = claims.c.lease_until_us < NOW
+#: Its name has gone from the backend.
+_DELETED = claims.c.state.in_([ClaimState.RELEASED, ClaimState.RETAINED])
 _COLUMNS: dict[str, sa.ColumnElement[Any]] = dict(claims.c.items())
 _COLUMNS |= {"pool": pools.c.name, "store_id": pools.c.store_id, "expired": _EXPIRED}
 _SELECT = sa.select(*map(_COLUMNS.__getitem__, ClaimRow._fields)).join_from(
     claims, pools, claims.c.pool_id == pools.c.id
 )
 _BY_ID = _SELECT.where(claims.c.id == sa.bindparam("claim"))
+_READING = _SELECT.where(sa.or_(*(claims.c.state == state.value for state in READING)))
+_READERS = _READING.where(claims.c.parent_id == sa.bindparam("claim"))
+_EXPIRED_READERS = _READING.where(_EXPIRED)
 _INSERT = Prepared(
     sa.insert(claims).values(
         {column.name: sa.bindparam(column.name) for column in claims.c} | {"lease_until_us": _LEASE}
@@ -88,11 +94,19 @@ _INSERT = Prepared(
 )
 
 
-def new(pool: PoolRecord, state: ClaimState, tenant: str, size_bytes: int, spec: Mapping[str, Any]) -> ClaimRow:
+def new(
+    pool: PoolRecord,
+    state: ClaimState,
+    tenant: str,
+    size_bytes: int,
+    spec: Mapping[str, Any],
+    kind: ClaimKind = ClaimKind.VOLUME,
+) -> ClaimRow:
     """A claim that is not yet in the ledger, with a name on the backend that has never been used."""
     # Ids are in order of time, so that new rows go at the end of their indexes and a commit writes fewer pages.
-    claim_id, name = f"{time.time_ns():016x}{secrets.token_hex(8)}", f"vol-{secrets.token_hex(8)}"
-    return ClaimRow(claim_id, state, pool.id, pool.state.name, pool.state.store, tenant, size_bytes, name, spec)
+    claim_id = f"{time.time_ns():016x}{secrets.token_hex(8)}"
+    name = f"{'snap' if kind is ClaimKind.SNAPSHOT else 'vol'}-{secrets.token_hex(8)}"[:20]
+    return ClaimRow(claim_id, state, pool.id, pool.state.name, pool.state.store, tenant, size_bytes, name, spec, kind)
 
 
 def insert(tx: sa.Connection, new_claims: Iterable[ClaimRow], lease_s: float, ended_round: int) -> None:
@@ -142,11 +156,15 @@ def lock(tx: sa.Connection, claim_id: str) -> ClaimRow | None:
     return get(tx, claim_id)
 
 
-def release(tx: sa.Connection, claim: ClaimRow) -> bool:
-    """Give a claim's space back. Only for what is known to be gone from the backend."""
-    if not swap(tx, claim, ClaimState.RELEASED):
+def release(tx: sa.Connection, claim: ClaimRow, space_kept: bool = False) -> bool:
+    """Give a claim's space back. Only for a name that is known to be gone from the backend.
+
+    If the backend has kept the space, the limits fall by as much, and rise only once a report shows it to be free.
+    """
+    state = ClaimState.RETAINED if space_kept else ClaimState.RELEASED
+    if not (swap(tx, claim, state, tombstone=False) if space_kept else swap(tx, claim, state)):
         return False
-    budgets.give_back(tx, claim.id)
+    budgets.give_back(tx, claim.id, shift_limits=space_kept)
     changes.record(tx, [claim.store_id], totals_only=True)
     return True
 
@@ -203,7 +221,24 @@ def of_volume(tx: sa.Connection, volume_id: str) -> list[ClaimRow]:
 def copies_of(tx: sa.Connection, volume_id: str, with_growth: bool = False) -> list[ClaimRow]:
     """Those under whose names the volume's data may be: not what a failed attempt left."""
     contents = (Content.DATA, Content.PARENT_DATA) if with_growth else (Content.DATA,)
-    return [c for c in of_volume(tx, volume_id) if c.kind == ClaimKind.VOLUME and c.state.rule.content in contents]
+    return [c for c in of_volume(tx, volume_id) if c.state.rule.content in contents]
+
+
+def readers_of(tx: sa.Connection, claim_id: str | None) -> list[ClaimRow]:
+    """The unfinished snapshots, clones and reverts that have this claim as their source."""
+    return [_claim(row) for row in tx.execute(_READERS, {"claim": claim_id})]
+
+
+def expired_readers(tx: sa.Connection) -> list[ClaimRow]:
+    return [_claim(row) for row in tx.execute(_EXPIRED_READERS)]
+
+
+def of_set(tx: sa.Connection, mark: str | None) -> list[ClaimRow]:
+    return _where(tx, claims.c.state == ClaimState.FILLING, claims.c.mark == mark)
+
+
+def by_ids(tx: sa.Connection, claim_ids: Iterable[str]) -> list[ClaimRow]:
+    return [claim for chunk in chunks(claim_ids) for claim in _where(tx, claims.c.id.in_(chunk))]
 
 
 def on_pool(tx: sa.Connection, pool_id: int, backend_name: str | None = None) -> list[ClaimRow]:
@@ -213,9 +248,13 @@ def on_pool(tx: sa.Connection, pool_id: int, backend_name: str | None = None) ->
     return _where(tx, claims.c.pool_id == pool_id, named, reserves)
 
 
+def was_deleted(tx: sa.Connection, claim_id: str) -> bool:
+    return bool(_where(tx, claims.c.id == claim_id, _DELETED))
+
+
 def released_since(tx: sa.Connection, pool_id: int, round_number: int) -> set[str]:
     """The names of the claims on a pool that were released since that round began."""
-    recent = (claims.c.state == ClaimState.RELEASED) & (claims.c.ended_round >= round_number)
+    recent = _DELETED & (claims.c.ended_round >= round_number)
     return set(tx.execute(sa.select(claims.c.backend_name).where(claims.c.pool_id == pool_id, recent)).scalars())
 
 
@@ -258,7 +297,7 @@ def stores_freed_since(tx: sa.Connection, round_number: int) -> dict[int, int]:
         tx.execute(
             sa.select(pools.c.store_id, sa.func.max(claims.c.ended_round))
             .join_from(claims, pools, claims.c.pool_id == pools.c.id)
-            .where(claims.c.state == ClaimState.RELEASED, claims.c.ended_round >= round_number)
+            .where(_DELETED, claims.c.ended_round >= round_number)
             .group_by(pools.c.store_id)
         ).all()
     )

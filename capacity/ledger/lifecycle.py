@@ -1,22 +1,22 @@
 """The transactions of create, extend, move and delete. Each changes a claim and its volume together."""
 
-from collections import Counter
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from capacity.errors import Conflict
-from capacity.ledger import affinity, budgets, claims, move_space, volumes
-from capacity.ledger.budgets import BudgetLeg
+from capacity.ledger import affinity, budgets, claims, dependants, move_space, volume_types, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import may_have_committed
 from capacity.ledger.schema import NOW, to_us
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.schema import volumes as volume_table
 from capacity.ledger.volumes import VolumeRow
-from capacity.model import Resource, Status, Volume
+from capacity.model import Status, Volume
 from capacity.model.pool import TENANT_RESOURCES
 from capacity.model.states import ClaimState, Operation
+from capacity.model.volume import PARTICIPLES
 
 _COUNT_DELETES = (
     sa.update(claim_table)
@@ -38,7 +38,7 @@ def retry_create(tx: sa.Connection, claim: ClaimRow, zone: str | None, owner: Ow
         raise Superseded
     lease = {"lease_until_us": NOW + to_us(owner.lease_s)}
     tx.execute(sa.update(volume_table).where(volume_table.c.id == claim.volume_id).values(lease))
-    budgets.hand_over(tx, Resource.TENANT_COUNT, str(claim.volume_id), claim.id)
+    budgets.hand_over_count(tx, str(claim.volume_id), claim.id)
 
 
 def confirm_create(tx: sa.Connection, claim: ClaimRow) -> Volume:
@@ -49,11 +49,21 @@ def confirm_create(tx: sa.Connection, claim: ClaimRow) -> Volume:
     return row.volume
 
 
+def confirm_filled(tx: sa.Connection, filled: Sequence[ClaimRow]) -> list[Volume]:
+    """All of a set, or none."""
+    for claim in filled:
+        values: dict[str, Any] = {"location": claim.location, "parent_id": None, "mark": None, "disputed": False}
+        if claims.swap(tx, claim, ClaimState.ACTIVE, **values):
+            move_space.count_as_written(tx, claim)
+            volumes.change(tx, claim.volume_id, {"claim_id": claim.id}, operation=None)
+    return [volumes.require(tx, str(claim.volume_id)).volume for claim in filled]
+
+
 def mark_for_cleanup(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: str, may_land: bool) -> ClaimRow:
     """Give up on the copy that a create or a move was making. It stays counted until it is known to be gone."""
     if claims.swap(tx, claim, ClaimState.CLEANUP, owner.lease_s, tombstone=claim.tombstone or may_land):
         # The tenant pays for the next attempt's space instead. The volume counts as one of its own even in error.
-        budgets.hand_over(tx, Resource.TENANT_COUNT, claim.id, str(claim.volume_id))
+        budgets.hand_over_count(tx, claim.id, str(claim.volume_id))
         budgets.give_back(tx, claim.id, TENANT_RESOURCES)
         row = volumes.lock(tx, str(claim.volume_id))
         if row.claim_id == claim.id:
@@ -62,6 +72,18 @@ def mark_for_cleanup(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: st
             volumes.change(tx, claim.volume_id, {}, operation=None)
     if (marked := claims.get(tx, claim.id)) is None or marked.owner != claim.owner:
         raise Superseded
+    return marked
+
+
+def mark_all_for_cleanup(
+    tx: sa.Connection, made: Sequence[ClaimRow], owner: Owner, cause: str, may_land: str | None
+) -> list[ClaimRow]:
+    """In one transaction, or a crash could leave only the finished members of a set, to be taken for all of it."""
+    marked = []
+    for claim in made:
+        if claim.location is not None:
+            claims.record_location(tx, claim)
+        marked.append(mark_for_cleanup(tx, claim, owner, cause, claim.id == may_land))
     return marked
 
 
@@ -79,13 +101,60 @@ def fail_create(tx: sa.Connection, volume_id: str, token: str | None, cause: str
     return volumes.require(tx, volume_id).volume
 
 
+def discard(tx: sa.Connection, volume_ids: Sequence[str], token: str) -> None:
+    """Remove the records of a refused create, which have no claim, as if they had never been asked for."""
+    for volume_id in volume_ids:
+        if volumes.change(tx, volume_id, {"operation": Operation.CREATE, "owner": token, "claim_id": None}):
+            volumes.remove(tx, volume_id)
+            affinity.drop(tx, volume_id)
+            budgets.give_back(tx, volume_id)
+
+
 def begin(tx: sa.Connection, seen: VolumeRow, operation: Operation) -> None:
     """Mark a volume as being extended or moved, if it is still as the decision saw it."""
     now = volumes.lock(tx, seen.volume.id)
     volumes.require_idle(now.volume, operation)
     if (now.claim_id, now.volume.size_bytes) != (seen.claim_id, seen.volume.size_bytes):
         raise Conflict(f"volume {seen.volume.id} has just been extended or moved by someone else")
+    dependants.require_unread(tx, now, PARTICIPLES[operation])
+    if operation is Operation.MOVE:
+        dependants.require_no_snapshots(tx, now.volume, "moved")
     volumes.change(tx, seen.volume.id, {}, operation=operation)
+
+
+def begun_by(tx: sa.Connection, row: VolumeRow, owner: Owner) -> ClaimRow | None:
+    """The volume's claim, if an earlier run of this transaction has committed and made it this owner's."""
+    claim = claims.get(tx, row.claim_id) if may_have_committed(tx) else None
+    return claim if claim and claim.owner == owner.token else None
+
+
+def begin_on_own_claim(tx: sa.Connection, row: VolumeRow, state: ClaimState, owner: Owner, **values: Any) -> ClaimRow:
+    """For an operation that takes no new claim. The volume's row must be locked."""
+    if (claim := claims.get(tx, row.claim_id)) is None or row.operation:
+        raise volumes.busy(row.volume, "changed")
+    claims.swap(tx, claim, state, owner.lease_s, owner=owner.token, disputed=False, **values)
+    volumes.change(tx, row.volume.id, {}, operation=state.rule.resumed_by)
+    return claim._replace(state=state, owner=owner.token, disputed=False, **values)
+
+
+def end_on_own_claim(tx: sa.Connection, claim: ClaimRow, mark: str | None = None) -> bool:
+    """False if an earlier run of this transaction has committed."""
+    if not claims.swap(tx, claim, ClaimState.ACTIVE, mark=mark, parent_id=None, disputed=False):
+        return False
+    return volumes.change(tx, claim.volume_id, {}, operation=None)
+
+
+def set_type(tx: sa.Connection, row: VolumeRow, spec: Mapping[str, Any]) -> None:
+    """Give a locked volume the type and extra specs in `spec`."""
+    if (changed := with_type(row.spec, spec)) != row.spec:
+        if name := changed.get("volume_type"):
+            volume_types.require_type(tx, name)
+        volumes.change(tx, row.volume.id, {}, spec=changed, volume_type=name)
+
+
+def with_type(spec: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
+    words = ("volume_type", "extra_specs")
+    return {k: v for k, v in spec.items() if k not in words} | {k: typed[k] for k in words if typed.get(k)}
 
 
 def confirm_growth(tx: sa.Connection, growth: ClaimRow) -> Volume:
@@ -93,7 +162,7 @@ def confirm_growth(tx: sa.Connection, growth: ClaimRow) -> Volume:
     if claims.swap(tx, growth, ClaimState.MERGED):
         size_bytes = volumes.lock(tx, str(growth.volume_id)).volume.size_bytes + growth.size_bytes
         tx.execute(sa.update(claim_table).where(claim_table.c.id == growth.parent_id).values(size_bytes=size_bytes))
-        _join_legs(tx, str(growth.parent_id), budgets.pop_legs(tx, growth.id))
+        budgets.join_legs(tx, str(growth.parent_id), budgets.pop_legs(tx, growth.id))
         volumes.change(tx, growth.volume_id, {}, size_bytes=size_bytes, operation=None)
     return volumes.require(tx, str(growth.volume_id)).volume
 
@@ -104,29 +173,51 @@ def drop_growth(tx: sa.Connection, growth: ClaimRow) -> None:
 
 
 def switch(
-    tx: sa.Connection, source: ClaimRow, target: ClaimRow, zone: str | None, digest: str, owner: Owner
+    tx: sa.Connection, source: ClaimRow, target: ClaimRow, zone: str | None, digest: str, owner: Owner, retype: bool
 ) -> ClaimRow:
     """Make a move's target the copy on record. Returns the source, now to be removed."""
     if claims.swap(tx, target, ClaimState.ACTIVE, location=target.location):
         claims.swap(tx, source, ClaimState.RETIRING, owner.lease_s, owner=owner.token, digest=digest)
         move_space.count_as_written(tx, target)
-        _join_legs(tx, target.id, budgets.pop_legs(tx, source.id, TENANT_RESOURCES))
+        budgets.join_legs(tx, target.id, budgets.pop_legs(tx, source.id, TENANT_RESOURCES))
         values = {"claim_id": target.id, "size_bytes": target.size_bytes, "availability_zone": zone}
         volumes.change(tx, target.volume_id, {}, operation=None, **values)
+        if retype:
+            set_type(tx, volumes.require(tx, str(target.volume_id)), target.spec)
     return source._replace(state=ClaimState.RETIRING, owner=owner.token, digest=digest)
 
 
-def begin_delete(tx: sa.Connection, volume_id: str, owner: Owner) -> ClaimRow | None:
+class Deletion(NamedTuple):
+    """What a delete may take."""
+
+    #: The volume's snapshots too. With a tenant, only if all are that tenant's.
+    cascade: bool = False
+    tenant: str | None = None
+    #: For a purge: the id of the delete that put it in the trash. No other delete takes what is there.
+    trashed_by: str | None = None
+    #: For a snapshot in a cascade: its volume, whose delete must still be under way.
+    part_of: str | None = None
+
+
+def begin_delete(tx: sa.Connection, volume_id: str, owner: Owner, asked: Deletion) -> ClaimRow | None:
     """The claim of the copy to delete, if there is one."""
+    if asked.part_of and not volumes.change(tx, asked.part_of, {"operation": Operation.DELETE}):
+        raise Superseded
     row = volumes.lock(tx, volume_id)
     claim = claims.get(tx, row.claim_id)
+    if asked.trashed_by and not (row.volume.trashed_at and claim and claim.mark == asked.trashed_by):
+        raise Conflict(f"volume {volume_id} has just been taken out of the trash")
+    if row.volume.trashed_at and not (asked.trashed_by or asked.part_of):
+        raise volumes.not_found(volume_id)
+    if row.operation is not Operation.DELETE:
+        dependants.require_deletable(tx, row, asked.cascade, asked.tenant)
     if row.operation is Operation.CREATE and (claim.expired if claim else row.expired):
         if claim:
             taken = claims.take_over(tx, claim, owner)
             mark_for_cleanup(tx, taken, owner._replace(lease_s=0), "it was interrupted", may_land=True)
         claim = None
-    elif row.volume.status not in (Status.ERROR, Status.DELETING):
-        volumes.require_idle(row.volume, Operation.DELETE)
+    elif row.operation not in (None, Operation.DELETE):
+        raise volumes.busy(row.volume, "deleted")
     volumes.change(tx, volume_id, {}, operation=Operation.DELETE)
     if claim is None:
         return None
@@ -171,9 +262,9 @@ def cancel_delete(tx: sa.Connection, claim: ClaimRow) -> None:
         volumes.change(tx, claim.volume_id, {}, operation=None)
 
 
-def finish_delete(tx: sa.Connection, volume_id: str, claim: ClaimRow | None) -> bool:
+def finish_delete(tx: sa.Connection, volume_id: str, claim: ClaimRow | None, space_kept: bool) -> bool:
     """Release the claim and remove the volume. Returns whether that has left a move's source to be cleaned up."""
-    if claim and not claims.release(tx, claim):
+    if claim and not claims.release(tx, claim, space_kept):
         return False
     if not volumes.change(tx, volume_id, {"operation": Operation.DELETE, "claim_id": claim and claim.id}):
         return False
@@ -186,10 +277,3 @@ def finish_delete(tx: sa.Connection, volume_id: str, claim: ClaimRow | None) -> 
     for old in sources:
         claims.swap(tx, old, ClaimState.CLEANUP, owner=None, digest=None, disputed=False, copy_bytes=0)
     return bool(sources)
-
-
-def _join_legs(tx: sa.Connection, claim_id: str, more: list[BudgetLeg]) -> None:
-    sums: Counter[tuple[int, Resource]] = Counter()
-    for leg in budgets.pop_legs(tx, claim_id) + more:
-        sums[leg.budget_id, leg.resource] += leg.amount
-    budgets.write_legs(tx, {claim_id: [BudgetLeg(*key, amount) for key, amount in sums.items()]})

@@ -1,4 +1,4 @@
-"""The physical space that a move claims on a thin pool for the data that it will write."""
+"""The physical space that a move or a copy claims on a thin pool for the data that it will write."""
 
 import sqlalchemy as sa
 
@@ -10,10 +10,10 @@ from capacity.ledger.schema import backends
 from capacity.ledger.schema import claims as table
 from capacity.ledger.view import read_pools
 from capacity.model import Resource
-from capacity.model.states import ClaimState
+from capacity.model.states import ClaimState, states_where
 
 #: In these, a claim's `copy_bytes` is its leg on the store's disk budget. Later, the reports count that data.
-STATES_WITH_LEG = (ClaimState.COPYING, ClaimState.CLEANUP)
+STATES_WITH_LEG = (*states_where(lambda rule: rule.unfinished), ClaimState.CLEANUP)
 
 
 class NoPhysicalRoom(Exception):
@@ -23,7 +23,7 @@ class NoPhysicalRoom(Exception):
 
 def claim_data(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owner) -> None:
     """Raises NoPhysicalRoom, or Superseded."""
-    claims.swap(tx, target, ClaimState.COPYING, owner.lease_s)
+    claims.swap(tx, target, target.state, owner.lease_s)
     now = claims.get(tx, target.id)
     assert now
     budgets.lock_stores(tx, [now.store_id])
@@ -37,27 +37,30 @@ def claim_data(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owne
     unreported = tx.execute(sa.select(table.c.copy_bytes).where(recent, table.c.pool_id == pool.id)).scalars()
     if data_bytes > (room_bytes := accounting.physical_room_bytes(pool.state, sum(unreported))):
         raise NoPhysicalRoom(room_bytes)
-    claims.swap(tx, target, ClaimState.COPYING, owner.lease_s, copy_bytes=data_bytes)
+    claims.swap(tx, target, target.state, owner.lease_s, copy_bytes=data_bytes)
     leg = BudgetLeg(pool.budget_ids[Resource.DISK], Resource.DISK, data_bytes)
     budgets.write_legs(tx, {target.id: [leg]})
     budgets.add(tx, [leg])
     changes.record(tx, [now.store_id], totals_only=True)
 
 
+def begin_once(tx: sa.Connection, target: ClaimRow, owner: Owner) -> None:
+    """Raises Superseded for a second copy, which could still be writing once the first is confirmed."""
+    claims.swap(tx, target, target.state, owner.lease_s, only_if=table.c.sent_bytes == 0, sent_bytes=1)
+
+
 def record_sending(tx: sa.Connection, target: ClaimRow, sent_bytes: int, owner: Owner) -> None:
     """Call it before the copy writes that far. A report may put at most this much lost space down to the copy."""
-    claims.swap(tx, target, ClaimState.COPYING, owner.lease_s, sent_bytes=sent_bytes)
+    claims.swap(tx, target, target.state, owner.lease_s, sent_bytes=sent_bytes)
 
 
 def record_copied(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owner) -> None:
     """All is durable, so the reports that begin from now on hold it."""
-    claims.swap(
-        tx, target, ClaimState.COPYING, owner.lease_s, sent_bytes=data_bytes, copied_round=order.newest_round(tx)
-    )
+    claims.swap(tx, target, target.state, owner.lease_s, sent_bytes=data_bytes, copied_round=order.newest_round(tx))
 
 
 def count_as_written(tx: sa.Connection, target: ClaimRow) -> None:
-    """At the switch, give the leg back. The data stays on the disk, so the limit falls by as much as the total."""
+    """Once it is the volume, give the leg back. The data stays, so the limit falls by as much as the total."""
     if (now := claims.get(tx, target.id)) and now.copy_bytes:
         budgets.give_back(tx, target.id, [Resource.DISK], shift_limits=True)
         changes.record(tx, [now.store_id], totals_only=True)

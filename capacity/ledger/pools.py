@@ -27,7 +27,7 @@ from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.view import PoolRecord, read_pools
 from capacity.model import Resource
 from capacity.model.pool import STORE_RESOURCES
-from capacity.model.states import COUNTED, ClaimState, Operation
+from capacity.model.states import COUNTED, ClaimKind, ClaimState, Operation
 
 # A stamp from the future was made before the clock was set back, and says nothing.
 _BACKENDS = sa.select(
@@ -145,7 +145,7 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
             volumes.change(tx, claim.volume_id, {"operation": Operation.MOVE}, operation=None)
         elif claim.volume_id and volumes.change(tx, claim.volume_id, {"claim_id": claim.id}):
             adoption.remove_volume(tx, volumes.lock(tx, claim.volume_id))
-            lost.append(claim.volume_id)
+            lost += [claim.volume_id] if claim.kind == ClaimKind.VOLUME else []
         budgets.give_back(tx, claim.id, shift_limits=True)
         affinity.drop(tx, claim.id)
     tx.execute(sa.delete(claim_table).where(claim_table.c.pool_id == record.id))

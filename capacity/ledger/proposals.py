@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from capacity.ledger import affinity, budgets, changes, claims, lifecycle, volume_types, volumes
+from capacity.ledger import affinity, budgets, changes, claims, dependants, lifecycle, volume_types, volumes
 from capacity.ledger.affinity import Affinity
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.claims import ClaimRow, LostRace, Owner
@@ -34,7 +34,7 @@ VolumeChange = NewVolume | RetryCreate | BeginOperation | None
 
 
 def adds_a_volume(change: VolumeChange) -> bool:
-    """Whether the claim adds one to its tenant's number of volumes."""
+    """Whether the claim adds one to its tenant's number of volumes or snapshots."""
     return change is None or isinstance(change, NewVolume)
 
 
@@ -46,6 +46,8 @@ class ProposedClaim(NamedTuple):
     legs: Sequence[BudgetLeg]
     volume_change: VolumeChange = None
     affinity: Affinity = Affinity()
+    #: What it is made from, as the caller saw it.
+    source: VolumeRow | None = None
 
 
 def take(tx: sa.Connection, proposals: Sequence[ProposedClaim], lease_s: float) -> list[int]:
@@ -71,6 +73,8 @@ def _change_volume(tx: sa.Connection, proposal: ProposedClaim, lease_s: float) -
     claim, change, zone = proposal.claim, proposal.volume_change, proposal.pool.state.settings.availability_zone
     if adds_a_volume(change) and (type_name := claim.spec.get("volume_type")):
         volume_types.require_type(tx, type_name)
+    if proposal.source:
+        dependants.require_source(tx, proposal.source)
     match change:
         case NewVolume():
             volumes.insert(tx, change, claim, zone, Owner(str(claim.owner), lease_s))

@@ -36,7 +36,7 @@ def recount(tx: sa.Connection) -> int:
             # `audit` then finds its copy by the tags, if there is one.
             causes = volumes.with_cause(row.volume, "its claim was lost from the ledger")
             volumes.change(tx, volume_id, {}, operation=None, claim_id=None, causes=causes)
-            budgets.hand_over(tx, Resource.TENANT_COUNT, str(row.claim_id), volume_id)
+            budgets.hand_over_count(tx, str(row.claim_id), volume_id)
     tx.execute(sa.delete(legs).where(~checks.COUNTED_LEG))
     for total in checks.wrong_totals(tx):
         tx.execute(sa.update(budget_table).where(budget_table.c.id == total.id).values(claimed=int(total.amount)))

@@ -11,8 +11,8 @@ from capacity.ledger.database import Row, chunks
 from capacity.ledger.schema import backends, claims, pools, stores
 from capacity.ledger.view import PoolRecord
 from capacity.model import Figures, Resource
-from capacity.model.backend import FULL_BECAUSE
-from capacity.model.states import ClaimState, Content
+from capacity.model.backend import FULL_BECAUSE, OMITS_SNAPSHOTS
+from capacity.model.states import COUNTED, ClaimKind, ClaimState, Content
 
 _RECENT_WORK = sa.select(
     claims.c.pool_id,
@@ -23,6 +23,7 @@ _RECENT_WORK = sa.select(
     claims.c.sent_bytes,
     claims.c.copied_round,
     claims.c.ended_round,
+    claims.c.kind,
 ).where(
     # Naming the states lets the index skip the many claims whose work ended long ago.
     claims.c.state.in_(list(ClaimState)),
@@ -81,7 +82,9 @@ def correct(
     for store_id, members in asked.items():
         window = min(answered[m.state.name].window for m in members if m.state.name in answered)
         described = [
-            _member(m, work.get(m.id, []), min(window, stored_windows.get(m.id, window)), answered.get(m.state.name))
+            _member(
+                tx, m, work.get(m.id, []), min(window, stored_windows.get(m.id, window)), answered.get(m.state.name)
+            )
             for m in members
         ]
         ceiling = ceilings.get(store_id)
@@ -128,7 +131,9 @@ def _standing_ceiling(
     return ceiling
 
 
-def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: FreshFigures | None) -> accounting.Member:
+def _member(
+    tx: sa.Connection, record: PoolRecord, work: Sequence[Row], window: int, answer: FreshFigures | None
+) -> accounting.Member:
     """The least (`lo`) and the most (`hi`) of our claims that the pool's report can hold.
 
     Both start from the pool's total, and only the claims whose work had not ended before the report's window move
@@ -138,9 +143,18 @@ def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: FreshF
     lo = hi = pool.claimed_bytes
     copies_lo = copies_hi = 0
     recent = [row for row in work if row.ended_round >= window]
+    figures = pool.figures
+    if OMITS_SNAPSHOTS in pool.capabilities:
+        omitted = _snapshot_bytes(tx, record.id)
+        snapshots, recent = ([r for r in recent if (r.kind == ClaimKind.SNAPSHOT) is want] for want in (True, False))
+        # A deleted snapshot that the backend keeps for its clones is reported, from some moment of its delete on.
+        lo -= omitted + sum(row.size_bytes for row in snapshots if row.state == ClaimState.RETAINED)
+        hi -= omitted - sum(row.size_bytes for row in snapshots if row.state == ClaimState.DELETING)
+        # What is stored beyond all promises is someone else's, and backs none of ours.
+        figures = figures._replace(allocated_bytes=min(figures.allocated_bytes, figures.provisioned_bytes + omitted))
     # Merged growth is part of its volume's claim, and must not come off twice.
     whole = {row.backend_name for row in recent if _counts_whole_volume(ClaimState(row.state))}
-    for _, state, size_bytes, name, copy_bytes, sent_bytes, copied_round, _ in recent:
+    for _, state, size_bytes, name, copy_bytes, sent_bytes, copied_round, *_ in recent:
         if state == ClaimState.RELEASED:
             hi += size_bytes
         elif state != ClaimState.MERGED or name not in whole:
@@ -151,14 +165,19 @@ def _member(record: PoolRecord, work: Sequence[Row], window: int, answer: FreshF
         reported = copied_round is not None and copied_round < window
         if state in move_space.STATES_WITH_LEG:
             copies_hi += min(sent_bytes, copy_bytes)
-            copies_lo += copy_bytes if reported and state == ClaimState.COPYING else 0
+            copies_lo += copy_bytes if reported and state != ClaimState.CLEANUP else 0
         elif state != ClaimState.RELEASED and not reported:
             copies_lo -= copy_bytes
     trimmed = _trim_counter(pool.figures) - _trim_counter(answer.before) if answer and answer.before else 0
     answered, full = answer is not None, FULL_BECAUSE in pool.capabilities
     return accounting.Member(
-        pool.name, pool.settings, pool.figures, lo, hi, answered, copies_lo, copies_hi, max(0, trimmed), full
+        pool.name, pool.settings, figures, lo, hi, answered, copies_lo, copies_hi, max(0, trimmed), full
     )
+
+
+def _snapshot_bytes(tx: sa.Connection, pool_id: int) -> int:
+    counted = claims.c.state.in_(COUNTED) & (claims.c.kind == ClaimKind.SNAPSHOT) & (claims.c.pool_id == pool_id)
+    return int(tx.execute(sa.select(sa.func.sum(claims.c.size_bytes)).where(counted)).scalar() or 0)
 
 
 def _counts_whole_volume(state: ClaimState) -> bool:

@@ -188,7 +188,7 @@ claims = _table(
     sa.Column("id", _ID, primary_key=True),
     _required("state", _WORD),
     sa.Column("kind", _WORD, nullable=False, server_default="volume"),
-    sa.Column("parent_id", _ID),  # the claim that it depends on: for a growth, the one that it will be merged into
+    sa.Column("parent_id", _ID),  # the claim that it reads, or for a growth the one that it will be merged into
     _required("pool_id", sa.Integer),
     sa.Column("volume_id", _ID),
     _required("tenant", _NAME),
@@ -209,6 +209,8 @@ claims = _table(
     sa.Column("copied_round", sa.BigInteger),  # the newest round when it had written all
     _number("open_deletes", sa.Integer),  # delete calls that have not answered, and so may still land
     sa.Column("delete_ids", sa.String(128)),  # of the last deletes that were asked for, joined by dots
+    # The id of its revert, or of the delete that put it in the trash, as tagged; or of the set that it is made in.
+    sa.Column("mark", _ID),
     sa.Index("claims_state", "state", "ended_round"),
     sa.Index("claims_volume", "volume_id"),
     sa.Index("claims_name", "pool_id", "backend_name"),
@@ -225,6 +227,7 @@ legs = _table(
     sqlite_with_rowid=False,
 )
 
+# Snapshots too: they are created, deleted, audited and adopted by the same steps.
 volumes = _table(
     "volumes",
     sa.Column("id", _ID, primary_key=True),
@@ -244,6 +247,12 @@ volumes = _table(
     _required("lease_until_us", sa.BigInteger),
     _required("created_us", sa.BigInteger),
     _required("updated_us", sa.BigInteger),
+    sa.Column("parent_id", _ID),  # of a snapshot: its volume
+    sa.Column("protected", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("trashed_us", sa.BigInteger),  # a volume's snapshots go to the trash with it
+    sa.Column("retention_us", sa.BigInteger),  # as it was set then; none is for good
+    sa.Index("volumes_parent", "parent_id"),
+    sa.Index("volumes_trashed", "trashed_us"),
     sa.Index("volumes_name", "name"),
     sa.Index("volumes_operation", "operation"),
     sa.Index("volumes_tenant", "tenant", "created_us"),

@@ -1,15 +1,16 @@
 """Claims in state `held`, which have no volume yet."""
 
 from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
 from capacity.errors import NotFound
-from capacity.ledger import affinity, budgets, changes, claims, volumes
+from capacity.ledger import affinity, budgets, changes, claims, dependants, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.schema import NOW, to_datetime, to_us
 from capacity.ledger.schema import claims as table
-from capacity.ledger.volumes import NewVolume
+from capacity.ledger.volumes import NewVolume, VolumeRow
 from capacity.model.states import ClaimState
 
 _HELD = table.c.state == ClaimState.HELD
@@ -44,16 +45,27 @@ def drop(tx: sa.Connection, claim: ClaimRow, only_if_expired: bool = False) -> b
     return True
 
 
-def use(tx: sa.Connection, claim: ClaimRow, volume: NewVolume, zone: str | None, owner: Owner) -> ClaimRow:
-    """Begin creating a volume on it."""
-    values = {"owner": owner.token, "volume_id": volume.id}
-    used = claim._replace(state=ClaimState.CREATING, owner=owner.token, volume_id=volume.id)
+def use(
+    tx: sa.Connection,
+    /,
+    claim: ClaimRow,
+    volume: NewVolume,
+    zone: str | None,
+    owner: Owner,
+    source: VolumeRow | None = None,
+    **filling: Any,
+) -> ClaimRow:
+    """Begin creating a volume on it. `filling` has the columns that a claim with a source needs besides."""
+    values: dict[str, Any] = {"owner": owner.token, "volume_id": volume.id, **filling}
+    used = claim._replace(state=ClaimState.FILLING if filling else ClaimState.CREATING, **values)
     try:
         if not claims.swap(tx, claim, used.state, owner.lease_s, only_if=_RUNNING, **values):
             return used
     except Superseded:
         # A duplicate of this request may have used it for this very volume.
         raise (volumes.AlreadyExists() if volumes.get(tx, volume.id) else gone(claim.id)) from None
+    if source:
+        dependants.require_source(tx, source)
     volumes.insert(tx, volume, used, zone, owner)
     affinity.hand_over(tx, claim.id, volume.id)
     return used

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -12,7 +13,7 @@ from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Row
 from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import NOW, attachments, claims, pools, to_datetime, to_us, volumes
-from capacity.model import Status, Volume
+from capacity.model import Snapshot, Status, Volume
 from capacity.model.checks import MAX_METADATA_KEYS
 from capacity.model.states import Operation
 from capacity.model.volume import PARTICIPLES, STATUS_DURING
@@ -45,8 +46,31 @@ _HAS_STATUS: Mapping[str, sa.ColumnElement[bool]] = {
     Status.AVAILABLE: _AT_REST & ~_ATTACHED,
     Status.IN_USE: _AT_REST & _ATTACHED,
     Status.ERROR: volumes.c.operation.is_(None) & volumes.c.claim_id.is_(None),
-    **{status: volumes.c.operation == operation for operation, status in STATUS_DURING.items()},
+    Status.TRASHED: sa.true(),
+    **{
+        status: volumes.c.operation.in_([operation for operation, shown in STATUS_DURING.items() if shown is status])
+        for status in STATUS_DURING.values()
+    },
 }
+_SNAPSHOTS_OF = _SELECT.where(volumes.c.parent_id == sa.bindparam("volume")).order_by(volumes.c.created_us)
+
+
+class Among(Enum):
+    """Which records a lookup sees: whether snapshots, and whether those in the trash. None is either."""
+
+    VOLUMES = False, False
+    SNAPSHOTS = True, False
+    TRASH = False, True
+    ALL = None, None
+
+    def has(self, volume: Volume) -> bool:
+        return self is Among.ALL or self.value == (isinstance(volume, Snapshot), volume.trashed_at is not None)
+
+    @property
+    def conditions(self) -> list[sa.ColumnElement[bool]]:
+        # Written so that no database searches by these two indexes for what nearly every row has.
+        columns = zip((volumes.c.parent_id, volumes.c.trashed_us), self.value, strict=True)
+        return [c.is_not(None) if want else sa.func.coalesce(c, c).is_(None) for c, want in columns if want is not None]
 
 
 class AlreadyExists(Exception):
@@ -59,6 +83,8 @@ class NewVolume(NamedTuple):
     description: str | None = None
     metadata: Mapping[str, str] = {}
     fingerprint: str | None = None
+    #: Of a snapshot: its volume.
+    parent_id: str | None = None
 
 
 class VolumeRow(NamedTuple):
@@ -136,12 +162,18 @@ def with_cause(volume: Volume, cause: str) -> list[str]:
     return [*volume.causes, cause[:2000]][-_MAX_CAUSES:]
 
 
-def not_found(reference: str) -> NotFound:
-    return NotFound(f"there is no volume {reference!r:.300}")
+def not_found(reference: str, among: Among = Among.VOLUMES) -> NotFound:
+    noun = "snapshot" if among is Among.SNAPSHOTS else "volume"
+    return NotFound(f"there is no {noun} {reference!r:.300}{' in the trash' if among is Among.TRASH else ''}")
 
 
 def busy(volume: Volume, verb: str) -> Conflict:
-    return Conflict(f"volume {volume.id} can't be {verb} while its status is {volume.status}")
+    return Conflict(f"{volume.noun} {volume.id} can't be {verb} while its status is {volume.status}")
+
+
+def require_unprotected(volume: Volume, verb: str) -> None:
+    if volume.protected:
+        raise Conflict(f"volume {volume.id} is protected, so it can't be {verb}")
 
 
 def require_detached(volume: Volume, verb: str) -> None:
@@ -160,7 +192,7 @@ def require_idle(volume: Volume, operation: Operation) -> None:
 
 def require_usable(row: VolumeRow, verb: str) -> None:
     """Raise unless a guest could use it now."""
-    if row.claim_id is None or row.operation not in (None, Operation.EXTEND):
+    if row.claim_id is None or row.operation not in (None, Operation.EXTEND) or row.volume.trashed_at:
         raise busy(row.volume, verb)
 
 
@@ -169,18 +201,37 @@ def get(tx: sa.Connection, volume_id: str) -> VolumeRow | None:
     return None if row is None else _volume_row(row)
 
 
-def find(tx: sa.Connection, reference: str, tenant: str | None, by_name: bool = True) -> VolumeRow:
-    """By id, or else by name."""
+def find(
+    tx: sa.Connection,
+    reference: str,
+    tenant: str | None,
+    by_name: bool = True,
+    among: Among = Among.VOLUMES,
+    parent_id: str | None = None,
+) -> VolumeRow:
+    """By id, or else by name. With `parent_id`, a name is that of one of this volume's snapshots."""
     if (row := get(tx, reference.lower())) and tenant in (None, row.volume.tenant):
-        return row
+        if among.has(row.volume):
+            return row
+        if among is Among.VOLUMES and Among.TRASH.has(row.volume):
+            raise NotFound(f"volume {row.volume.id} was deleted, and is in the trash")
     if not by_name:
-        raise not_found(reference)
-    named = [row for row in tx.execute(_matching(tenant=tenant, name=reference).limit(10)) if row.name == reference]
+        raise not_found(reference, among)
+    query = _matching(
+        Among.VOLUMES if among is Among.ALL else among, tenant=tenant, name=reference, parent_id=parent_id
+    ).limit(10)
+    named = [_volume_row(row) for row in tx.execute(query) if row.name == reference]
     if not named:
-        raise not_found(reference)
+        raise not_found(reference, among)
     if len(named) > 1:
-        raise Conflict(f"several volumes are named {reference!r}; give an id: {', '.join(row.id for row in named)}")
-    return _volume_row(named[0])
+        ids = ", ".join(row.volume.id for row in named)
+        raise Conflict(f"several {named[0].volume.noun}s are named {reference!r}; give an id: {ids}")
+    return named[0]
+
+
+def snapshots_of(tx: sa.Connection, volume_id: str) -> list[VolumeRow]:
+    """Oldest first."""
+    return [_volume_row(row) for row in tx.execute(_SNAPSHOTS_OF, {"volume": volume_id})]
 
 
 def page(
@@ -192,17 +243,18 @@ def page(
     pool_names: Collection[str] = (),
     backends: Collection[str] = (),
     status: str | None = None,
+    among: Among = Among.VOLUMES,
     **equal: str | None,
 ) -> list[Volume]:
     """Oldest first, from after the volume `marker`. With pools or backends, only those on any of them."""
     after = None
     if marker is not None:
-        after = tx.execute(_matching(tenant=equal.get("tenant"), id=marker)).first()
+        after = tx.execute(_matching(Among.ALL, tenant=equal.get("tenant"), id=marker)).first()
         if after is None:
             raise InvalidRequest(f"the marker {marker!r:.60} is not the id of a volume")
     found: list[Volume] = []
     size = _PAGE if metadata or limit is None else min(limit, _PAGE)
-    query = _matching(**equal).where(sa.true() if status is None else _HAS_STATUS[status])
+    query = _matching(among, **equal).where(sa.true() if status is None else _HAS_STATUS[status])
     if pool_names or backends:
         query = query.where(pools.c.name.in_(pool_names) | pools.c.backend.in_(backends))
     for row in _rows(tx, query, after, size):
@@ -220,25 +272,36 @@ def stalled(tx: sa.Connection) -> list[VolumeRow]:
 
 
 def placed(tx: sa.Connection) -> Sequence[Row]:
-    """What a plan needs of every volume on a pool: id, pool, size, operation, attached, tenant, backend name, spec."""
-    columns = (volumes.c.id, pools.c.name, volumes.c.size_bytes, volumes.c.operation, _ATTACHED, volumes.c.tenant)
-    spec_text = sa.type_coerce(volumes.c.spec, sa.Text)
-    query = sa.select(*columns, claims.c.backend_name, spec_text).select_from(_JOINED).where(pools.c.name.is_not(None))
-    return tx.execute(query).all()
+    """What a plan needs of every volume on a pool: id, pool, size, tenant, backend name, spec, and why it must stay."""
+    columns = (volumes.c.id, pools.c.name, volumes.c.size_bytes, volumes.c.tenant, claims.c.backend_name)
+    others = volumes.alias()
+    parents = sa.select(others.c.parent_id).where(others.c.parent_id.is_not(None), others.c.claim_id.is_not(None))
+    stays = sa.case(
+        (volumes.c.trashed_us.is_not(None), "in the trash"),
+        *((volumes.c.operation == operation, status.value) for operation, status in STATUS_DURING.items()),
+        (_ATTACHED, "attached"),
+        (volumes.c.id.in_(parents), "has snapshots"),
+    )
+    query = sa.select(*columns, sa.type_coerce(volumes.c.spec, sa.Text), stays).select_from(_JOINED)
+    return tx.execute(query.where(pools.c.name.is_not(None), volumes.c.parent_id.is_(None))).all()
 
 
 def edit(tx: sa.Connection, volume_id: str, values: Mapping[str, Any], metadata: Mapping[str, str | None]) -> Volume:
     """Set columns, and merge in metadata, where None removes a key."""
-    merged = {**lock(tx, volume_id).volume.metadata, **metadata}
+    volume = lock(tx, volume_id).volume
+    if values.get("protected") and volume.status in (Status.REVERTING, Status.DELETING, Status.TRASHED):
+        raise busy(volume, "protected")
+    merged = {**volume.metadata, **metadata}
     kept = {key: value for key, value in merged.items() if value is not None}
     if len(kept) > MAX_METADATA_KEYS:
-        raise InvalidRequest(f"a volume's metadata can have at most {MAX_METADATA_KEYS} keys")
+        raise InvalidRequest(f"a {volume.noun}'s metadata can have at most {MAX_METADATA_KEYS} keys")
     change(tx, volume_id, {}, **values, metadata=kept)
     return require(tx, volume_id).volume
 
 
-def _matching(**equal: str | None) -> sa.Select[Any]:
-    return _SELECT.where(*(volumes.c[column] == value for column, value in equal.items() if value is not None))
+def _matching(among: Among, **equal: str | None) -> sa.Select[Any]:
+    wanted = (volumes.c[column] == value for column, value in equal.items() if value is not None)
+    return _SELECT.where(*among.conditions, *wanted)
 
 
 def _rows(tx: sa.Connection, query: sa.Select[Any], after: Row | None, size: int) -> Iterator[Row]:
@@ -260,12 +323,12 @@ def _rows(tx: sa.Connection, query: sa.Select[Any], after: Row | None, size: int
 def _volume_row(row: Row) -> VolumeRow:
     operation = Operation(row.operation) if row.operation else None
     holders = tuple(sorted(json.loads(f"[{row.holders}]"))) if row.holders else ()
-    volume = Volume(
+    volume = (functools.partial(Snapshot, volume_id=row.parent_id) if row.parent_id else Volume)(
         id=row.id,
         name=row.name,
         tenant=row.tenant,
         size_bytes=row.size_bytes,
-        status=Status.of(operation, row.claim_id is not None, bool(holders)),
+        status=Status.of(operation, row.claim_id is not None, bool(holders), row.trashed_us is not None),
         pool=row.pool,
         backend_name=row.backend_name,
         location=row.location,
@@ -277,6 +340,10 @@ def _volume_row(row: Row) -> VolumeRow:
         causes=tuple(row.causes),
         created_at=to_datetime(row.created_us),
         updated_at=to_datetime(row.updated_us),
+        protected=row.protected,
+        snapshot_id=row.spec.get("snapshot"),
+        source_volume_id=row.spec.get("source_volume"),
+        trashed_at=None if row.trashed_us is None else to_datetime(row.trashed_us),
     )
     return VolumeRow(
         volume, operation, row.claim_id, row.spec, row.fingerprint, row.owner, row.lease_until_us < row.now_us

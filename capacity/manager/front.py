@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 from capacity import config as configuration
 from capacity import units
@@ -11,11 +11,12 @@ from capacity.backends import calls
 from capacity.collectors.runner import Collectors
 from capacity.errors import Conflict, InvalidRequest
 from capacity.flows.common.lookup import claim_of
-from capacity.flows.move import MoveOptions, Progress
+from capacity.flows.move import MoveOptions
 from capacity.ledger import attachments, budgets, claims, view, volume_types, volumes
-from capacity.ledger.volumes import VolumeRow
+from capacity.ledger.lifecycle import Deletion
+from capacity.ledger.volumes import Among, VolumeRow
 from capacity.manager import inputs
-from capacity.manager.inputs import PlacementKeywords
+from capacity.manager.inputs import CreateKeywords, PlacementKeywords
 from capacity.manager.wiring import Operations
 from capacity.model import (
     Adoption,
@@ -26,6 +27,7 @@ from capacity.model import (
     Pool,
     Quota,
     Repair,
+    Snapshot,
     Status,
     Volume,
     VolumeType,
@@ -33,6 +35,7 @@ from capacity.model import (
     checks,
 )
 from capacity.model.states import Operation
+from capacity.pools.copier import Progress
 from capacity.rebalance.values import Plan, Settings
 from capacity.scheduler.extra_specs import check as check_extra_specs
 
@@ -81,20 +84,34 @@ class VolumeManager:
 
     def create_volume(
         self,
-        size_gb: float,
+        size_gb: float | None = None,
         name: str | None = None,
         *,
         description: str | None = None,
         metadata: Mapping[str, str] | None = None,
         volume_id: str | uuid.UUID | None = None,
         claim: Claim | str | None = None,
-        **placement: Unpack[PlacementKeywords],
+        progress: Progress | None = None,
+        **keywords: Unpack[CreateKeywords],
     ) -> Volume:
-        """The same request with the same `volume_id` gives the same volume, or tries again if that is in error."""
-        given, new = inputs.arguments(size_gb, placement), inputs.new_volume(name, description, metadata)
-        new = new._replace(id=str(uuid.uuid4()) if volume_id is None else checks.volume_id(volume_id))
+        """The same request with the same `volume_id` gives the same volume, or tries again if that is in error.
+
+        With a `snapshot`, `source_volume` or `image`, it has that one's data, and by default its size.
+        """
+        create, given = self._parts.create, inputs.arguments(size_gb, keywords, CreateKeywords.__optional_keys__)
+        new = inputs.new_volume(name, description, metadata)._replace(id=inputs.new_id(volume_id))
         claim_id = None if claim is None else checks.reference("a claim", claim)
-        return self._parts.create.run(given, new, claim_id, id_is_callers=volume_id is not None)
+        return create.run(given, new, claim_id, volume_id is not None, inputs.checked_progress(progress))
+
+    def create_volumes(
+        self,
+        volumes: Sequence[Mapping[str, Any]],
+        *,
+        progress: Progress | None = None,
+        **keywords: Unpack[CreateKeywords],
+    ) -> list[Volume]:
+        """All of them, or none. Each has `create_volume`'s arguments by name; with their ids, it can be repeated."""
+        return self._parts.create_set.run(inputs.members(volumes, keywords), inputs.checked_progress(progress))
 
     def claim(
         self,
@@ -116,11 +133,23 @@ class VolumeManager:
         """Give an unused claim back. One that has been used, released or has expired is left as it is."""
         self._parts.claims.release(checks.reference("a claim", claim), checks.scope(tenant))
 
-    def explain(self, size_gb: float, **placement: Unpack[PlacementKeywords]) -> Explanation:
-        """A dry run: where it would go, each pool's verdict, and what would make a refused request fit."""
-        asked = self._parts.lookup.claim_request(inputs.arguments(size_gb, placement))
+    def explain(
+        self,
+        size_gb: float | None = None,
+        *,
+        snapshot_of: Volume | str | None = None,
+        **keywords: Unpack[CreateKeywords],
+    ) -> Explanation:
+        """A dry run: where it would go, each pool's verdict, and what would make a refused request fit.
+
+        It is of a create with these arguments, or with `snapshot_of`, of a snapshot of that volume.
+        """
         self._parts.reconciler.release_expired()
-        return self._parts.placer.explain(asked)
+        if snapshot_of is None:
+            given = inputs.arguments(size_gb, keywords, CreateKeywords.__optional_keys__)
+        else:
+            given = inputs.snapshot_arguments(snapshot_of, {"size": size_gb, **keywords})
+        return self._parts.placer.explain(self._parts.sources.claim_request(given))
 
     def get_volume(self, volume: Volume | str, *, tenant: str | None = None) -> Volume:
         return self._find(volume, tenant).volume
@@ -136,7 +165,10 @@ class VolumeManager:
         limit: int | None = None,
         marker: str | None = None,
     ) -> list[Volume]:
-        """Oldest first. `metadata` keeps those that have all of its pairs; `marker` is the last id of a page."""
+        """Oldest first. `metadata` keeps those that have all of its pairs; `marker` is the last id of a page.
+
+        Those in the trash are listed only with `status="trashed"`.
+        """
         if status is not None and status not in list(Status):
             raise InvalidRequest(f"a status is one of {', '.join(Status)}, not {status!r:.40}")
         return self._parts.db.read(
@@ -147,6 +179,7 @@ class VolumeManager:
             tenant=checks.scope(tenant),
             **({} if pool is None else self._parts.lookup.pools_named(checks.text("a pool", pool))),
             status=status,
+            among=Among.TRASH if status == Status.TRASHED else Among.VOLUMES,
             name=None if name is None else checks.text("a name", name, may_be_empty=True),
         )
 
@@ -157,15 +190,12 @@ class VolumeManager:
         name: str | None = None,
         description: str | None = None,
         metadata: Mapping[str, str | None] | None = None,
+        protected: bool | None = None,
         tenant: str | None = None,
     ) -> Volume:
         """Empty text clears the name or description. `metadata` is merged in, and None there removes a key."""
-        new = inputs.new_volume(name, description, None)
-        values = {
-            field: getattr(new, field)
-            for field, given in (("name", name), ("description", description))
-            if given is not None
-        }
+        values = inputs.edits(name, description)
+        values |= {} if protected is None else {"protected": checks.flag("protected", protected)}
         changes = checks.pairs("metadata", metadata, removals=True)
         return self._parts.db.write(volumes.edit, self._find(volume, tenant).volume.id, values, changes)
 
@@ -174,8 +204,95 @@ class VolumeManager:
         size_bytes = units.volume_bytes(size_gb)
         return self._parts.extend.run(self._find_unblocked(volume, tenant), size_bytes)
 
-    def delete_volume(self, volume: Volume | str, *, tenant: str | None = None) -> None:
-        self._parts.delete.run(self._find_unblocked(volume, tenant))
+    def retype_volume(
+        self,
+        volume: Volume | str,
+        volume_type: str,
+        *,
+        tenant: str | None = None,
+        assume_idle: bool = False,
+        rate_limit_mb: float | None = None,
+        progress: Progress | None = None,
+    ) -> Volume:
+        """Give it another type: where it is if its pool suits that type, and otherwise by a move."""
+        options = self._move_options(assume_idle, rate_limit_mb, progress)
+        reference = checks.reference("a volume type", volume_type)
+        return self._parts.retype.run(self._find_unblocked(volume, tenant), reference, options)
+
+    def delete_volume(self, volume: Volume | str, *, cascade: bool = False, tenant: str | None = None) -> None:
+        """With `cascade`, its snapshots too. Where `delete_retention` is set, all of them go to the trash."""
+        asked = Deletion(checks.flag("cascade", cascade), checks.scope(tenant))
+        self._parts.trash.delete(self._find_unblocked(volume, tenant), asked)
+
+    def undelete_volume(self, volume: Volume | str, *, tenant: str | None = None) -> Volume:
+        """Take it out of the trash, with its snapshots, if the quota has room."""
+        row = self._find(volume, tenant, Among.TRASH)
+        if row.operation is Operation.TRASH and self._parts.reconciler.unblock(row.volume.id):
+            return self._find(row.volume, tenant).volume
+        return self._parts.trash.undelete(row)
+
+    def purge_volume(self, volume: Volume | str, *, tenant: str | None = None) -> Volume:
+        """Delete one that is in the trash for good, with its snapshots. Returns its last record."""
+        self._parts.trash.purge(row := self._find_unblocked(volume, tenant, Among.TRASH))
+        return row.volume
+
+    def create_snapshot(
+        self,
+        volume: Volume | str,
+        name: str | None = None,
+        *,
+        description: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        snapshot_id: str | uuid.UUID | None = None,
+        tenant: str | None = None,
+        for_tenant: str | None = None,
+        progress: Progress | None = None,
+    ) -> Snapshot:
+        """Its data at one moment, claimed at its whole size on its pool. With its id, it can be repeated."""
+        given = inputs.snapshot_arguments(volume, {"tenant": tenant, "for_tenant": for_tenant})
+        new = inputs.new_volume(name, description, metadata)._replace(id=inputs.new_id(snapshot_id))
+        made = self._parts.create.run(given, new, None, snapshot_id is not None, inputs.checked_progress(progress))
+        return cast(Snapshot, made)
+
+    def get_snapshot(self, snapshot: Snapshot | str, *, tenant: str | None = None) -> Snapshot:
+        return cast(Snapshot, self._find(snapshot, tenant, Among.SNAPSHOTS).volume)
+
+    def list_snapshots(self, volume: Volume | str | None = None, *, tenant: str | None = None) -> list[Snapshot]:
+        """Oldest first, of one volume or of all."""
+        of = None if volume is None else self._find(volume, tenant).volume.id
+        filters: dict[str, Any] = {"among": Among.SNAPSHOTS, "tenant": checks.scope(tenant), "parent_id": of}
+        return cast(list[Snapshot], self._parts.db.read(volumes.page, {}, None, None, **filters))
+
+    def update_snapshot(
+        self,
+        snapshot: Snapshot | str,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        metadata: Mapping[str, str | None] | None = None,
+        tenant: str | None = None,
+    ) -> Snapshot:
+        """As `update_volume`."""
+        edits = inputs.edits(name, description), checks.pairs("metadata", metadata, removals=True)
+        return cast(Snapshot, self._parts.db.write(volumes.edit, self.get_snapshot(snapshot, tenant=tenant).id, *edits))
+
+    def delete_snapshot(self, snapshot: Snapshot | str, *, tenant: str | None = None) -> None:
+        """For good: a snapshot goes to the trash only with its volume."""
+        self._parts.delete.run(self._find_unblocked(snapshot, tenant, Among.SNAPSHOTS), Deletion())
+
+    def revert_volume(
+        self,
+        volume: Volume | str,
+        snapshot: Snapshot | str,
+        *,
+        tenant: str | None = None,
+        progress: Progress | None = None,
+    ) -> Volume:
+        """Give it the data of any of its snapshots, all of which stay. What it holds now is lost."""
+        row, progress = self._find_unblocked(volume, tenant), inputs.checked_progress(progress)
+        # Many volumes may have a snapshot of this name.
+        source = self._find(snapshot, tenant, Among.SNAPSHOTS, parent_id=row.volume.id)
+        return self._parts.revert.run(row, source, progress)
 
     def attach_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
         """Mark it as in use, so that it can't be deleted or moved until every holder has detached."""
@@ -223,15 +340,16 @@ class VolumeManager:
     ) -> Volume:
         """Where `audit` finds several copies of a volume: make this one the volume, and delete the others."""
         where = checks.text("a pool", pool), checks.text("the name on the backend", backend_name)
-        return self._parts.keep.run(self._find(volume, tenant), *where, checks.flag("force", force))
+        return self._parts.keep.run(self._find(volume, tenant, Among.ALL), *where, checks.flag("force", force))
 
-    def forget_volume(self, volume: Volume | str, *, tenant: str | None = None, force: bool = False) -> None:
-        """Take it off the books. It stays on its backend, where it counts as someone else's.
+    def forget_volume(self, volume: Volume | str, *, tenant: str | None = None, force: bool = False) -> Volume:
+        """Take it off the books, with its snapshots. It stays on its backend, where it counts as someone else's.
 
-        Use `force` only if you know that no unanswered delete of it can still land.
+        Use `force` only if you know that no unanswered delete of it can still land. Returns its last record.
         """
         checks.flag("force", force)
-        self._parts.forget.run(self._find_unblocked(volume, tenant), force)
+        self._parts.forget.run(row := self._find_unblocked(volume, tenant, Among.ALL), force)
+        return row.volume
 
     def move_volume(
         self,
@@ -360,9 +478,13 @@ class VolumeManager:
         self._parts.reconciler.release_expired()
         self._parts.db.write(volume_types.delete_type, checks.reference("a volume type", name))
 
-    def set_quota(self, tenant: str, *, gb: float | None = None, volumes: int | None = None) -> Quota:
+    def set_quota(
+        self, tenant: str, *, gb: float | None = None, volumes: int | None = None, snapshots: int | None = None
+    ) -> Quota:
         """None leaves a limit as it is, and -1 lifts it. One below present use only stops growth."""
-        return self._parts.db.write(budgets.set_quota, checks.tenant(tenant), inputs.quota_limits(gb, volumes))
+        return self._parts.db.write(
+            budgets.set_quota, checks.tenant(tenant), inputs.quota_limits(gb, volumes, snapshots)
+        )
 
     def get_quota(self, tenant: str) -> Quota:
         return self._parts.db.read(budgets.quota, checks.tenant(tenant))
@@ -381,21 +503,23 @@ class VolumeManager:
             raise Conflict("the manager is closed")
         return self._opened
 
-    def _find(self, volume: Volume | str, tenant: str | None) -> VolumeRow:
+    def _find(
+        self, volume: Volume | str, tenant: str | None, among: Among = Among.VOLUMES, parent_id: str | None = None
+    ) -> VolumeRow:
+        reference = checks.reference("a snapshot" if among is Among.SNAPSHOTS else "a volume", volume)
         # The record of a volume that has gone must not stand for one that is named after its id.
         by_name = isinstance(volume, str)
-        return self._parts.db.read(volumes.find, checks.reference("a volume", volume), checks.scope(tenant), by_name)
+        return self._parts.db.read(volumes.find, reference, checks.scope(tenant), by_name, among, parent_id)
 
-    def _find_unblocked(self, volume: Volume | str, tenant: str | None) -> VolumeRow:
+    def _find_unblocked(self, volume: Volume | str, tenant: str | None, among: Among = Among.VOLUMES) -> VolumeRow:
         """Interrupted work must not stand in the way until someone runs `reconcile`.
 
         A create or a delete is left as it is, since the caller may be about to delete or forget the volume.
         """
-        row = self._find(volume, tenant)
-        if row.operation not in (None, Operation.CREATE, Operation.DELETE) and self._parts.reconciler.unblock(
-            row.volume.id
-        ):
-            return self._find(row.volume, tenant)
+        row, reconciler = self._find(volume, tenant, among), self._parts.reconciler
+        reconciler.unpin(row)
+        if row.operation not in (None, Operation.CREATE, Operation.DELETE) and reconciler.unblock(row.volume.id):
+            return self._find(row.volume, tenant, among)
         return row
 
     def _move_options(self, assume_idle: bool, rate_limit_mb: float | None, progress: Progress | None) -> MoveOptions:

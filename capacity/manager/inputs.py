@@ -1,21 +1,26 @@
 """Turns what callers pass in into what the operations take, before anything is changed."""
 
-from collections.abc import Mapping, Sequence
+import os
+import uuid
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypedDict
 
 from capacity import units
 from capacity.errors import InvalidRequest
 from capacity.flows.common.lookup import Arguments
-from capacity.flows.move import MoveOptions, Progress
+from capacity.flows.move import MoveOptions
 from capacity.ledger.volumes import NewVolume
-from capacity.model import Resource
-from capacity.model.checks import MAX_VALUE_CHARS, flag, optional, pairs, references, scope, whole
+from capacity.model import Resource, Snapshot, Volume
+from capacity.model.checks import MAX_VALUE_CHARS, flag, optional, pairs, reference, references, scope, volume_id, whole
+from capacity.model.pool import TENANT_COUNTS
 from capacity.plugins import did_you_mean
+from capacity.pools.copier import Progress
 from capacity.rebalance.values import Plan
 
 MAX_CLAIMS = 1000
 #: As a quota, no limit.
 UNLIMITED = -1
+_SOURCES = ("snapshot", "source_volume", "image", "snapshot_of")
 
 
 class PlacementKeywords(TypedDict, total=False):
@@ -33,16 +38,33 @@ class PlacementKeywords(TypedDict, total=False):
     different_pool_from: Any
 
 
-def arguments(size_gb: object, keywords: Mapping[str, Any]) -> Arguments:
-    for unknown in keywords.keys() - PlacementKeywords.__optional_keys__:
-        raise InvalidRequest(
-            f"unknown keyword {unknown!r}{did_you_mean(str(unknown), PlacementKeywords.__annotations__)}"
-        )
+class CreateKeywords(PlacementKeywords, total=False):
+    """Those, and where the data is to come from. With a source, `tenant` is the scope in which it is looked for."""
+
+    snapshot: Snapshot | str | None
+    source_volume: Volume | str | None
+    #: A raw, qcow2 or vmdk file on this host.
+    image: str | os.PathLike[str] | None
+    #: For a caller without a `tenant`: whose it is to be, if not its source's tenant's.
+    for_tenant: str | None
+
+
+def arguments(
+    size_gb: object, keywords: Mapping[str, Any], known: Collection[str] = PlacementKeywords.__optional_keys__
+) -> Arguments:
+    for unknown in (word for word in keywords if word not in known):
+        raise InvalidRequest(f"unknown keyword {unknown!r}{did_you_mean(str(unknown), sorted(known))}")
+    sources = {word: keywords[word] for word in _SOURCES if keywords.get(word) is not None}
+    if len(sources) > 1:
+        raise InvalidRequest(f"a volume can have only one source, not both {' and '.join(list(sources)[:2])}")
+    for_tenant = scope(keywords.get("for_tenant"))
+    if for_tenant and (keywords.get("tenant") is not None or sources.keys() <= {"image"}):
+        raise InvalidRequest("for_tenant is for a snapshot or clone, and for a caller without a tenant")
     pools = None if keywords.get("pools") is None else references("pools", keywords["pools"])
     if pools == ():
         raise InvalidRequest("pools names no pool; leave it out to allow all")
     return Arguments(
-        units.volume_bytes(size_gb),
+        0 if size_gb is None and sources else units.volume_bytes(size_gb),
         scope(keywords.get("tenant")),
         optional("a volume type", keywords.get("volume_type")),
         pools,
@@ -50,7 +72,67 @@ def arguments(size_gb: object, keywords: Mapping[str, Any]) -> Arguments:
         optional("an availability zone", keywords.get("availability_zone")),
         references("same_pool_as", keywords.get("same_pool_as")),
         references("different_pool_from", keywords.get("different_pool_from")),
+        for_tenant=for_tenant,
+        by_name=all(isinstance(value, str) for value in sources.values()),
+        **{
+            word: _path(value)
+            if word == "image"
+            else reference("a snapshot" if word == "snapshot" else "a volume", value)
+            for word, value in sources.items()
+        },
     )
+
+
+def snapshot_arguments(volume: object, keywords: Mapping[str, Any]) -> Arguments:
+    if others := [word for word, value in keywords.items() if value and word not in ("tenant", "for_tenant")]:
+        raise InvalidRequest(f"a snapshot has its volume's size and pool, so it takes no {others[0]}")
+    given = {word: keywords.get(word) for word in ("tenant", "for_tenant")} | {
+        "snapshot_of": "" if volume is None else volume
+    }
+    return arguments(None, given, given)
+
+
+def _path(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value)) or "\0" in path:
+        raise InvalidRequest(f"an image must be the path of a file, not {value!r:.60}")
+    return os.path.abspath(path)
+
+
+def members(wanted: object, keywords: Mapping[str, Any]) -> list[tuple[Arguments, NewVolume]]:
+    """Each volume of a set. Its own keywords go over the shared ones, but it can't leave the caller's tenant."""
+    if not isinstance(wanted, list | tuple) or not 0 < len(wanted) <= MAX_CLAIMS:
+        raise InvalidRequest(f"a set must be a list of 1 to {MAX_CLAIMS} volumes")
+    found = []
+    for each in wanted:
+        if not isinstance(each, Mapping):
+            raise InvalidRequest(f"each volume of a set must be a mapping with size_gb, not {each!r:.40}")
+        own = {**keywords, **each}
+        if keywords.get("tenant") not in (None, own.get("tenant")):
+            raise InvalidRequest(f"each volume of the set must be tenant {keywords['tenant']}'s")
+        new = new_volume(*(own.pop(word, None) for word in ("name", "description", "metadata")))
+        new = new._replace(id=new_id(own.pop("volume_id", None)))
+        found.append((arguments(own.pop("size_gb", None), own, CreateKeywords.__optional_keys__), new))
+    if len({new.id for _, new in found}) < len(found):
+        raise InvalidRequest("two volumes of the set have the same volume_id")
+    return found
+
+
+def new_id(given: object) -> str:
+    return str(uuid.uuid4()) if given is None else volume_id(given)
+
+
+def edits(name: object, about: object) -> dict[str, Any]:
+    """Of the two, those that are given. Empty text clears one."""
+    new = new_volume(name, about, None)
+    return {
+        field: getattr(new, field) for field, given in (("name", name), ("description", about)) if given is not None
+    }
+
+
+def checked_progress(progress: Progress | None) -> Progress | None:
+    if progress is not None and not callable(progress):
+        raise InvalidRequest(f"progress must be a function, not {progress!r:.40}")
+    return progress
 
 
 def batch(size_gb: object, count: int, keywords: Mapping[str, Any]) -> list[Arguments]:
@@ -72,21 +154,20 @@ def new_volume(name: object, about: object, metadata: object) -> NewVolume:
 def move_options(assume_idle: bool, rate_limit_mb: float | None, progress: Progress | None) -> MoveOptions:
     if rate_limit_mb is not None and (units.exact(rate_limit_mb) is None or rate_limit_mb <= 0):
         raise InvalidRequest(f"a rate limit must be a number of MB a second above 0, not {rate_limit_mb!r:.40}")
-    if progress is not None and not callable(progress):
-        raise InvalidRequest(f"progress must be a function, not {progress!r:.40}")
-    return MoveOptions(flag("assume_idle", assume_idle), rate_limit_mb, progress)
+    return MoveOptions(flag("assume_idle", assume_idle), rate_limit_mb, checked_progress(progress))
 
 
-def quota_limits(gb: float | None, volumes: int | None) -> dict[Resource, int | None]:
+def quota_limits(gb: float | None, volumes: int | None, snapshots: int | None) -> dict[Resource, int | None]:
     limits: dict[Resource, int | None] = {}
     if gb is not None:
         size = units.exact(gb)
         if size is None or not (size == UNLIMITED or 0 <= size * units.GIB <= units.MAX_POOL_BYTES):
             raise InvalidRequest(f"a quota must be a number of GB from 0 up, or -1 for none, not {gb!r:.40}")
         limits[Resource.TENANT_SPACE] = None if size == UNLIMITED else units.round_up(int(size * units.GIB), units.MIB)
-    if volumes is not None:
-        count = whole("a quota of volumes", volumes, UNLIMITED, 10**12)
-        limits[Resource.TENANT_COUNT] = None if count == UNLIMITED else count
+    for resource, noun, given in zip(TENANT_COUNTS, ("volumes", "snapshots"), (volumes, snapshots), strict=True):
+        if given is not None:
+            count = whole(f"a quota of {noun}", given, UNLIMITED, 10**12)
+            limits[resource] = None if count == UNLIMITED else count
     return limits
 
 

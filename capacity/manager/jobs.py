@@ -10,10 +10,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from capacity.errors import BackendBusy, CapacityError, Conflict
-from capacity.flows.move import Progress
 from capacity.manager.front import VolumeManager
 from capacity.manager.process_slots import ProcessSlots
 from capacity.model import Volume
+from capacity.pools.copier import Progress
 
 LOG = logging.getLogger(__name__)
 

@@ -13,14 +13,21 @@ from capacity.flows.cleanup import Cleanup
 from capacity.flows.common.claimer import Claimer
 from capacity.flows.common.lookup import Lookup
 from capacity.flows.common.recorder import Recorder
+from capacity.flows.common.repeats import Repeats
 from capacity.flows.common.runs import Runs
+from capacity.flows.common.sources import Sources
 from capacity.flows.create import Create, CreateResumer
+from capacity.flows.create_set import CreateSet
 from capacity.flows.delete import Delete, DeleteResumer
 from capacity.flows.extend import Extend, ExtendResumer
+from capacity.flows.fill import Fill, FillResumer
 from capacity.flows.forget import Forget
 from capacity.flows.keep import Keep
 from capacity.flows.move import Move, MoveResumer
 from capacity.flows.rebalance import Rebalance
+from capacity.flows.retype import Retype
+from capacity.flows.revert import Revert, RevertResumer
+from capacity.flows.trash import Trash, TrashResumer
 from capacity.ledger import migrate, order
 from capacity.ledger.database import Database
 from capacity.ledger.leases import Leases
@@ -28,6 +35,7 @@ from capacity.manager.pools import Pools
 from capacity.model.states import Operation
 from capacity.placement.placer import Placer
 from capacity.pools.cache import PoolCache
+from capacity.pools.copier import Copier
 from capacity.pools.follow_ups import FollowUps
 from capacity.pools.inventory import Scanner
 from capacity.pools.reporter import Reporter
@@ -61,6 +69,7 @@ class Services:
         self.reporter = Reporter(db, self.cache, self.registry, self._rounds, self.shares)
         self.follow_ups = FollowUps(self.cache, self._rounds, self.shares)
         self.storage = Storage(ledger_id, self.cache, self.registry, self.reporter)
+        self.copier = Copier(db, self.cache, self.registry, self.reporter, self.storage, config.conf.claim_lease)
 
     def close(self) -> None:
         self.follow_ups.catch_up()
@@ -75,7 +84,7 @@ class Operations(Services):
     def __init__(self, config: Config, threads: int | None) -> None:
         super().__init__(config, use_agents=True, threads=threads)
         db, cache, registry, reporter, storage = self.db, self.cache, self.registry, self.reporter, self.storage
-        follow_ups, shares, trace = self.follow_ups, self.shares, config.conf.trace
+        copier, follow_ups, shares, trace = self.copier, self.follow_ups, self.shares, config.conf.trace
         self._trace = (
             TraceWriter(Path(trace.path), int(trace.max_file_mb * MIB), trace.max_files) if trace.enabled else None
         )
@@ -90,8 +99,13 @@ class Operations(Services):
         extending = ExtendResumer(db, storage, events)
         deleting = DeleteResumer(db, storage, events)
         moving = MoveResumer(db, cache, storage, cleanup)
+        reverting = RevertResumer(db, storage, cleanup)
+        trashing = TrashResumer(config, db, storage, deleting)
+        filling = FillResumer(db, storage, events, cleanup)
         resumers = {
-            Operation.CREATE: CreateResumer(db, storage, scanner, events, cleanup),
+            Operation.CREATE: CreateResumer(db, storage, scanner, events, cleanup, filling),
+            Operation.REVERT: reverting,
+            Operation.TRASH: trashing,
             Operation.EXTEND: extending,
             Operation.MOVE: moving,
             Operation.DELETE: deleting,
@@ -103,13 +117,20 @@ class Operations(Services):
 
         runs = Runs(self._leases, follow_ups, shares)
         claimer = Claimer(cache, reporter, self.placer, reconciler)
-        recorder = Recorder(db, cache, reporter, storage, events, self.placer.quotas)
+        recorder = Recorder(db, cache, reporter, storage, events, self.placer.quotas, config.conf.delete_retention)
         self.claims = Claims(config, db, events, lookup, claimer)
-        self.create = Create(config, db, cache, storage, events, runs, lookup, claimer, cleanup, reconciler)
+        self.sources = sources = Sources(db, cache, reporter, storage, copier, shares, lookup, reconciler)
+        repeats = Repeats(sources, reconciler)
+        fill = Fill(config, db, cache, storage, copier, events, runs, claimer, cleanup)
+        self.create = Create(config, db, cache, storage, events, runs, sources, repeats, claimer, cleanup, fill)
+        self.create_set = CreateSet(db, sources, repeats, fill, reconciler)
+        self.revert = Revert(db, storage, copier, runs, claimer, reverting)
         self.extend = Extend(db, cache, storage, shares, runs, claimer, reconciler, extending)
         self.delete = Delete(db, storage, scanner, runs, cleanup, reconciler, deleting)
-        self.move = Move(db, cache, registry, reporter, storage, events, runs, claimer, cleanup, moving)
-        self.rebalance = Rebalance(config, db, cache, reporter, follow_ups, reconciler, self.move)
+        self.move = Move(db, cache, reporter, storage, copier, events, runs, claimer, cleanup, moving)
+        self.rebalance = Rebalance(config, db, cache, reporter, follow_ups, reconciler, copier, self.move)
+        self.retype = Retype(db, cache, reporter, events, lookup, self.placer, claimer, self.move)
+        self.trash = Trash(config, db, storage, runs, reconciler, self.delete, trashing)
         self.adopt = Adopt(db, cache, registry, reporter, follow_ups, storage, scanner, lookup, recorder)
         self.keep = Keep(db, reporter, follow_ups, storage, scanner, recorder, self.delete)
         self.forget = Forget(db, storage, follow_ups, events)

@@ -1,6 +1,14 @@
 """Plain typed values, shared by every part."""
 
-from capacity.model.backend import CLAIM_TAG, LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume, CapacityInfo
+from capacity.model.backend import (
+    CLAIM_TAG,
+    LEDGER_TAG,
+    REVERT_TAG,
+    TENANT_TAG,
+    VOLUME_TAG,
+    BackendVolume,
+    CapacityInfo,
+)
 from capacity.model.decision import Decision, Explanation, Policy, Request, Verdict, VerdictKind
 from capacity.model.pool import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Resource
 from capacity.model.volume import (
@@ -11,6 +19,7 @@ from capacity.model.volume import (
     Quota,
     Remedy,
     Repair,
+    Snapshot,
     Status,
     Token,
     Volume,
@@ -21,6 +30,7 @@ from capacity.model.volume import (
 __all__ = [
     "CLAIM_TAG",
     "LEDGER_TAG",
+    "REVERT_TAG",
     "TENANT_TAG",
     "VOLUME_TAG",
     "Adoption",
@@ -43,6 +53,7 @@ __all__ = [
     "Repair",
     "Request",
     "Resource",
+    "Snapshot",
     "Status",
     "Token",
     "Verdict",

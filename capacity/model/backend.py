@@ -14,10 +14,21 @@ TENANT_TAG = "tenant_id"
 CLAIM_TAG = "claim_id"
 #: Digests of the name and the pool that the tags were written for. A copy or a link carries them elsewhere.
 WRITTEN_FOR = "written_for"
+#: On a snapshot: "snapshot", and its volume's id. Its VOLUME_TAG has its own id.
+KIND_TAG = "kind"
+PARENT_TAG = "parent_id"
+#: On a volume that is about to be reverted. It permits one revert, which takes it off.
+REVERT_TAG = "reverting"
+
 #: The capability that carries `CapacityInfo.full_because`.
 FULL_BECAUSE = "full_because"
 #: The capability of a pool whose driver keeps back as much again as a volume grows by.
 GROWTH_NEEDS_TWICE = "growth_needs_twice"
+#: The capability of a pool whose driver keeps back SHARING_MARGIN_PERCENT of each volume that shares blocks.
+SHARING_NEEDS_MARGIN = "sharing_needs_margin"
+SHARING_MARGIN_PERCENT = 1
+#: The capability that carries `CapacityInfo.omits_snapshots`.
+OMITS_SNAPSHOTS = "omits_snapshots"
 
 
 def digest(name: str | None) -> str:
@@ -61,6 +72,8 @@ class CapacityInfo:
     store_resembles: str | None = None
     #: Why it can take no new volume, whatever space it has. Unlike a pool that is down, it can still be emptied.
     full_because: str | None = None
+    #: For a thin pool: `provisioned_gb` leaves out what `snapshot_volume` made, so the core counts that by itself.
+    omits_snapshots: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +94,14 @@ class BackendVolume:
     pool_id: str | None = None
     #: For a listing: the physical space that it takes, where that is cheap to know.
     allocated_bytes: int | None = None
+    #: The name of the volume that `snapshot_volume` or `clone_volume` made it from. A listing gives it only for a
+    #: snapshot that is part of that volume, and can't stand alone.
+    origin: str | None = None
+
+    @property
+    def is_snapshot(self) -> bool:
+        """Whether it is `snapshot_volume`'s. One that the core copied is a volume like any other to a driver."""
+        return self.origin is not None and self.tags.get(KIND_TAG) == "snapshot"
 
     @property
     def size_gb(self) -> float:

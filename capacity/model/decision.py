@@ -27,6 +27,10 @@ class Request(NamedTuple):
     shard: tuple[int, int] | None = None
     #: Seeds any chance, so that the decision can be repeated.
     seed: str = ""
+    #: The pool of a clone's source, where it can be made at once. That pool wins if it fits.
+    beside: str | None = None
+    #: A snapshot or a scratch copy: it goes `beside` or nowhere, takes nothing but space, and no policy applies.
+    space_only: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,11 +21,17 @@ class Resource(StrEnum):
     THROUGHPUT = "throughput"
     TENANT_SPACE = "tenant_space"
     TENANT_COUNT = "tenant_count"
+    TENANT_SNAPSHOTS = "tenant_snapshots"
 
 
 STORE_RESOURCES = (Resource.PROMISE, Resource.DISK)
 POOL_RESOURCES = (Resource.SPACE, Resource.COUNT, Resource.IOPS, Resource.THROUGHPUT)
-TENANT_RESOURCES = (Resource.TENANT_SPACE, Resource.TENANT_COUNT)
+TENANT_COUNTS = (Resource.TENANT_COUNT, Resource.TENANT_SNAPSHOTS)
+TENANT_RESOURCES = (Resource.TENANT_SPACE, *TENANT_COUNTS)
+
+
+def count_of(snapshots: bool) -> Resource:
+    return Resource.TENANT_SNAPSHOTS if snapshots else Resource.TENANT_COUNT
 
 
 class Budget(NamedTuple):

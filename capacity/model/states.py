@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class ClaimKind(StrEnum):
-    """Only a claim of kind `volume` is ever taken for a copy of its volume."""
+    """A snapshot has a record of its own among the volumes, which its claim's `volume_id` names."""
 
     VOLUME = "volume"
     SNAPSHOT = "snapshot"
@@ -18,13 +18,19 @@ class ClaimKind(StrEnum):
 class ClaimState(StrEnum):
     HELD = "held"  # space for a volume that has not been asked for yet
     CREATING = "creating"
+    FILLING = "filling"  # being made from a source, or as one of a set: an empty one in its place would be wrong
+    SCRATCH = "scratch"  # a temporary snapshot to copy from, or a copy to revert to
     ACTIVE = "active"
+    REVERTING = "reverting"
+    TRASHING = "trashing"  # the trash mark is being written; a volume in the trash is `active` again
+    UNDELETING = "undeleting"  # the trash mark is being cleared
     EXTENDING = "extending"  # the growth of its parent, which is active
     COPYING = "copying"  # a move's target, before the switch
     RETIRING = "retiring"  # a move's source, after the switch
     DELETING = "deleting"
     CLEANUP = "cleanup"  # what a failed call may have left on the backend
     RELEASED = "released"
+    RETAINED = "retained"  # deleted, but the backend keeps its space, and reports it as someone else's
     MERGED = "merged"  # growth that has gone into its parent
     ORPHANED = "orphaned"  # a second copy of a volume that has left the books; `audit` reports it
     FORGOTTEN = "forgotten"  # a volume that was taken off the books on purpose; `audit` doesn't report it
@@ -40,6 +46,8 @@ class Operation(StrEnum):
     CREATE = "create"
     EXTEND = "extend"
     MOVE = "move"
+    REVERT = "revert"
+    TRASH = "trash"
     DELETE = "delete"
     CLEANUP = "cleanup"
 
@@ -76,6 +84,10 @@ class Rule(NamedTuple):
     calls: tuple[str, ...] = ()
     #: Its volume is on this pool or is coming to it, so affinity rules go by it.
     places_volume: bool = False
+    #: What is made in this state is tagged as unfinished, until all its data is there.
+    unfinished: bool = False
+    #: It reads its parent, which must stay as it is meanwhile.
+    reads_parent: bool = False
     #: Its row is dropped once no report can have been under way while it counted, unless it is a tombstone.
     pruned: bool = False
 
@@ -83,11 +95,12 @@ class Rule(NamedTuple):
 # fmt: off
 _S = ClaimState
 _CREATE, _EXTEND, _DELETE = "create_volume", "extend_volume", "delete_volume"
+_SNAPSHOT, _CLONE, _REVERT = "snapshot_volume", "clone_volume", "revert_volume"
 _ACCESS = ("is_in_use", "connection_info", "adopt_volume")
 
 RULES: Mapping[ClaimState, Rule] = {
     _S.HELD: Rule(
-        next=(_S.CREATING,),
+        next=(_S.CREATING, _S.FILLING),
         counted=True, leased=True, repair="release an expired claim", places_volume=True,
     ),
     _S.CREATING: Rule(
@@ -95,9 +108,35 @@ RULES: Mapping[ClaimState, Rule] = {
         counted=True, leased=True, resumed_by=Operation.CREATE, repair="finish a create", blocks_volume=True,
         content=Content.DATA, calls=(_CREATE, *_ACCESS), places_volume=True,
     ),
+    _S.FILLING: Rule(
+        next=(_S.ACTIVE, _S.CLEANUP, _S.FORGOTTEN, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.CREATE, repair="undo an unfinished create", blocks_volume=True,
+        content=Content.DATA, calls=(_CREATE, _SNAPSHOT, _CLONE, *_ACCESS), places_volume=True,
+        unfinished=True, reads_parent=True,
+    ),
+    _S.SCRATCH: Rule(
+        next=(_S.ACTIVE, _S.CLEANUP, _S.RELEASED, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.CLEANUP, repair="remove a scratch copy",
+        content=Content.GARBAGE, calls=(_CREATE, _SNAPSHOT, _DELETE, *_ACCESS), unfinished=True, reads_parent=True,
+    ),
     _S.ACTIVE: Rule(
-        next=(_S.RETIRING, _S.DELETING, _S.FORGOTTEN, _S.ORPHANED),
+        next=(_S.REVERTING, _S.TRASHING, _S.UNDELETING, _S.RETIRING, _S.DELETING, _S.FORGOTTEN, _S.ORPHANED),
         counted=True,
+        content=Content.DATA, calls=_ACCESS, places_volume=True,
+    ),
+    _S.REVERTING: Rule(
+        next=(_S.ACTIVE, _S.CLEANUP, _S.FORGOTTEN, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.REVERT, repair="finish a revert", blocks_volume=True,
+        content=Content.DATA, calls=(_REVERT, *_ACCESS), places_volume=True, reads_parent=True,
+    ),
+    _S.TRASHING: Rule(
+        next=(_S.ACTIVE, _S.FORGOTTEN, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.TRASH, repair="finish a move to the trash", blocks_volume=True,
+        content=Content.DATA, calls=_ACCESS, places_volume=True,
+    ),
+    _S.UNDELETING: Rule(
+        next=(_S.ACTIVE, _S.FORGOTTEN, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.TRASH, repair="finish an undelete", blocks_volume=True,
         content=Content.DATA, calls=_ACCESS, places_volume=True,
     ),
     _S.EXTENDING: Rule(
@@ -108,15 +147,15 @@ RULES: Mapping[ClaimState, Rule] = {
     _S.COPYING: Rule(
         next=(_S.ACTIVE, _S.CLEANUP, _S.ORPHANED),
         counted=True, leased=True, resumed_by=Operation.MOVE, repair="undo a move", blocks_volume=True,
-        content=Content.DATA, calls=(_CREATE, *_ACCESS), places_volume=True,
+        content=Content.DATA, calls=(_CREATE, *_ACCESS), places_volume=True, unfinished=True,
     ),
     _S.RETIRING: Rule(
-        next=(_S.RELEASED, _S.CLEANUP, _S.ORPHANED),
+        next=(_S.RELEASED, _S.RETAINED, _S.CLEANUP, _S.ORPHANED),
         counted=True, leased=True, resumed_by=Operation.MOVE, repair="remove a move's source",
         content=Content.DATA, calls=(_DELETE, *_ACCESS),
     ),
     _S.DELETING: Rule(
-        next=(_S.RELEASED, _S.ACTIVE, _S.FORGOTTEN, _S.ORPHANED),
+        next=(_S.RELEASED, _S.RETAINED, _S.ACTIVE, _S.FORGOTTEN, _S.ORPHANED),
         counted=True, leased=True, resumed_by=Operation.DELETE, repair="finish a delete", blocks_volume=True,
         content=Content.DATA, calls=(_DELETE, *_ACCESS),
     ),
@@ -126,6 +165,7 @@ RULES: Mapping[ClaimState, Rule] = {
         content=Content.GARBAGE, calls=(_DELETE, *_ACCESS),
     ),
     _S.RELEASED: Rule(next=(_S.ORPHANED,), content=Content.GARBAGE, calls=(_DELETE,), pruned=True),
+    _S.RETAINED: Rule(pruned=True),
     _S.MERGED: Rule(pruned=True),
     _S.ORPHANED: Rule(pruned=True),
     _S.FORGOTTEN: Rule(),
@@ -144,6 +184,7 @@ PRUNED = states_where(lambda rule: rule.pruned)
 REMOVING = states_where(lambda rule: rule.counted and _DELETE in rule.calls)
 #: The states in which its owner may be about to create it, or may have.
 MAKING = states_where(lambda rule: _CREATE in rule.calls)
+READING = states_where(lambda rule: rule.reads_parent)
 
 
 def may_follow(was: ClaimState, state: ClaimState) -> bool:

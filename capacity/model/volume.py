@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import ClassVar, Literal
 
 from capacity.model.states import Operation
 from capacity.units import to_gb
@@ -16,12 +16,16 @@ class Status(StrEnum):
     IN_USE = "in-use"
     EXTENDING = "extending"
     MOVING = "moving"
+    REVERTING = "reverting"
     DELETING = "deleting"
+    TRASHED = "trashed"
     ERROR = "error"
 
     @classmethod
-    def of(cls, operation: Operation | None, has_copy: bool, attached: bool) -> "Status":
+    def of(cls, operation: Operation | None, has_copy: bool, attached: bool, trashed: bool) -> "Status":
         """A status is not stored. A volume has no copy only while it is created or deleted, or after that failed."""
+        if trashed and operation is not Operation.DELETE:
+            return cls.TRASHED
         if operation:
             return STATUS_DURING[operation]
         return cls.ERROR if not has_copy else cls.IN_USE if attached else cls.AVAILABLE
@@ -32,12 +36,16 @@ PARTICIPLES = {
     Operation.CREATE: "created",
     Operation.EXTEND: "extended",
     Operation.MOVE: "moved",
+    Operation.REVERT: "reverted",
+    Operation.TRASH: "deleted",
     Operation.DELETE: "deleted",
 }
 STATUS_DURING = {
     Operation.CREATE: Status.CREATING,
     Operation.EXTEND: Status.EXTENDING,
     Operation.MOVE: Status.MOVING,
+    Operation.REVERT: Status.REVERTING,
+    Operation.TRASH: Status.DELETING,
     Operation.DELETE: Status.DELETING,
 }
 
@@ -63,10 +71,27 @@ class Volume:
     causes: tuple[str, ...]
     created_at: datetime
     updated_at: datetime
+    #: It can't be deleted, forgotten or reverted.
+    protected: bool = False
+    #: For a clone, what it was made from. That may have gone since.
+    snapshot_id: str | None = None
+    source_volume_id: str | None = None
+    trashed_at: datetime | None = None
+
+    noun: ClassVar[str] = "volume"
 
     @property
     def size_gb(self) -> float:
         return to_gb(self.size_bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot(Volume):
+    """A volume's data at one moment. It is never attached, and has no type."""
+
+    volume_id: str = ""
+
+    noun: ClassVar[str] = "snapshot"
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +126,8 @@ class Quota:
     claimed_gb: float
     limit_volumes: int | None
     claimed_volumes: int
+    limit_snapshots: int | None = None
+    claimed_snapshots: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ MAX_BACKTRACKS = 2000
 
 def charged(scheduler: "Scheduler", store: Sequence[str], name: str, request: Request) -> list[PoolState]:
     """The pools of a store, were the named one to take the request."""
-    legs = accounting.legs(scheduler.pools[name], request.size_bytes, request.extra_specs)
+    legs = accounting.legs_of(scheduler.pools[name], request)
     amounts = {resource: leg.amount for resource, leg in legs.items()}
     return accounting.charge((scheduler.pools[member] for member in store), name, amounts)
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from capacity import accounting, hooks
@@ -16,8 +17,8 @@ from capacity.ledger.claims import ClaimRow, LostRace, Owner
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import BeginOperation, ProposedClaim
 from capacity.model import Decision, Explanation, PoolState, PoolStatus, Request, Resource, Verdict, VerdictKind
-from capacity.model.states import ClaimState
-from capacity.placement import packing
+from capacity.model.states import ClaimKind, ClaimState
+from capacity.placement import packing, trash
 from capacity.placement.quotas import Quotas
 from capacity.placement.request import ClaimRequest, budget_legs
 from capacity.placement.waits import BackendWaits, MustWait
@@ -35,6 +36,11 @@ Shard = tuple[int, int] | None
 MAX_LOSSES = 1000
 _MAX_NAMED_POOLS = 20
 _ALWAYS_FITS = -(1 << 62)
+_SPACE_ONLY = {
+    (ClaimState.FILLING, ClaimKind.SNAPSHOT): "a snapshot",
+    (ClaimState.SCRATCH, ClaimKind.SNAPSHOT): "the temporary snapshot to copy a volume in use from",
+    (ClaimState.SCRATCH, ClaimKind.VOLUME): "the scratch copy for a revert",
+}
 
 
 class UnconfirmedRefusal(Exception):
@@ -118,7 +124,15 @@ class Placer:
         if found.pool is None:
             self._reporter.before_refusal(self._worth_asking(found.verdicts, waits))
             found = look(None)
+        if not found.pool and (hint := trash.to_blame(self._db, self._cache, asked.request, found.verdicts)):
+            found = replace(found, suggestions=(*found.suggestions, hint))
         return self.quotas.applied_to(found, asked.request)
+
+    def suits(self, request: Request, pool: PoolState) -> bool:
+        """Whether the filters let the pool have it, whatever its status and its room."""
+        with self._cache.locked():
+            policy, up = self._config.policy_for(request.tenant), pool._replace(status=PoolStatus.UP)
+            return self._scheduler.judge(request, policy, up).kind is not VerdictKind.UNSUITABLE
 
     def _worth_asking(
         self, verdicts: Sequence[Verdict], waits: BackendWaits | None = None, batch: bool = False
@@ -178,7 +192,8 @@ class Placer:
         if verdicts is not None:
             if final and not waits.busy:
                 self._trace_passes(passes, "refused")
-            raise _refusal(passes[-1].request.size_bytes, verdicts, len(asked), len(passes))
+            hint = trash.to_blame(self._db, self._cache, passes[-1].request, verdicts) if final else None
+            raise _refusal(passes[-1].asked, verdicts, len(asked), len(passes), hint)
         proposed = []
         for each, _, decision, _ in passes:
             waits.require_ready(str(decision.pool))
@@ -208,7 +223,9 @@ class Placer:
         if reason and not (unchecked and kind is VerdictKind.FULL):
             verdict = Verdict(pool.name, kind, reason=reason, room_gb=to_gb(accounting.room_bytes(pool)))
             text = f"volume {claim.volume_id} can't grow to {show_gb(size_bytes)} GB: {pool.name}: {reason}"
-            raise NoValidPool(text, verdicts=[verdict])
+            asked = Request(size_bytes, extra_specs=specs)
+            hint = trash.to_blame(self._db, self._cache, asked, [verdict], claim.size_bytes)
+            raise NoValidPool(text + (f"; to make it fit, {hint}" if hint else ""), verdicts=[verdict])
         legs = accounting.legs(pool, size_bytes, specs, claim.size_bytes)
         if unchecked:
             legs = {resource: leg._replace(need=_ALWAYS_FITS) for resource, leg in legs.items()}
@@ -232,7 +249,7 @@ class Placer:
         self._cache.count_taken(proposed, numbers)
 
     def _request(self, asked: ClaimRequest, shard: Shard) -> Request:
-        request = asked.request._replace(shard=shard) if shard else asked.request
+        request = asked.request._replace(shard=shard) if shard and not asked.request.beside else asked.request
         if any(asked.affinity):
             request = request._replace(**self._db.read(affinity.rule, asked.affinity)._asdict())
         return request
@@ -273,12 +290,13 @@ class Placer:
                 ids.append("")
                 continue
             about: dict[str, Any] = {
-                "operation": str(asked.state.rule.resumed_by or "claim"),
+                "operation": asked.operation,
                 "volume_id": asked.volume_id,
                 "claim_id": proposal and proposal.claim.id,
                 "attempt": asked.attempt,
                 "same_pool_as": asked.affinity.same_pool_as,
                 "different_pool_from": asked.affinity.different_pool_from,
+                "source_id": asked.source and asked.source.row.volume.id,
                 "detail": detail,
             }
             ids.append(self._trace.decision(request, self._config.policy_for(request.tenant), decision, own, **about))
@@ -322,6 +340,12 @@ def reasons(verdicts: Sequence[Verdict]) -> str:
     return "; ".join(named) or "there are no pools"
 
 
-def _refusal(size_bytes: int, verdicts: Sequence[Verdict], count: int, position: int) -> NoValidPool:
-    batch = f" once {position - 1} of the {count} claims are placed" if count > 1 else ""
-    return NoValidPool(f"no pool can take {show_gb(size_bytes)} GB{batch}: {reasons(verdicts)}", verdicts=verdicts)
+def _refusal(
+    asked: ClaimRequest, verdicts: Sequence[Verdict], count: int, position: int, hint: str | None
+) -> NoValidPool:
+    size, batch = show_gb(asked.request.size_bytes), f" once {position - 1} of the {count} claims are placed"
+    text = f"no pool can take {size} GB{batch if count > 1 else ''}"
+    if asked.request.space_only:
+        text = f"{_SPACE_ONLY[asked.state, asked.kind]} takes {size} GB on its volume's pool"
+    ending = f"; to make it fit, {hint}" if hint else ""
+    return NoValidPool(f"{text}: {reasons(verdicts)}{ending}", verdicts=verdicts)

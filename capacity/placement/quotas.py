@@ -10,9 +10,10 @@ from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import ProposedClaim, adds_a_volume
 from capacity.model import Budget, Explanation, Request, Resource
-from capacity.model.pool import TENANT_RESOURCES
+from capacity.model.pool import count_of
+from capacity.model.states import ClaimKind, ClaimState
 from capacity.pools.cache import PoolCache
-from capacity.units import GIB, MAX_VOLUME_BYTES, MIB, round_up, show_gb, to_gb, typed
+from capacity.units import GIB, MAX_VOLUME_BYTES, MIB, round_up, to_gb, typed
 
 
 class Quotas:
@@ -24,9 +25,11 @@ class Quotas:
 
     def added_to(self, proposal: ProposedClaim, paid_bytes: int = 0) -> ProposedClaim:
         """With its tenant's legs. The tenant has paid for a moving volume, but not for its target's rounding."""
+        if proposal.claim.state is ClaimState.SCRATCH:
+            return proposal
         amounts = {Resource.TENANT_SPACE: proposal.claim.size_bytes - paid_bytes}
         if adds_a_volume(proposal.volume_change):
-            amounts[Resource.TENANT_COUNT] = 1
+            amounts[count_of(proposal.claim.kind == ClaimKind.SNAPSHOT)] = 1
         elif not amounts[Resource.TENANT_SPACE]:
             return proposal
         ids = self._ids(proposal.claim.tenant, self._cache.restores)
@@ -35,7 +38,8 @@ class Quotas:
     def applied_to(self, found: Explanation, request: Request) -> Explanation:
         """A dry run's result, with the tenant's quota applied."""
         values = self._db.read(budgets.of_tenant, request.tenant).values
-        space, count = (values.get(resource, Budget()) for resource in TENANT_RESOURCES)
+        counted = count_of(request.space_only)
+        space, count = (values.get(resource, Budget()) for resource in (Resource.TENANT_SPACE, counted))
         left_bytes, raises = MAX_VOLUME_BYTES, []
         if space.limit is not None:
             left_bytes = max(0, space.limit - space.claimed) // MIB * MIB
@@ -43,7 +47,7 @@ class Quotas:
                 raises.append(f"{round_up(space.claimed + request.size_bytes, GIB) // GIB} GB")
         if count.limit is not None and count.claimed >= count.limit:
             left_bytes = 0
-            raises.append(f"{count.claimed + 1} volumes")
+            raises.append(f"{count.claimed + 1} {'snapshots' if request.space_only else 'volumes'}")
         largest_gb = min(found.largest_gb, to_gb(left_bytes))
         if not raises:
             return replace(found, largest_gb=largest_gb)
@@ -53,29 +57,13 @@ class Quotas:
             [more] if found.pool else [f"{each}, and {more}" for each in found.suggestions[bool(found.largest_gb) :]]
         )
         smaller = [f"ask for {typed(round(largest_gb * GIB))}, the most that fits now"] if largest_gb else []
-        reason = self.refusal(request.tenant, round_up(request.size_bytes, MIB), 1)
+        needed = {Resource.TENANT_SPACE: round_up(request.size_bytes, MIB), counted: 1}
+        reason = self._db.read(budgets.quota_refusal, request.tenant, needed)
         return replace(found, pool=None, largest_gb=largest_gb, suggestions=(*smaller, *others), quota=reason)
 
     def refusal_of(self, proposals: Iterable[ProposedClaim]) -> str | None:
-        needed: Counter[tuple[str, Resource]] = Counter()
+        needed: dict[str, Counter[Resource]] = {}
         for each in proposals:
-            needed.update({(each.claim.tenant, leg.resource): leg.amount for leg in each.legs})
-        reasons = (
-            self.refusal(tenant, needed[tenant, Resource.TENANT_SPACE], needed[tenant, Resource.TENANT_COUNT])
-            for tenant in sorted({tenant for tenant, _ in needed})
-        )
+            needed.setdefault(each.claim.tenant, Counter()).update({leg.resource: leg.amount for leg in each.legs})
+        reasons = (self._db.read(budgets.quota_refusal, tenant, needed[tenant]) for tenant in sorted(needed))
         return next(filter(None, reasons), None)
-
-    def refusal(self, tenant: str, size_bytes: int, count: int) -> str | None:
-        """Why the tenant's quota has no room for this much more, if it hasn't."""
-        values = self._db.read(budgets.of_tenant, tenant).values
-        for resource, more, show, unit in (
-            (Resource.TENANT_SPACE, size_bytes, show_gb, "GB"),
-            (Resource.TENANT_COUNT, count, str, "volumes"),
-        ):
-            limit, claimed = values.get(resource, Budget())
-            if more and limit is not None and claimed + more > limit:
-                return (
-                    f"tenant {tenant} needs {show(more)} more, and has used {show(claimed)} of its {show(limit)} {unit}"
-                )
-        return None

@@ -68,12 +68,16 @@ class PoolInventory:
     #: It is another host's, which reports it but can't be asked from here.
     elsewhere: bool = False
     listed: bool = False
+    #: Its driver can also change tags.
+    can_mark: bool = False
     #: These are about the claims that did not change while the backend was listing.
     absent: list[ClaimRow] = field(default_factory=list)
     #: Under the claim's name stands something with other tags, or with none.
     mistagged: list[tuple[ClaimRow, BackendVolume]] = field(default_factory=list)
     resized: list[tuple[ClaimRow, BackendVolume]] = field(default_factory=list)
     unfinished: list[ClaimRow] = field(default_factory=list)
+    #: The ledger has it in the trash, and its tags don't say so; or the other way round.
+    wrong_trash_mark: list[ClaimRow] = field(default_factory=list)
     #: Names that were given up, and that exist all the same.
     late: list[ClaimRow] = field(default_factory=list)
     strays: list[Stray] = field(default_factory=list)
@@ -168,7 +172,7 @@ class Scanner:
         except CapacityError as error:
             result.error = str(error)
             return result
-        result.listed = True
+        result.listed, result.can_mark = True, backend.supports(calls.ADOPT)
         listed: dict[str, BackendVolume] = {each.backend_name: each for each in listing}
         after = self.db.read(claims.on_pool, record.id)
         # These may have been listed and then deleted.
@@ -188,6 +192,8 @@ class Scanner:
                 result.unfinished.append(claim)
             elif claim.state is ClaimState.ACTIVE and claim.backend_name not in growing:
                 result.resized += [(claim, found)] if is_resized(claim, found, record) else []
+                if tags.trashed_by(found.tags) != claim.mark and result.can_mark:
+                    result.wrong_trash_mark.append(claim)
         known = {claim.backend_name: claim.state for claim in (*before, *after)}
         for name, found in listed.items():
             if found.tags and name not in gone and known.get(name) in (None, ClaimState.FORGOTTEN):

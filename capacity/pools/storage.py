@@ -11,8 +11,8 @@ from capacity.backends.registry import Registry
 from capacity.errors import BackendError, LedgerError
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.view import PoolRecord
-from capacity.model import BackendVolume
-from capacity.model.states import ClaimState
+from capacity.model import REVERT_TAG, BackendVolume
+from capacity.model.states import ClaimKind
 from capacity.pools.cache import PoolCache
 from capacity.pools.reporter import Reporter
 
@@ -34,14 +34,12 @@ class Storage:
     def backend_volume(self, claim: ClaimRow, pool: PoolRecord) -> BackendVolume:
         """The claim's volume as its driver gets it."""
         specs, marks = claim.spec.get("extra_specs", {}), tags.of_claim(self.ledger_id, claim, pool.identity)
-        return BackendVolume(
-            claim.backend_name, pool.driver_key, claim.size_bytes, claim.location, specs, marks, pool.identity
-        )
+        place = claim.backend_name, pool.driver_key, claim.size_bytes, claim.location
+        return BackendVolume(*place, specs, marks, pool.identity, origin=claim.spec.get("origin"))
 
     def call(self, call: Call[[BackendVolume], R], claim: ClaimRow, copy: Copy | None = None) -> R:
         """Make a driver call that the claim's state allows. `copy` is for a caller that has located it already."""
-        if call.name not in claim.state.rule.calls:
-            raise LedgerError(f"a claim that is {claim.state} allows no {call.name}: this is a bug")
+        _require_allowed(call, claim)
         backend, volume = copy or self.locate(claim)
         return backend.call(call, volume)
 
@@ -56,10 +54,36 @@ class Storage:
             )
         else:
             copy = self.locate(claim)
-        # Only a driver that can change tags can take this mark off again.
-        if claim.state is ClaimState.COPYING and copy.backend.supports(calls.ADOPT):
-            copy = _with_tags(copy, {tags.UNFINISHED: "1"})
-        return claim._replace(location=self.call(calls.CREATE, claim, copy))
+        return claim._replace(location=self.call(calls.CREATE, claim, _as_begun(claim, copy)))
+
+    def share(self, claim: ClaimRow, source: ClaimRow) -> ClaimRow:
+        """Make a snapshot or clone by the backend's own means. Returns the claim with its location."""
+        call: Call[..., str | None] = calls.SNAPSHOT if claim.kind == ClaimKind.SNAPSHOT else calls.CLONE
+        _require_allowed(call, claim)
+        backend, volume = _as_begun(claim, self.locate(claim))
+        return claim._replace(location=backend.call(call, volume, self._beside(source)))
+
+    def revert(self, claim: ClaimRow, source: ClaimRow) -> bool:
+        """False if the volume lacks the claim's mark, and so was left alone."""
+        _require_allowed(calls.REVERT, claim)
+        backend, volume = _with_tags(self.locate(claim), {REVERT_TAG: str(claim.mark)})
+        return backend.call(calls.REVERT, volume, self._beside(source))
+
+    def _beside(self, claim: ClaimRow) -> BackendVolume:
+        """For a call's second volume, whose pool has just been checked."""
+        return self.backend_volume(claim, self._cache.cached_record(claim.pool))
+
+    def can_mark(self, claim: ClaimRow) -> bool:
+        """Whether tags can be written and read back, to show later what became of an operation."""
+        return self.supports(calls.ADOPT, claim) and self.supports(calls.LIST, claim)
+
+    def mark(self, claim: ClaimRow, found: BackendVolume | None, changes: Mapping[str, str | None]) -> None:
+        """Set tags on the claim's copy, or with None clear them, and keep its other marks. `found` is its listing."""
+        if found is None or self.is_foreign(claim, found):
+            fault = "is someone else's now" if found else "is not there"
+            raise BackendError(f"{claim.backend_name} on {claim.pool} {fault}; see `capacity audit`")
+        marks = {key: found.tags.get(key) for key in (tags.CANCELLED_DELETES, tags.TRASHED)} | dict(changes)
+        self.write_tags(claim, {key: value for key, value in marks.items() if value})
 
     def write_tags(self, claim: ClaimRow, more: Mapping[str, str] | None = None) -> ClaimRow:
         """Put the claim's tags on what stands under its name. Returns the claim with its location."""
@@ -104,6 +128,17 @@ def listing(backend: Backend, pool_key: str) -> dict[str, BackendVolume]:
     """A pool's volumes by name. Empty if its driver can't list."""
     found = backend.call(calls.LIST, pool_key) if backend.supports(calls.LIST) else []
     return {each.backend_name: each for each in found}
+
+
+def _require_allowed(call: Call[Any, Any], claim: ClaimRow) -> None:
+    if call.name not in claim.state.rule.calls:
+        raise LedgerError(f"a claim that is {claim.state} allows no {call.name}: this is a bug")
+
+
+def _as_begun(claim: ClaimRow, copy: Copy) -> Copy:
+    # Only a driver that can change tags can take this mark off again.
+    unfinished = claim.state.rule.unfinished and copy.backend.supports(calls.ADOPT)
+    return _with_tags(copy, {tags.UNFINISHED: "1"}) if unfinished else copy
 
 
 def _with_tags(copy: Copy, more: Mapping[str, str]) -> Copy:

@@ -7,11 +7,11 @@ from typing import Literal
 from capacity.backends import tags
 from capacity.backends.tags import TagMatch
 from capacity.config.values import Config
-from capacity.ledger import checks, claims, volumes
+from capacity.ledger import checks, claims, trash, volumes
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.view import PoolRecord
-from capacity.ledger.volumes import VolumeRow
+from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import BackendVolume, Finding, Remedy, Volume
 from capacity.model.states import ClaimState, Operation, states_where
 from capacity.pools.cache import PoolCache
@@ -45,11 +45,16 @@ class Auditor:
         ]
         inventory = self._scanner.scan()
         faults = {name: self._cache.fault(name) or "" for name in self._config.backends}
-        return damage + list(_Audit(self._ledger_id, self._db, inventory, faults).findings())
+        return damage + list(
+            _Audit(self._ledger_id, self._db, inventory, faults, self._config.conf.delete_retention).findings()
+        )
 
 
 class _Audit:
-    def __init__(self, ledger_id: str, db: Database, inventory: Inventory, faults: Mapping[str, str]) -> None:
+    def __init__(
+        self, ledger_id: str, db: Database, inventory: Inventory, faults: Mapping[str, str], retention_s: float
+    ) -> None:
+        self._retention_s = retention_s
         self._ledger_id = ledger_id
         self._db = db
         self._inventory = inventory
@@ -78,6 +83,9 @@ class _Audit:
         yield from (
             self._overdue(claim) for claim in overdue if claim.state not in _MOVING and self._is_unreported(claim)
         )
+        for claim in db.read(trash.due, self._retention_s):
+            if self._is_unreported(claim) and not self._inventory.pools[claim.pool].can_mark:
+                yield from self._unmarked_trash(claim)
         for volume in (row.volume for row in db.read(volumes.stalled) if row.volume.id not in self._reported):
             text = f"volume {volume.id} was left {volume.status}"
             yield finding("interrupted", "warning", text, [RECONCILE], volume_id=volume.id)
@@ -138,6 +146,10 @@ class _Audit:
             if self._is_unreported(claim) and claim.state not in _MOVING:
                 self._reported.add((claim.pool, claim.backend_name))
                 yield self._wrong_tags(claim, found)
+        for claim in listed.wrong_trash_mark:
+            if self._is_unreported(claim) and (volume := self._volume_on(claim)):
+                self._reported.add((claim.pool, claim.backend_name))
+                yield _wrong_trash_mark(claim, volume)
         for claim in listed.late:
             text = f"a create that was given up left {claim.backend_name}"
             yield _about(claim, "late_copy", "warning", text, [RECONCILE])
@@ -146,6 +158,11 @@ class _Audit:
             ours = stray.ledger_id == self._ledger_id or (stray.ledger_id and not listed.has_claims)
             if ours and not stray.forgotten and stray.place not in self._reported:
                 yield self._unknown(stray)
+
+    def _unmarked_trash(self, claim: ClaimRow) -> Iterator[Finding]:
+        if not self._inventory.pools[claim.pool].error and (volume := self._volume_on(claim)):
+            text = f"{_named(volume)} is due to be purged, but {claim.pool} keeps no tags to show that it may be"
+            yield _about(claim, "unconfirmed_purge", "warning", text, _purge_or_undelete(volume))
 
     def _missing(self, claim: ClaimRow, volume: Volume) -> Finding:
         choices = [remedies.forget("If it was deleted, or can't be put back", volume)]
@@ -198,16 +215,29 @@ class _Audit:
 
     def _overdue(self, claim: ClaimRow) -> Finding:
         place = (claim.pool, claim.backend_name)
-        if claim.state is ClaimState.CLEANUP:
+        if claim.state.rule.resumed_by is Operation.CLEANUP:
             return _about(claim, "awaiting_cleanup", "warning", f"{_listed([place])} is awaiting cleanup", [RECONCILE])
-        if claim.disputed and claim.id not in self._inventory.absent and (volume := self._volume_on(claim)):
+        doubtful = claim.disputed and claim.id not in self._inventory.absent
+        if doubtful and claim.state is ClaimState.DELETING and (volume := self._volume_on(claim)):
             text = f"{_named(volume)} was being deleted when the backup was taken, and is still there"
             choices = [
-                Remedy("To delete it", (command("volume delete", volume.id),)),
+                remedies.delete("To delete it", volume),
                 remedies.keep("If the delete was called off", volume, *place, claim.open_deletes > 0),
             ]
             return _about(claim, "unconfirmed_delete", "warning", text, choices)
-        return _about(claim, "interrupted", "warning", f"volume {claim.volume_id} was left {claim.state}", [RECONCILE])
+        untagged = not (self._inventory.pools[claim.pool].can_mark or self._inventory.pools[claim.pool].error)
+        if doubtful and untagged and claim.state is ClaimState.FILLING and (volume := self._volume_on(claim)):
+            text = f"{_named(volume)} was being made when the backup was taken, and may have been finished since"
+            choices = [remedies.keep("If it was", volume, *place), remedies.delete("If not", volume)]
+            return _about(claim, "unconfirmed_create", "warning", text, choices)
+        choices = [RECONCILE]
+        if claim.state is ClaimState.REVERTING and (volume := self._volume_on(claim)):
+            choices.append(
+                remedies.keep("If that keeps failing, to take it as it is, perhaps half reverted", volume, *place)
+            )
+        return _about(
+            claim, "interrupted", "warning", f"{claim.kind} {claim.volume_id} was left {claim.state}", choices
+        )
 
     def _stalled_move(self, claim: ClaimRow) -> Finding:
         place, row = (claim.pool, claim.backend_name), self._db.read(volumes.get, str(claim.volume_id))
@@ -251,6 +281,14 @@ def _wrong_size(claim: ClaimRow, found: BackendVolume, volume: Volume, pool: Poo
     choices = [remedies.adopt("To record the size that it has", claim.pool, claim.backend_name)]
     if found.size_bytes > claim.size_bytes:
         return _about(claim, "wrong_size", "warning", text, choices)
+    if not Among.VOLUMES.has(volume):
+        return _about(
+            claim,
+            "wrong_size",
+            "error",
+            text,
+            [*choices[: bool(found.size_bytes)], remedies.forget("To give it up", volume)],
+        )
     extend: tuple[str, ...] = (command(f"volume extend --size {round_up(claim.size_bytes, MIB) // MIB}M", volume.id),)
     if pool.disabled:
         extend = (command("pool enable", claim.pool), *extend, command("pool disable", claim.pool))
@@ -259,8 +297,25 @@ def _wrong_size(claim: ClaimRow, found: BackendVolume, volume: Volume, pool: Poo
     return _about(claim, "wrong_size", "error", text, [growing, *choices] if found.size_bytes else [growing])
 
 
+def _wrong_trash_mark(claim: ClaimRow, volume: Volume) -> Finding:
+    if volume.trashed_at:
+        text = (
+            f"{_named(volume)} is in the trash, but lacks that delete's mark: it may have been undeleted, and is kept"
+        )
+        return _about(claim, "unconfirmed_purge", "warning", text, _purge_or_undelete(volume))
+    text = f"{_named(volume)} is on record as live, but is marked as deleted on {claim.pool}"
+    choices = [remedies.adopt("To keep it", claim.pool, claim.backend_name)]
+    choices.append(Remedy("To delete it", (command("volume delete --cascade", volume.id),)))
+    return _about(claim, "marked_as_deleted", "warning", text, choices)
+
+
+def _purge_or_undelete(volume: Volume) -> list[Remedy]:
+    undelete = Remedy("If it is in use, or wanted", (command("volume undelete", volume.id),))
+    return [undelete, remedies.delete("To delete it for good", volume)]
+
+
 def _named(volume: Volume) -> str:
-    return f"volume {volume.name} ({volume.id})" if volume.name else f"volume {volume.id}"
+    return f"{volume.noun} {volume.name} ({volume.id})" if volume.name else f"{volume.noun} {volume.id}"
 
 
 def _listed(places: Sequence[tuple[str, str]]) -> str:

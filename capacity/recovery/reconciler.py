@@ -25,7 +25,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.leases import Leases
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Repair, Volume
-from capacity.model.states import Operation
+from capacity.model.states import Content, Operation
 from capacity.pools.follow_ups import FollowUps, ReportOn
 from capacity.pools.storage import Storage
 from capacity.trace.events import Events
@@ -47,6 +47,10 @@ class Resumer(abc.ABC):
     @abc.abstractmethod
     def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
         """`owner` has taken the claim over. Returns what was done, if not the repair that the table names."""
+
+    def due(self) -> list[ClaimRow]:
+        """Claims without a lease whose time has come. `resume` gets them as they are."""
+        return []
 
     def resume_without_claim(self, row: VolumeRow) -> str | None:
         """For a volume that was left in this operation with no claim. Returns what was done, if anything."""
@@ -97,7 +101,7 @@ class Reconciler:
         now_s = time.monotonic()
         self.release_expired()
         # One with a digest would have to be read whole, and a disputed one waits for an operator.
-        quick = [claim for claim in self._db.read(claims.overdue) if not (claim.digest or claim.disputed)]
+        quick = [claim for claim in self._due() if not (claim.digest or claim.disputed)]
         due = [claim for claim in quick if claim.tenant in tenants or claim.backend in backends]
         late = [
             c
@@ -130,6 +134,18 @@ class Reconciler:
                     repairs += self._finish([claim], [])
         return repairs + list(self._resume_without_claims(volume_id))
 
+    def unpin(self, row: VolumeRow) -> None:
+        """End the interrupted work that reads a volume or its snapshots, and so keeps it from being changed."""
+        for claim in self._db.read(claims.expired_readers):
+            source = self._db.read(claims.get, claim.parent_id)
+            if (
+                source
+                and row.volume.id in (source.volume_id, source.spec.get("snapshot_of"))
+                and claim.volume_id != row.volume.id
+            ):
+                with self._shares.slot(claim.backend):
+                    self._finish([claim], [])
+
     def wait(self, volume_id: str, busy: Callable[[Volume], bool]) -> Volume | None:
         """Wait for another owner's result, or take the work back if that owner goes too. None if it is gone."""
         deadline, pause_s = time.monotonic() + _LONGEST_WAIT_S, 0.01
@@ -151,11 +167,16 @@ class Reconciler:
         self._closed = True
         futures.wait([each.done for each in self._running()], _CLOSE_S)
 
+    def _due(self) -> list[ClaimRow]:
+        """Leftovers last, since the operation that left one may still need it."""
+        found = [*self._db.read(claims.overdue), *self._resumers[Operation.TRASH].due()]
+        return sorted(found, key=lambda claim: claim.state.rule.content is Content.GARBAGE)
+
     def _running(self) -> list[_Run]:
         return [each for each in self._runs if not each.done.done()]
 
     def _start_all(self, backends: Collection[str] | None = None) -> list[_Run]:
-        found = self._db.read(claims.overdue), self._db.read(claims.tombstones)
+        found = self._due(), self._db.read(claims.tombstones)
         return self._start(*([c for c in some if backends is None or c.backend in backends] for some in found))
 
     def _start(self, due: Sequence[ClaimRow], tombstones: Sequence[ClaimRow]) -> list[_Run]:
@@ -194,9 +215,7 @@ class Reconciler:
         with self._follow_ups.after_block() as report_on:
             for claim in due:
                 with suppress(Superseded):
-                    repairs.append(
-                        self._try(claim.state.rule.repair, partial(self._resume, claim, report_on), claim, down)
-                    )
+                    repairs.append(self._try(_repair(claim), partial(self._resume, claim, report_on), claim, down))
             for claim in tombstones:
                 swept = self._try("remove a late copy", partial(self._sweep, claim, report_on), claim, down)
                 repairs += [swept] if swept.error else []
@@ -223,10 +242,10 @@ class Reconciler:
             return Repair(action, claim.pool, claim.volume_id, describe(error))
 
     def _resume(self, claim: ClaimRow, report_on: ReportOn) -> str | None:
-        assert claim.state.rule.resumed_by
-        resumer = self._resumers[claim.state.rule.resumed_by]
+        resumer = self._resumers[claim.state.rule.resumed_by or Operation.TRASH]
         with self._leases.operation() as owner:
-            claim = self._db.write(claims.take_over, claim, owner)
+            if claim.state.rule.leased:
+                claim = self._db.write(claims.take_over, claim, owner)
             report_on(claim.pool)
             return resumer.resume(claim, owner)
 
@@ -252,5 +271,9 @@ class Reconciler:
                         yield Repair(action, None, row.volume.id)
 
 
+def _repair(claim: ClaimRow) -> str:
+    return claim.state.rule.repair or "purge a volume from the trash"
+
+
 def _turned_down(due: Sequence[ClaimRow], reason: str) -> list[Repair]:
-    return [Repair(claim.state.rule.repair, claim.pool, claim.volume_id, reason) for claim in due]
+    return [Repair(_repair(claim), claim.pool, claim.volume_id, reason) for claim in due]

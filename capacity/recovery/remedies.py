@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from capacity.model import Finding, Remedy, Volume
+from capacity.model import Finding, Remedy, Snapshot, Volume
 
 
 def command(words: str, *names: str) -> str:
@@ -22,7 +22,14 @@ def adopt(purpose: str, pool: str, backend_name: str) -> Remedy:
 
 def forget(purpose: str, volume: Volume, force: bool = False) -> Remedy:
     words = "volume forget --force" if force else "volume forget"
-    return Remedy(_forced(purpose, force), (*_for_holders("detach", volume), command(words, volume.id)))
+    unprotect = [command("volume set --unprotect", volume.id)] if volume.protected else []
+    return Remedy(_forced(purpose, force), (*unprotect, *_for_holders("detach", volume), command(words, volume.id)))
+
+
+def delete(purpose: str, volume: Volume) -> Remedy:
+    if isinstance(volume, Snapshot):
+        return Remedy(purpose, (command("snapshot delete", volume.id),))
+    return Remedy(purpose, (command("volume purge" if volume.trashed_at else "volume delete", volume.id),))
 
 
 def keep(purpose: str, volume: Volume, pool: str, backend_name: str, force: bool = False) -> Remedy:

@@ -11,7 +11,7 @@ import numpy as np
 from capacity import accounting
 from capacity.model import Decision, Explanation, Policy, PoolState, Request, Verdict, VerdictKind
 from capacity.scheduler import advice, columns, extra_specs
-from capacity.scheduler.filters import CapacityFilter, StatusFilter
+from capacity.scheduler.filters import CapacityFilter, RetryFilter, StatusFilter
 from capacity.scheduler.policy import Plan, is_built_in, plan, rejection, score, visible
 from capacity.scheduler.table import Column, Table
 from capacity.scheduler.weighers import goodness
@@ -22,6 +22,7 @@ LEADERS = 3
 FULL = CapacityFilter.__name__
 
 _KINDS = list(VerdictKind)
+_SPACE_ONLY_FILTERS = [(each.__name__, each()) for each in (StatusFilter, RetryFilter)]
 
 
 class _Weighed(NamedTuple):
@@ -54,6 +55,10 @@ class Scheduler:
             self._table = None
 
     def decide(self, request: Request, policy: Policy) -> Decision:
+        if request.space_only:
+            verdicts = self.verdicts(request, policy)
+            leaders = tuple((each.pool, 0.0) for each in verdicts if each.kind is VerdictKind.FITS)
+            return Decision(request.beside if leaders else None, leaders, {v.filter: 1 for v in verdicts if v.filter})
         table, steps = self._current_table(), self._plan(policy)
         weighed = _weigh(table, request, steps)
         leaders = _leaders(table, weighed, steps.packs)
@@ -66,6 +71,9 @@ class Scheduler:
 
     def verdicts(self, request: Request, policy: Policy) -> list[Verdict]:
         """The pools that fit, best first; then the full ones, roomiest first; the unsuitable; and those down."""
+        if request.space_only:
+            pool = self._pools.get(str(request.beside))
+            return [_judge(pool, request, self._plan(policy))] if pool else []
         table, steps = self._current_table(), self._plan(policy)
         rows, weights, _ = _weigh(table, request, steps)
         fitting = [
@@ -81,7 +89,8 @@ class Scheduler:
         verdicts, steps = self.verdicts(request, policy), self._plan(policy)
         choice = verdicts[0].pool if verdicts and verdicts[0].kind is VerdictKind.FITS else None
         adviser = advice.Adviser(self.pools, request, lambda pool, request: _judge(pool, request, steps))
-        largest_bytes, where = adviser.largest()
+        # A snapshot's size is not the caller's to choose.
+        largest_bytes, where = (0, None) if request.space_only else adviser.largest()
         suggestions = () if choice else adviser.suggestions(verdicts, largest_bytes, where)
         return Explanation(
             choice, policy.name, to_gb(request.size_bytes), tuple(verdicts), to_gb(largest_bytes), suggestions
@@ -95,12 +104,12 @@ class Scheduler:
 
 def _judge(pool: PoolState, request: Request, steps: Plan) -> Verdict:
     room_gb = to_gb(accounting.room_bytes(pool))
-    for name, plugin in steps.filters:
+    for name, plugin in _SPACE_ONLY_FILTERS if request.space_only else steps.filters:
         if reason := rejection(plugin, pool, visible(plugin, request)):
             if type(plugin) is StatusFilter:
                 return Verdict(pool.name, VerdictKind.DOWN, name, reason)
             return Verdict(pool.name, VerdictKind.UNSUITABLE, name, reason, room_gb=room_gb)
-    for name, weigher, _ in steps.weighers:
+    for name, weigher, _ in () if request.space_only else steps.weighers:
         if not is_built_in(weigher) and (reason := score(weigher, pool, visible(weigher, request))[1]):
             return Verdict(pool.name, VerdictKind.UNSUITABLE, name, reason, room_gb=room_gb)
     if reason := CapacityFilter().reject(pool, request):
@@ -127,6 +136,8 @@ def _weigh(table: Table, request: Request, steps: Plan) -> _Weighed:
         low, high = values[values.argmin()], values[values.argmax()]
         if high > low:
             weights += (values - low) / (high - low) * multiplier
+    if request.beside and len(rows) > 1:
+        weights[rows == table.rows.get(request.beside, -1)] = weights.max() + 1
     return _Weighed(rows, weights, filtered)
 
 

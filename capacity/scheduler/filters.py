@@ -67,7 +67,7 @@ class HostFilter(Filter):
 class RetryFilter(Filter):
     def reject(self, pool: PoolState, request: Request) -> str | None:
         return (
-            "is left out: it was tried already, its backend is busy, or the volume can't be moved there"
+            "is left out: it was tried already, its backend is busy, or the volume can't be moved or copied there"
             if pool.name in request.excluded
             else None
         )
@@ -139,4 +139,4 @@ class ShardFilter(Filter):
 
 class CapacityFilter(Filter):
     def reject(self, pool: PoolState, request: Request) -> str | None:
-        return accounting.shortfall(pool, request.size_bytes, request.extra_specs)
+        return accounting.shortfall_of(pool, request)

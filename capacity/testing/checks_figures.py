@@ -24,7 +24,7 @@ _THIN = "a thin pool's available_gb is its physical free space, before any ratio
 _ALLOCATED = "allocated_gb is the physical space that the volumes take now"
 
 
-class _Gauge:
+class Gauge:
     """Compares one figure with its value at the start."""
 
     def __init__(self, trial: Trial, start: Figures, name: str, margin_bytes: int, contract: str) -> None:
@@ -86,7 +86,7 @@ def ratio_and_reserve_are_left_to_the_core(trial: Trial) -> None:
 def provisioned_follows_sizes(trial: Trial) -> None:
     trial.needs("get_capacity_info")
     planned = trial.plan(VOLUME_MB)
-    gauge = _Gauge(trial, trial.up_to_date_figures(), "provisioned", planned.size_bytes // 100, _PROVISIONED)
+    gauge = Gauge(trial, trial.up_to_date_figures(), "provisioned", planned.size_bytes // 100, _PROVISIONED)
     volume = created = trial.create(planned)
     gauge.expect(volume.size_bytes, "a create")
     if trial.driver.supports("open_volume"):
@@ -107,7 +107,7 @@ def thick_volumes_take_their_size(trial: Trial) -> None:
         raise Skipped("the pool is thin")
     planned = trial.plan(VOLUME_MB)
     # Wide enough for the storage's own records, and too narrow for decimal GB.
-    gauge = _Gauge(trial, trial.up_to_date_figures(), "available", planned.size_bytes // 20, _THICK)
+    gauge = Gauge(trial, trial.up_to_date_figures(), "available", planned.size_bytes // 20, _THICK)
     volume = trial.create(planned)
     gauge.expect(-volume.size_bytes, "a create")
     if trial.driver.supports("extend_volume"):
@@ -125,8 +125,8 @@ def thin_volumes_take_what_is_written(trial: Trial) -> None:
     margin = WRITTEN_BYTES // 4 + (start.allocated_bytes + start.available_bytes) // 10_000
     if margin >= WRITTEN_BYTES:
         raise Unchecked("the pool is too large for a small write to show")
-    available = _Gauge(trial, start, "available", margin, _THIN)
-    allocated = _Gauge(trial, start, "allocated", margin, _ALLOCATED)
+    available = Gauge(trial, start, "available", margin, _THIN)
+    allocated = Gauge(trial, start, "allocated", margin, _ALLOCATED)
     guest = Guest(trial, VOLUME_MB, filled=False)
     available.expect(0, "a create")
     allocated.expect(0, "a create")
@@ -169,7 +169,7 @@ def outside_use_shows(trial: Trial) -> None:
     trial.needs("get_capacity_info")
     driver, planned = trial.driver, trial.plan(VOLUME_MB)
     contract = "the report measures the storage, with what other processes and other people put there"
-    gauge = _Gauge(trial, trial.up_to_date_figures(), "provisioned", planned.size_bytes // 100, contract)
+    gauge = Gauge(trial, trial.up_to_date_figures(), "provisioned", planned.size_bytes // 100, contract)
     with stand_in.another(driver) as other:
         untagged = trial.track(replace(planned, tags={}))
         volume = trial.track(replace(untagged, location=other.create_volume(untagged)))

@@ -4,8 +4,9 @@ import errno
 import io
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar, cast
@@ -15,7 +16,7 @@ from oslo_config import cfg
 from capacity.drivers.base import BaseDriver, PathOpt, Report
 from capacity.errors import BackendError, ConfigError, VolumeInUse
 from capacity.model import BackendVolume, CapacityInfo
-from capacity.testing.simulated_backend import ERRORS, SimulatedBackend, wait_until
+from capacity.testing.simulated_backend import ERRORS, SHARING_CALLS, SimulatedBackend, wait_until
 from capacity.testing.simulated_state import StateFile
 from capacity.testing.simulated_storage import CHUNK_BYTES, Storage
 from capacity.units import GIB, MAX_POOL_BYTES, MIB
@@ -39,6 +40,12 @@ class SimulatedDriver(BaseDriver):
         cfg.StrOpt("store", help="Pools with the same state_file and the same store share one free space."),
         cfg.IntOpt("step_mb", default=1, min=1, help="The step that reports give for sizes."),
         cfg.FloatOpt("age_s", default=0, min=0, max=600, help="Reports lag by this many seconds, and say so."),
+        cfg.StrOpt(
+            "snapshots",
+            default="native",
+            choices=["native", "unreported", "none"],
+            help="With `unreported`, a thin pool leaves them out of provisioned. With `none`, the core must copy.",
+        ),
     ]
 
     @cached_property
@@ -70,6 +77,9 @@ class SimulatedDriver(BaseDriver):
     def close(self) -> None:
         self._state.close()
 
+    def supports(self, method: str) -> bool:
+        return super().supports(method) and (method not in SHARING_CALLS or self.conf.snapshots != "none")
+
     def get_capacity_info(self) -> Report:
         pools = self._call("get_capacity_info", self._report)
         single = pools.get("")
@@ -79,6 +89,10 @@ class SimulatedDriver(BaseDriver):
 
     def _report(self, storage: Storage) -> dict[str, CapacityInfo | BackendError]:
         pools: dict[str, CapacityInfo | BackendError] = {**storage.report(self.conf.step_mb * MIB, self.conf.age_s)}
+        for pool, info in pools.items() if self.conf.snapshots == "unreported" else ():
+            assert isinstance(info, CapacityInfo)
+            provisioned_gb = max(0, info.provisioned_gb - storage.snapshot_bytes(pool) / GIB)
+            pools[pool] = replace(info, provisioned_gb=provisioned_gb, omits_snapshots=True)
         query = "SELECT DISTINCT pool FROM faults WHERE section = ? AND call = 'get_capacity_info' AND pool NOT NULL"
         for (pool,) in storage.db.execute(query, (storage.section,)).fetchall():
             if pool in pools and _take_fault(storage, "get_capacity_info", pool, pool):
@@ -93,6 +107,17 @@ class SimulatedDriver(BaseDriver):
 
     def extend_volume(self, volume: BackendVolume) -> None:
         self._call("extend_volume", lambda storage: storage.extend_volume(volume), volume)
+
+    def snapshot_volume(self, snapshot: BackendVolume, volume: BackendVolume) -> str:
+        return self._call(
+            "snapshot_volume", lambda storage: storage.snapshot_volume(snapshot, volume), snapshot, volume
+        )
+
+    def clone_volume(self, volume: BackendVolume, source: BackendVolume) -> str:
+        return self._call("clone_volume", lambda storage: storage.clone_volume(volume, source), volume, source)
+
+    def revert_volume(self, volume: BackendVolume, source: BackendVolume) -> bool:
+        return self._call("revert_volume", lambda storage: storage.revert_volume(volume, source), volume, source)
 
     def adopt_volume(self, volume: BackendVolume) -> str:
         return self._call("adopt_volume", lambda storage: storage.adopt_volume(volume), volume)
@@ -135,7 +160,7 @@ class SimulatedDriver(BaseDriver):
     def _look_up(self, call: str, volume: BackendVolume) -> Any:
         return self._call(call, lambda storage: storage.require(volume), volume)
 
-    def _call(self, call: str, work: Callable[[Storage], T], volume: BackendVolume | None = None) -> T:
+    def _call(self, call: str, work: Callable[[Storage], T], *volumes: BackendVolume) -> T:
         with self._storage() as storage:
             key = (storage.section, call)
             storage.one("INSERT INTO calls VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET count = count + 1", *key)
@@ -145,16 +170,16 @@ class SimulatedDriver(BaseDriver):
                 *key * 2,
             ):
                 return work(storage)
-        return self._scripted_call(call, work, volume)
+        return self._scripted_call(call, work, *volumes)
 
-    def _scripted_call(self, call: str, work: Callable[[Storage], T], volume: BackendVolume | None) -> T:
+    def _scripted_call(self, call: str, work: Callable[[Storage], T], *volumes: BackendVolume) -> T:
         self._pass_gate(call, "before")
         with self._storage() as storage:
-            fault = _take_fault(storage, call, None, volume.pool if volume else None)
+            fault = _take_fault(storage, call, None, volumes[0].pool if volumes else None)
             if not fault or fault["moment"] == "after":
                 result = work(storage)
-            elif fault["moment"] == "late" and volume:
-                storage.one("INSERT INTO late VALUES (NULL, ?, ?, ?)", storage.section, call, _as_json(volume))
+            elif fault["moment"] == "late" and volumes:
+                storage.one("INSERT INTO late VALUES (NULL, ?, ?, ?)", storage.section, call, _as_json(volumes))
         self._pass_gate(call, "after")
         if fault:
             raise ERRORS[fault["error"]](f"simulated {fault['error']} in {call}")
@@ -186,9 +211,9 @@ def _take_fault(storage: Storage, call: str, *pools: str | None) -> Any:
     return fault
 
 
-def _as_json(volume: BackendVolume) -> str:
-    fields = {name: getattr(volume, name) for name in ("backend_name", "pool", "size_bytes", "location", "pool_id")}
-    return json.dumps({**fields, "tags": dict(volume.tags)})
+def _as_json(volumes: Sequence[BackendVolume]) -> str:
+    names = ("backend_name", "pool", "size_bytes", "location", "pool_id", "origin")
+    return json.dumps([{name: getattr(each, name) for name in names} | {"tags": dict(each.tags)} for each in volumes])
 
 
 class _Stream(io.RawIOBase):

@@ -22,7 +22,8 @@ ERRORS: Mapping[str, type[Exception]] = {
     "invalid": InvalidRequest,
     "in_use": VolumeInUse,
 }
-CHANGING_CALLS = ("create_volume", "extend_volume", "delete_volume", "adopt_volume")
+SHARING_CALLS = ("snapshot_volume", "clone_volume", "revert_volume")
+CHANGING_CALLS = ("create_volume", "extend_volume", "delete_volume", "adopt_volume", *SHARING_CALLS)
 CALLS = (
     *CHANGING_CALLS,
     *("setup", "get_capacity_info", "list_volumes", "is_in_use", "open_volume", "fence_volume", "connection_info"),
@@ -94,7 +95,7 @@ class SimulatedBackend:
             for row in late:
                 # Nobody is left to hear that a late call was refused.
                 with suppress(CapacityError):
-                    getattr(storage, row["call"])(BackendVolume(**json.loads(row["volume"])))
+                    getattr(storage, row["call"])(*(BackendVolume(**each) for each in json.loads(row["volume"])))
             return len(late)
 
     @property

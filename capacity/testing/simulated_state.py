@@ -37,6 +37,13 @@ CREATE TABLE late (id INTEGER PRIMARY KEY, section TEXT, call TEXT, volume TEXT)
 PRAGMA user_version = 1;
 COMMIT;
 """
+_SHARING = """
+BEGIN;
+CREATE TABLE shares (volume INTEGER PRIMARY KEY, family INT, borrowed INT, snapshot INT);
+CREATE INDEX shares_by_family ON shares (family);
+PRAGMA user_version = 2;
+COMMIT;
+"""
 
 
 class StateFile:
@@ -84,8 +91,8 @@ class StateFile:
             db = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
             db.row_factory = sqlite3.Row
             db.execute("PRAGMA synchronous = OFF")
-            if not db.execute("PRAGMA user_version").fetchone()[0]:
-                db.executescript(_SCHEMA)
+            for script in (_SCHEMA, _SHARING)[db.execute("PRAGMA user_version").fetchone()[0] :]:
+                db.executescript(script)
             return db
         finally:
             fcntl.flock(folder, fcntl.LOCK_UN)

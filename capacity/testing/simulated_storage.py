@@ -9,7 +9,7 @@ from typing import Any
 
 from capacity.drivers.file.tagging import is_own
 from capacity.errors import BackendError, VolumeInUse
-from capacity.model import BackendVolume, CapacityInfo
+from capacity.model import REVERT_TAG, BackendVolume, CapacityInfo
 from capacity.units import GIB, show_gb
 
 CHUNK_BYTES = 1 << 16
@@ -140,6 +140,52 @@ class Storage:
             self.put(volume.pool, volume.backend_name, volume.size_bytes, volume.tags)
         return location
 
+    def snapshot_volume(self, snapshot: BackendVolume, volume: BackendVolume) -> str:
+        return self.clone_volume(snapshot, volume)
+
+    def clone_volume(self, volume: BackendVolume, source: BackendVolume) -> str:
+        if self._find(volume):
+            return self.create_volume(volume)
+        old = self._require_own(source)
+        location = self.create_volume(volume)
+        self._share(old, self.require(volume), volume.is_snapshot)
+        return location
+
+    def revert_volume(self, volume: BackendVolume, source: BackendVolume) -> bool:
+        row = self._find(volume)
+        tags = (row and json.loads(row["tags"])) or {}
+        if tags.pop(REVERT_TAG, None) != volume.tags[REVERT_TAG] or not volume.owns(tags):
+            return False
+        if row["in_use"]:
+            raise VolumeInUse(f"{volume.backend_name} is open")
+        self._require_own(source)
+        self.remove(row)
+        self.put(volume.pool, volume.backend_name, row["size"], tags)
+        self._share(self.require(source), self.require(volume), snapshot=False)
+        return True
+
+    def _share(self, old: sqlite3.Row, new: sqlite3.Row, snapshot: bool) -> None:
+        """Each block counts as written by one of a family, and as borrowed by the rest. A snapshot takes them over."""
+        self.db.execute("INSERT OR IGNORE INTO shares VALUES (?, ?, 0, 0)", (old["id"], old["id"]))
+        _, family, borrowed, _ = self.one("SELECT * FROM shares WHERE volume = ?", old["id"])
+        self.db.execute(
+            "INSERT INTO shares VALUES (?, ?, ?, ?)", (new["id"], family, borrowed + old["written"], snapshot)
+        )
+        self.db.execute(
+            "INSERT INTO chunks SELECT ?, number, data FROM chunks WHERE volume = ?", (new["id"], old["id"])
+        )
+        if snapshot:
+            self._hand_over(old["id"], new["id"], old["written"])
+
+    def _hand_over(self, from_id: int, to_id: int, size_bytes: int) -> None:
+        for volume_id, more in ((from_id, -size_bytes), (to_id, size_bytes)):
+            self.db.execute("UPDATE volumes SET written = written + ? WHERE id = ?", (more, volume_id))
+            self.db.execute("UPDATE shares SET borrowed = borrowed - ? WHERE volume = ?", (more, volume_id))
+
+    def snapshot_bytes(self, pool: str) -> int:
+        query = "SELECT total(size) FROM shares JOIN volumes ON id = volume WHERE snapshot AND section = ? AND pool = ?"
+        return int(self.one(query, self.section, pool)[0])
+
     def extend_volume(self, volume: BackendVolume) -> None:
         row = self._require_own(volume)
         growth = volume.size_bytes - row["size"]
@@ -169,9 +215,14 @@ class Storage:
         self._count(pool, size_bytes, 0)
 
     def remove(self, row: sqlite3.Row) -> None:
+        inherited = 0
+        if own := self.one("DELETE FROM shares WHERE volume = ? RETURNING family", row["id"]):
+            heir = self.one("SELECT * FROM shares WHERE family = ? ORDER BY borrowed DESC LIMIT 1", own["family"])
+            if heir and (inherited := min(row["written"], heir["borrowed"])):
+                self._hand_over(row["id"], heir["volume"], inherited)
         self.db.execute("DELETE FROM volumes WHERE id = ?", (row["id"],))
         self.db.execute("DELETE FROM chunks WHERE volume = ?", (row["id"],))
-        self._count(row["pool"], -row["size"], -row["written"])
+        self._count(row["pool"], -row["size"], inherited - row["written"])
 
     def use(self, row: sqlite3.Row, more_bytes: int) -> None:
         """Count a write, which takes this much more physical space."""
@@ -179,6 +230,7 @@ class Storage:
         self.db.execute(
             "UPDATE volumes SET written = written + ?, touches = touches + 1 WHERE id = ?", (more, row["id"])
         )
+        self.db.execute("UPDATE shares SET borrowed = max(0, borrowed - ?) WHERE volume = ?", (more, row["id"]))
         self._count(row["pool"], 0, more)
 
     def read(self, row: sqlite3.Row, offset: int, count: int) -> bytes:
@@ -193,6 +245,7 @@ class Storage:
         if offset + len(data) > row["size"]:
             raise BackendError(f"a write goes past the end of {row['name']}")
         new_chunks = done = 0
+        (borrowed,) = self.one("SELECT total(borrowed) FROM shares WHERE volume = ?", row["id"])
         while done < len(data):
             number, start = divmod(offset + done, CHUNK_BYTES)
             piece = data[done : done + CHUNK_BYTES - start]
@@ -200,7 +253,7 @@ class Storage:
             chunk = bytearray(stored[0] if stored else CHUNK_BYTES)
             chunk[start : start + len(piece)] = piece
             self.db.execute("REPLACE INTO chunks VALUES (?, ?, ?)", (row["id"], number, chunk))
-            new_chunks += not stored
+            new_chunks += not stored or new_chunks * CHUNK_BYTES < borrowed
             done += len(piece)
         self.use(row, new_chunks * CHUNK_BYTES)
 

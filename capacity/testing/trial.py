@@ -132,7 +132,8 @@ class Trial:
     def clean_up(self) -> list[str]:
         """Remove the volumes, and say which of them would not go."""
         left = []
-        for volume in list(self._to_remove.values()):
+        # A snapshot goes before its volume.
+        for volume in reversed(list(self._to_remove.values())):
             try:
                 self.delete(volume)
             except Exception as error:

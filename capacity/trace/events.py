@@ -3,6 +3,7 @@
 from typing import Any
 
 from capacity.ledger.claims import ClaimRow
+from capacity.model.states import ClaimKind
 from capacity.trace.writer import TraceWriter
 
 
@@ -14,6 +15,7 @@ class Events:
     def record(self, kind: str, claim: ClaimRow, **more: Any) -> None:
         if self._writer:
             known: dict[str, Any] = {"volume_id": claim.volume_id, "claim_id": claim.id, "size_bytes": claim.size_bytes}
+            known["snapshot"] = claim.kind == ClaimKind.SNAPSHOT
             self._writer.event(kind, tenant=claim.tenant, pool=claim.pool, **known | more)
 
     def record_failure(self, decision_id: str | None, cause: str) -> None:

@@ -136,15 +136,20 @@ class _Run:
         placed = made.outcome == "placed"
         # A create that ends refused after its backends failed was not refused for lack of room.
         refused = made.outcome == "refused" and made.attempt == 1 and made.decision.pool is None
-        if made.operation == "move" or not (placed or refused):
+        if made.operation in ("move", "scratch") or not (placed or refused):
             return
         request = self._with_affinity(made.request, record.fields)
+        if request.beside and (source := self._volumes.get(record.fields.get("source_id", ""))):
+            # A snapshot or clone follows its source, which the simulation may have elsewhere, or nowhere.
+            request = request._replace(beside=source.simulated.pool if source.simulated else None)
         policy = self._config.policy_for(request.tenant)
         choice = simulated.decide(request, policy).pool
         if choice is None and request.shard:
             choice = simulated.decide(request._replace(shard=None), policy).pool
         spots = [
-            self.world.spot(name, request.size_bytes, request.extra_specs) if name else None
+            self.world.spot(name, request.size_bytes, request.extra_specs)._replace(space_only=request.space_only)
+            if name
+            else None
             for name in (made.decision.pool, choice)
         ]
         volume = _Volume(spots[0], spots[1], record.id, request.size_bytes)
@@ -216,9 +221,18 @@ class _Run:
             self._extend(self._alive(key, self._spot(fields, "pool", "from_bytes")), fields["size_bytes"])
         elif kind == "move":
             self._move(self._alive(key, self._spot(fields, "source", "size_bytes")), fields["pool"])
+        elif kind == "retype":
+            volume = self._alive(key, self._spot(fields, "pool", "size_bytes"))
+            if was := volume.recorded:
+                typed = {"extra_specs": fields.get("extra_specs", {})}
+                self._relocate(volume, was._replace(**typed), volume.simulated and volume.simulated._replace(**typed))
 
     def _spot(self, fields: Mapping[str, Any], pool: str, size: str) -> Spot | None:
-        return Spot(fields[pool], fields[size], {}) if pool in fields and size in fields else None
+        return (
+            Spot(fields[pool], fields[size], {}, bool(fields.get("snapshot")))
+            if pool in fields and size in fields
+            else None
+        )
 
     def _alive(self, key: str, spot: Spot | None) -> _Volume:
         """A volume that is older than the trace starts at the same spot on both sides."""

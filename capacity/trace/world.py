@@ -27,8 +27,12 @@ class Spot(NamedTuple):
     pool: str
     size_bytes: int
     extra_specs: Mapping[str, str]
+    #: A snapshot.
+    space_only: bool = False
 
     def amounts(self) -> dict[Resource, int]:
+        if self.space_only:
+            return {Resource.SPACE: self.size_bytes}
         demands = accounting.demands(self.extra_specs, self.size_bytes)
         return {Resource.SPACE: self.size_bytes, Resource.COUNT: 1, **demands}
 

@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -79,6 +79,7 @@ class TraceWriter:
         attempt: int = 1,
         same_pool_as: Sequence[str] = (),
         different_pool_from: Sequence[str] = (),
+        source_id: str | None = None,
         detail: str | None = None,
     ) -> str:
         """Record one pass, and return its id. The outcome is placed, refused, quota or retried."""
@@ -87,7 +88,7 @@ class TraceWriter:
             "outcome": outcome,
             "attempt": attempt,
             "pool": decision.pool,
-            **_given(volume_id=volume_id, claim_id=claim_id, detail=detail and _brief(detail)),
+            **_given(volume_id=volume_id, claim_id=claim_id, source_id=source_id, detail=detail and _brief(detail)),
             **_given(same_pool_as=tuple(same_pool_as), different_pool_from=tuple(different_pool_from)),
             "request": codec.request_json(request),
             "policy": codec.policy_json(policy),
@@ -111,10 +112,13 @@ class TraceWriter:
         size_bytes: int = 0,
         from_bytes: int = 0,
         source: str | None = None,
+        snapshot: bool = False,
+        extra_specs: Mapping[str, str] | None = None,
     ) -> None:
-        """Record work that took no decision: use, release, delete, forget, adopt, extend or move."""
+        """Record work that took no decision: use, release, delete, forget, adopt, extend, move or retype."""
         names = _given(volume_id=volume_id, claim_id=claim_id, tenant=tenant, pool=pool, source=source)
-        self._record(kind, lambda: names | _given(size_bytes=size_bytes, from_bytes=from_bytes))
+        more = _given(size_bytes=size_bytes, from_bytes=from_bytes, snapshot=snapshot, extra_specs=extra_specs)
+        self._record(kind, lambda: names | more)
 
     def close(self) -> None:
         with self._lock, suppress(OSError):

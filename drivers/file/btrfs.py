@@ -37,11 +37,11 @@ def is_nocow(fd: int) -> bool:
     return bool(_flags(fd) & _NOCOW)
 
 
-def set_nocow(fd: int) -> None:
+def set_nocow(fd: int, wanted: bool = True) -> None:
     """On an empty file. Otherwise each rewrite takes new blocks, and keeps the old ones while part of them is live."""
     # A file inherits compression from its folder, and can't lose that and gain NOCOW in one call.
     plain = _flags(fd) & ~_COMPRESSION
-    for flags in (plain, plain | _NOCOW):
+    for flags in (plain, plain | _NOCOW) if wanted else (_flags(fd) & ~_NOCOW,):
         fcntl.ioctl(fd, _SET_FLAGS, struct.pack("I4x", flags))
 
 

@@ -6,17 +6,18 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from typing import IO, Any, Literal
 
 from oslo_config import cfg
 
 from capacity.drivers.base import BaseDriver, PathOpt
-from capacity.drivers.file import btrfs, locks, qcow2, space, tagging
+from capacity.drivers.file import btrfs, files, locks, qcow2, reflinks, reverting, space, tagging
 from capacity.drivers.file.disk import Store, store_of
 from capacity.drivers.file.folder import Folder, is_volume_name, partial_name
-from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, VolumeInUse
+from capacity.errors import AccessDenied, BackendError, ConfigError, CopyInstead, InvalidRequest, VolumeInUse
 from capacity.model import VOLUME_TAG, BackendVolume, CapacityInfo
-from capacity.model.backend import GROWTH_NEEDS_TWICE, is_for_another_name
+from capacity.model.backend import GROWTH_NEEDS_TWICE, SHARING_NEEDS_MARGIN, is_for_another_name
 from capacity.units import MIB, show_gb, to_gb
 
 _MAX_CREATE_ROUNDS = 100
@@ -56,20 +57,30 @@ class FileDriver(BaseDriver):
             with self._errors(), closing(Folder(self.conf.path)) as folder:
                 folder.mark()
 
+    def supports(self, method: str) -> bool:
+        return super().supports(method) and (method not in ("snapshot_volume", "clone_volume") or self._has_reflinks)
+
+    @cached_property
+    def _has_reflinks(self) -> bool:
+        with self._pool() as folder:
+            return reflinks.possible(folder)
+
     def get_capacity_info(self) -> CapacityInfo:
         with self._pool() as folder:
             space.require_writable(folder)
-            thin, (provisioned, allocated) = self._is_thin(folder), space.use(folder)
+            thin, (provisioned, allocated, margin) = self._is_thin(folder), space.use(folder)
             free = self._free(folder)
             disk_bytes = free.disk.f_blocks * free.disk.f_frsize
-            # Each reflink counts the blocks that it shares, which would make the disk seem larger than it is.
+            # Other people's reflinks each count their shared blocks, which would make the disk seem larger than it is.
             allocated = min(allocated, max(0, disk_bytes - free.disk.f_bfree * free.disk.f_frsize))
             available = max(0, free.shared_bytes - space.SLACK_BYTES)
-            rewrites = 0 if thin else space.rewrite_bytes(folder)
-            # A hole in a thick file, as a guest's trim leaves it, is still promised.
+            copied_on_write = 0 if thin else space.rewrite_bytes(folder)
+            rewrites = 0 if thin else copied_on_write + margin
+            # A hole that a guest's trim leaves in a thick file is still promised. So is a shared block.
             unbacked = 0 if thin else min(available, provisioned - allocated + rewrites)
             quota = None if free.own_bytes is None else allocated + free.own_bytes - rewrites - space.SLACK_BYTES
-            traits = {"shared": folder.mount.traits.shared, GROWTH_NEEDS_TWICE: rewrites > 0}
+            traits = {"shared": folder.mount.traits.shared, GROWTH_NEEDS_TWICE: copied_on_write > 0}
+            traits[SHARING_NEEDS_MARGIN] = not thin and reflinks.possible(folder)
             named = self.conf.filesystem_name
             store = Store(f"file:{named.lower()}") if named else store_of(folder.disk, folder.pool_id, disk_bytes)
             return CapacityInfo(
@@ -89,28 +100,48 @@ class FileDriver(BaseDriver):
             )
 
     def create_volume(self, volume: BackendVolume) -> str:
+        return self._create(volume, None)
+
+    def snapshot_volume(self, snapshot: BackendVolume, volume: BackendVolume) -> str:
+        return self._create(snapshot, volume)
+
+    def clone_volume(self, volume: BackendVolume, source: BackendVolume) -> str:
+        with self._pool(volume) as folder:
+            if folder.mount.kind == "btrfs" and not self._is_thin(folder):
+                raise CopyInstead(
+                    "btrfs keeps a shared extent whole, so two files that are rewritten can take three sizes"
+                )
+        return self._create(volume, source)
+
+    def revert_volume(self, volume: BackendVolume, source: BackendVolume) -> bool:
+        with self._pool(volume) as folder:
+            return reverting.revert(folder, volume, source, thick=not self._is_thin(folder))
+
+    def _create(self, volume: BackendVolume, source: BackendVolume | None) -> str:
         name = volume.backend_name
         with self._pool(volume) as folder:
             for _ in range(_MAX_CREATE_ROUNDS):
                 if folder.stat(name):
-                    _remove_partial(folder, name)
+                    files.remove_partial(folder, name)
                     self._extend(folder, volume)
-                elif not self._build(folder, volume):
+                elif not self._build(folder, volume, source):
                     continue
                 os.fsync(folder.fd)
                 return folder.location(name)
             raise BackendError(f"{folder.location(name)} keeps being removed while it is made")
 
-    def _build(self, folder: Folder, volume: BackendVolume) -> bool:
+    def _build(self, folder: Folder, volume: BackendVolume, source: BackendVolume | None) -> bool:
         """Make it under a hidden name, which duplicate calls share. False if one of them got there first."""
         name, partial = volume.backend_name, partial_name(volume.backend_name)
         with locks.locked(folder, partial, os.O_CREAT) as fd:
-            if not _is_named(folder, partial, fd):
+            if not files.is_named(folder, partial, fd):
                 return False
             try:
                 if folder.stat(name) or os.fstat(fd).st_nlink > 1:
                     return False
-                if folder.needs_nocow and not self.conf.thin_provisioning:
+                if source:
+                    self._reflink(folder, source, volume, fd)
+                elif folder.needs_nocow and not self.conf.thin_provisioning:
                     btrfs.set_nocow(fd)
                 folder.set_permissions(fd, int(self.conf.volume_mode, 8), self._group_id())
                 tagging.write(folder, name, fd, volume.tags)
@@ -118,19 +149,26 @@ class FileDriver(BaseDriver):
                 # Unlike a rename, this never replaces a file.
                 os.link(folder.at(partial), folder.at(name))
             except BaseException:
-                if not _is_named(folder, name, fd):
+                if not files.is_named(folder, name, fd):
                     tagging.remove(folder, name)
                 raise
             finally:
-                _unlink(folder, partial, fd)
+                files.unlink(folder, partial, fd)
         return True
+
+    def _reflink(self, folder: Folder, source: BackendVolume, volume: BackendVolume, fd: int) -> None:
+        files.require_own(folder, source)
+        reflinks.clone(folder, source.backend_name, fd)
+        if not (volume.is_snapshot or self._is_thin(folder)):
+            # xfs doesn't share what is preallocated but unwritten.
+            os.posix_fallocate(fd, 0, os.fstat(fd).st_size)
 
     def extend_volume(self, volume: BackendVolume) -> None:
         with self._pool(volume) as folder:
             self._extend(folder, volume)
 
     def _extend(self, folder: Folder, volume: BackendVolume) -> None:
-        _require_own(folder, volume)
+        files.require_own(folder, volume)
         with locks.locked(folder, volume.backend_name) as fd:
             self._grow(folder, fd, volume.size_bytes)
 
@@ -156,18 +194,20 @@ class FileDriver(BaseDriver):
                 raise
         os.fsync(fd)
 
-    def delete_volume(self, volume: BackendVolume) -> None:
-        name = volume.backend_name
+    def delete_volume(self, volume: BackendVolume) -> bool:
+        name, shared = volume.backend_name, False
         with self._pool(volume) as folder:
-            _remove_partial(folder, name)
+            files.remove_partial(folder, name)
             # A concurrent delete may get there first.
             with suppress(FileNotFoundError):
                 if folder.has_file(name) and tagging.is_own(tagging.read(folder, name), volume):
-                    _remove(folder, name)
+                    shared = files.remove(folder, name)
             if folder.stat(name):
-                raise _not_own(folder, name)
+                raise files.not_own(folder, name)
             tagging.remove(folder, name)
             space.flush(folder)
+            # btrfs frees an extent only once no file has any part of it.
+            return shared and folder.mount.kind == "btrfs"
 
     def list_volumes(self, pool: str) -> list[BackendVolume]:
         with self._pool() as folder:
@@ -177,7 +217,7 @@ class FileDriver(BaseDriver):
     def adopt_volume(self, volume: BackendVolume) -> str:
         name = volume.backend_name
         with self._pool(volume) as folder:
-            _require_file(folder, name)
+            files.require_file(folder, name)
             if qcow2.probe(folder, name):
                 raise InvalidRequest(
                     f"{name!r} is a qcow2 image, and volumes are raw: convert it with `qemu-img convert -O raw`"
@@ -191,7 +231,7 @@ class FileDriver(BaseDriver):
     def is_in_use(self, volume: BackendVolume) -> bool | None:
         name = volume.backend_name
         with self._pool(volume) as folder:
-            _require_file(folder, name)
+            files.require_file(folder, name)
             if qcow2.overlay_of(folder, name):
                 return True
             try:
@@ -203,7 +243,7 @@ class FileDriver(BaseDriver):
     @contextmanager
     def open_volume(self, volume: BackendVolume, mode: Literal["rb", "wb"]) -> Iterator[IO[bytes]]:
         with self._pool(volume) as folder:
-            _require_own(folder, volume)
+            files.require_own(folder, volume)
             fd = folder.open(volume.backend_name, os.O_WRONLY if mode == "wb" else os.O_RDONLY)
         with open(fd, mode) as file:
             yield file
@@ -220,13 +260,13 @@ class FileDriver(BaseDriver):
         with ExitStack() as stack:
             with self._errors():
                 folder = stack.enter_context(self._marked(volume))
-                _require_own(folder, volume)
+                files.require_own(folder, volume)
                 fd, leased = stack.enter_context(locks.open_unused(folder, name, os.O_RDONLY, fcntl.F_RDLCK))
             yield (lambda: locks.still_leased(fd, fcntl.F_RDLCK)) if leased else locks.watch(folder, name)
 
     def connection_info(self, volume: BackendVolume) -> Mapping[str, Any]:
         with self._pool(volume) as folder:
-            _require_file(folder, volume.backend_name)
+            files.require_file(folder, volume.backend_name)
             host = self.conf.backend_host or socket.gethostname()
             return {"kind": "file", "format": "raw", "host": host, "path": folder.location(volume.backend_name)}
 
@@ -277,8 +317,8 @@ class FileDriver(BaseDriver):
 
 def _require_room_to_rewrite(folder: Folder, growth: int, free: int) -> None:
     """The ledger has claimed the growth once, and a file that is copied on write needs it twice."""
-    provisioned, allocated = space.use(folder)
-    needed = 2 * growth + space.rewrite_bytes(folder) + provisioned - allocated
+    provisioned, allocated, margin = space.use(folder)
+    needed = 2 * growth + space.rewrite_bytes(folder) + margin + provisioned - allocated
     if needed > free:
         raise BackendError(
             f"{folder.path}: the volume is copied on write, so it needs {show_gb(needed)} GB, and {show_gb(free)} are "
@@ -303,54 +343,8 @@ def _listed(folder: Folder, pool: str, name: str, found: os.stat_result) -> Back
     return BackendVolume(name, pool, size_bytes, folder.location(name), tags=tags or {}, allocated_bytes=allocated)
 
 
-def _require_file(folder: Folder, name: str) -> None:
-    if not folder.has_file(name):
-        why = "is not a regular file" if folder.stat(name) else "does not exist"
-        raise BackendError(f"{folder.location(name)} {why}")
-
-
-def _require_own(folder: Folder, volume: BackendVolume) -> None:
-    _require_file(folder, volume.backend_name)
-    if not tagging.is_own(tagging.read(folder, volume.backend_name), volume):
-        raise _not_own(folder, volume.backend_name)
-
-
-def _not_own(folder: Folder, name: str) -> BackendError:
-    return BackendError(f"{folder.location(name)} is someone else's file, and was left alone")
-
-
 def _require_sole_name(folder: Folder, volume: BackendVolume, fd: int) -> None:
     """Hard links share their data and their tags, so adopting one would take the volume from under its own name."""
     tagged_as = (tagging.read(folder, volume.backend_name) or {}).get(VOLUME_TAG)
     if os.fstat(fd).st_nlink > 1 and tagged_as not in (None, volume.tags.get(VOLUME_TAG)):
         raise InvalidRequest(f"{volume.backend_name!r} is a hard link to volume {tagged_as}: remove it, or copy it")
-
-
-def _is_named(folder: Folder, name: str, fd: int) -> bool:
-    found = folder.stat(name)
-    return found is not None and os.path.samestat(found, os.fstat(fd))
-
-
-def _unlink(folder: Folder, name: str, fd: int) -> None:
-    os.unlink(folder.at(name))
-    if folder.mount.kind == "xfs" and os.fstat(fd).st_nlink == 0:
-        # xfs frees an unlinked file in the background, and a truncated one at once.
-        os.ftruncate(fd, 0)
-
-
-def _remove_partial(folder: Folder, name: str) -> None:
-    partial = partial_name(name)
-    with suppress(FileNotFoundError), locks.locked(folder, partial) as fd:
-        if _is_named(folder, partial, fd):
-            _unlink(folder, partial, fd)
-
-
-def _remove(folder: Folder, name: str) -> None:
-    if overlay := qcow2.overlay_of(folder, name):
-        raise VolumeInUse(f"{folder.location(name)} is the backing file of {overlay!r}")
-    with locks.open_unused(folder, name, os.O_RDWR, fcntl.F_WRLCK) as (fd, leased):
-        if leased:
-            _unlink(folder, name, fd)
-        else:
-            # Without a lease, someone may still have it open, so it is unlinked but not truncated.
-            os.unlink(folder.at(name))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from capacity.drivers.file import btrfs, qcow2, tagging
+from capacity.drivers.file import btrfs, qcow2, reflinks, tagging
 from capacity.drivers.file.disk import disk_holding
 from capacity.drivers.file.folder import Folder
 from capacity.drivers.file.quotas import quotas
@@ -21,6 +21,8 @@ SLACK_BYTES = 4 * MIB
 class Use(NamedTuple):
     provisioned_bytes: int
     allocated_bytes: int
+    #: What rewriting the files that share blocks can take beyond their sizes.
+    margin_bytes: int
 
 
 class Free(NamedTuple):
@@ -36,13 +38,15 @@ class Free(NamedTuple):
 
 
 def use(folder: Folder) -> Use:
-    provisioned = allocated = 0
     # By inode, since a volume has two names for a moment, as hard links do for good.
-    for name, found in {found.st_ino: (name, found) for name, found in folder.files()}.values():
+    files = {found.st_ino: (name, found) for name, found in folder.files()}
+    sharing = reflinks.measure(folder, files)
+    provisioned, allocated = 0, sharing.allocated_bytes
+    for inode, (name, found) in files.items():
         size_bytes = qcow2.nominal_bytes(folder, name, found)
         provisioned += size_bytes
-        allocated += min(found.st_blocks * 512, size_bytes)
-    return Use(provisioned, allocated)
+        allocated += 0 if inode in sharing.inodes else min(found.st_blocks * 512, size_bytes)
+    return Use(provisioned, allocated, sharing.margin_bytes)
 
 
 def rewrite_bytes(folder: Folder) -> int:
@@ -51,7 +55,7 @@ def rewrite_bytes(folder: Folder) -> int:
     for name, found in folder.files() if folder.disk.mount.kind == "btrfs" else ():
         # What has gone, is being deleted, or can't be read is passed over.
         with suppress(OSError):
-            if tagging.read(folder, name) is not None:
+            if tagging.read(folder, name) is not None and not reflinks.is_snapshot(folder, name):
                 with open(folder.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
                     total += 0 if btrfs.is_nocow(file.fileno()) else min(found.st_blocks * 512, found.st_size)
     return total

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -127,11 +127,23 @@ class Client:
     ) -> None:
         """The volume and its tags appear in one step."""
         pool.require_room()
-        tags = [word for tag in sorted(lvm_tags(volume.tags)) for word in ("--addtag", tag)]
+        tags = _tag_args("--addtag", lvm_tags(volume.tags))
         size = pool.size_arg(size_bytes)
         thick = ["--size", size, "--stripes", str(stripes), pool.label, *(each.argument for each in on)]
         where = ["--virtualsize", size, "--thinpool", pool.label] if pool.thin else thick
         self.run("lvcreate", "--yes", "--name", name, *tags, *where)
+
+    def snapshot(self, pool: Pool, source: LogicalVolume, name: str, tags: Mapping[str, str], writable: bool) -> None:
+        """Of a thin volume. A writable one is a volume like any other, and either can outlive its source."""
+        pool.require_room()
+        how = ("--permission", "rw" if writable else "r", "--setactivationskip", "n" if writable else "y")
+        tagging = _tag_args("--addtag", lvm_tags(tags))
+        self.run("lvcreate", "--yes", "--name", name, *tagging, "--snapshot", *how, self.spec(source.name))
+
+    def retag(self, lv: LogicalVolume, tags: Mapping[str, str]) -> None:
+        wanted = lvm_tags(tags)
+        changes = *_tag_args("--deltag", lv.own_lvm_tags - wanted), *_tag_args("--addtag", wanted)
+        self.run("lvchange", *changes, self.spec(lv.name))
 
     def remove(self, name: str) -> None:
         self.run("lvremove", "--yes", self.spec(name))
@@ -150,3 +162,7 @@ class Client:
 
     def path(self, name: str) -> str:
         return f"/dev/{self.spec(name)}"
+
+
+def _tag_args(option: str, tags: set[str]) -> list[str]:
+    return [word for tag in sorted(tags) for word in (option, tag)]

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from typing import IO, Any, Literal
 
 from oslo_config import cfg
@@ -15,7 +16,8 @@ from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.drivers.command import COMMAND_OPTIONS, CommandFailed, paced
 from capacity.drivers.lvm import device
 from capacity.drivers.lvm.client import NAME, Client
-from capacity.drivers.lvm.report import LogicalVolume, Pool, lvm_tags
+from capacity.drivers.lvm.report import LogicalVolume, Pool
+from capacity.drivers.lvm.reverting import Reverting
 from capacity.drivers.lvm.zeroing import SCRATCH, Zeroing
 from capacity.errors import VolumeInUse
 from capacity.model import BackendVolume, CapacityInfo
@@ -63,7 +65,15 @@ class LvmDriver(BaseDriver):
         self._client.require_changeable()
 
     def supports(self, method: str) -> bool:
-        return super().supports(method) and (method not in ("open_volume", "fence_volume") or self._client.activates)
+        if method in ("snapshot_volume", "clone_volume"):
+            # A thick snapshot can overflow, slows its origin, and keeps that from being extended.
+            return self._is_thin
+        needs_devices = method in ("open_volume", "fence_volume", "revert_volume")
+        return super().supports(method) and (not needs_devices or self._client.activates)
+
+    @cached_property
+    def _is_thin(self) -> bool:
+        return self._client.read().thin is not None
 
     def get_capacity_info(self) -> CapacityInfo:
         runner = self._client.runner.within(self.conf.report_timeout)
@@ -86,6 +96,25 @@ class LvmDriver(BaseDriver):
         if pool.own(volume).size_bytes < volume.size_bytes:
             self._grow(pool, volume)
         return self._client.device(pool.own(volume))
+
+    def snapshot_volume(self, snapshot: BackendVolume, volume: BackendVolume) -> str:
+        self._share(snapshot, volume)
+        return self._client.path(snapshot.backend_name)
+
+    def clone_volume(self, volume: BackendVolume, source: BackendVolume) -> str:
+        self._share(volume, source)
+        return self.create_volume(volume)
+
+    def _share(self, new: BackendVolume, source: BackendVolume) -> None:
+        pool = self._client.read(new)
+        if new.backend_name in pool.group.volumes:
+            pool.own(new)
+            return
+        with self._unless_done(new, lambda now: new.backend_name in now.volumes):
+            self._client.snapshot(pool, pool.own(source), new.backend_name, new.tags, writable=not new.is_snapshot)
+
+    def revert_volume(self, volume: BackendVolume, source: BackendVolume) -> bool:
+        return Reverting(self._client, volume, source).run(self._read_after_udev(volume), self.delete_volume)
 
     def extend_volume(self, volume: BackendVolume) -> None:
         self._grow(self._client.read(volume), volume)
@@ -133,10 +162,7 @@ class LvmDriver(BaseDriver):
 
     def adopt_volume(self, volume: BackendVolume) -> str:
         lv = self._client.read(volume).existing(volume.backend_name)
-        tags = lvm_tags(volume.tags)
-        changes = [("--deltag", tag) for tag in sorted(lv.own_lvm_tags - tags)]
-        changes += [("--addtag", tag) for tag in sorted(tags)]
-        self._client.run("lvchange", *(word for change in changes for word in change), self._client.spec(lv.name))
+        self._client.retag(lv, volume.tags)
         return self._client.path(lv.name)
 
     def is_in_use(self, volume: BackendVolume) -> bool | None:

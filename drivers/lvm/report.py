@@ -126,8 +126,11 @@ class Group:
         return self.volumes[lv.row["origin"]] if lv.cached else lv
 
     def snapshots_of(self, name: str) -> list[str]:
-        origins = {name, self.beneath_cache(self.volumes[name]).name}
-        return sorted(lv.name for lv in self.volumes.values() if lv.row["origin"] in origins and not lv.cached)
+        """Not our own snapshots and clones in its thin pool, which don't depend on it."""
+        data = self.beneath_cache(self.volumes[name])
+        found = (lv for lv in self.volumes.values() if lv.row["origin"] in (name, data.name) and not lv.cached)
+        thin_pool = data.row["pool_lv"] if "thin" in data.layout else None
+        return sorted(lv.name for lv in found if lv.tags is None or lv.row["pool_lv"] != thin_pool)
 
     def free_bytes(self) -> int:
         # vg_free also counts disks that are closed to new volumes.

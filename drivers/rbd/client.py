@@ -83,16 +83,22 @@ class Client:
     def image_meta(self, image_id: str, key: str) -> str:
         """Read from the image's header, since `rbd image-meta` becomes a watcher, and hangs on a full pool."""
         try:
-            return self._run("rados", "getomapval", f"rbd_header.{image_id}", f"metadata_{key}", "-", *self._scope())
+            return self.rados("getomapval", f"rbd_header.{image_id}", f"metadata_{key}", "-")
         except CommandFailed as error:
             if "No such key" in error.stdout + error.stderr:
                 return ""
             raise
 
+    def rados(self, *args: str) -> str:
+        return self._run("rados", *args, *self._scope())
+
+    def keys_of(self, name: str) -> list[str]:
+        return (self._on_object("listomapkeys", name) or "").split()
+
     def set_flag(self, name: str) -> None:
         """A flag is an empty object in the namespace. An object that is there already stays as it is."""
         try:
-            self._run("rados", "create", name, *self._scope())
+            self.rados("create", name)
         except CommandFailed as error:
             if "(17) " not in error.stderr:
                 raise
@@ -107,7 +113,7 @@ class Client:
     def _on_object(self, *args: str) -> str | None:
         """The output, or None if there is no such object."""
         try:
-            return self._run("rados", *args, *self._scope())
+            return self.rados(*args)
         except CommandFailed as error:
             if is_absent(error):
                 return None

@@ -15,11 +15,19 @@ from oslo_config import cfg
 
 from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.drivers.command import COMMAND_OPTIONS, CommandFailed, Runner, paced
-from capacity.drivers.rbd import images, removal, report, stream, users
+from capacity.drivers.rbd import images, removal, report, snapshots, stream, users
 from capacity.drivers.rbd.client import NOISE, Client, is_absent
 from capacity.drivers.rbd.images import CREATING, Image
-from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, OutcomeUnknown, VolumeInUse
-from capacity.model import BackendVolume, CapacityInfo
+from capacity.errors import (
+    AccessDenied,
+    BackendError,
+    ConfigError,
+    CopyInstead,
+    InvalidRequest,
+    OutcomeUnknown,
+    VolumeInUse,
+)
+from capacity.model import REVERT_TAG, BackendVolume, CapacityInfo
 
 _PACKAGES = dict.fromkeys(("rbd", "ceph", "rados"), "ceph-common")
 #: `rbd` reads / and @ in a name as a pool and a snapshot.
@@ -55,6 +63,13 @@ class RbdDriver(BaseDriver):
             max=600,
             help="Seconds by which Ceph's figures may trail. Raise it with mgr_stats_period.",
         ),
+        cfg.IntOpt(
+            "rbd_max_clone_depth",
+            default=5,
+            min=0,
+            max=16,
+            help="The most parents that a clone may have. One that would have more is made as a full copy.",
+        ),
         *COMMAND_OPTIONS,
     ]
 
@@ -80,23 +95,86 @@ class RbdDriver(BaseDriver):
         self._create(volume, self._verify(volume))
         return self._client.spec(volume.backend_name)
 
+    def clone_volume(self, volume: BackendVolume, source: BackendVolume) -> str:
+        self._create(volume, self._verify(volume), source)
+        if not source.is_snapshot:
+            snapshots.drop(self._client, source.backend_name, snapshots.FOR_CLONE + volume.backend_name)
+        return self._client.spec(volume.backend_name)
+
     @_retry_on_race
-    def _create(self, volume: BackendVolume, pool: Any) -> None:
+    def _create(self, volume: BackendVolume, pool: Any, source: BackendVolume | None = None) -> None:
         client, name = self._client, volume.backend_name
         if images.find(self._client, name):
             image = images.own(self._client, volume)
             finished = images.read_tags(self._client, image.id) is not None
         else:
             _require_room(pool)
-            client.set_flag(CREATING + name)
             # A default data pool from ceph.conf would take the data to where we don't measure.
-            layout = ("--image-format=2", f"--data-pool={client.pool}")
-            client.rbd("create", f"--image={name}", f"--size={volume.size_bytes}B", *layout)
+            layout = f"--data-pool={client.pool}"
+            if source:
+                parent = self._parent_for(name, source)
+                target = (f"--dest-pool={client.pool}", f"--dest-namespace={client.namespace}", f"--dest={name}")
+                client.set_flag(CREATING + name)
+                # The second format needs no protected snapshot, and lets its parent be removed.
+                client.rbd("clone", "--rbd-default-clone-format=2", *parent, *target, layout)
+            else:
+                client.set_flag(CREATING + name)
+                client.rbd("create", f"--image={name}", f"--size={volume.size_bytes}B", "--image-format=2", layout)
             image, finished = images.existing(self._client, name), False
         if not finished:
             images.write_tags(self._client, image, volume.tags)
         client.clear_flag(CREATING + name)
         self._grow(image, volume.size_bytes, pool)
+
+    def _parent_for(self, name: str, source: BackendVolume) -> tuple[str, str]:
+        """The arguments that name the snapshot to clone."""
+        snapshot = snapshots.own(self._client, source) if source.is_snapshot else None
+        image, most = snapshot.image if snapshot else images.own(self._client, source), self.conf.rbd_max_clone_depth
+        # A flatten would write the data unseen. The core's copy claims the space for it first.
+        if "layering" not in image.features or snapshots.depth(self._client, image, most) >= most:
+            raise CopyInstead(f"{self._client.spec(image.name)} can have no more clones beneath it")
+        if snapshot is None:
+            snapshots.take(self._client, image, snapshots.FOR_CLONE + name)
+        return f"--image={image.name}", f"--snap={snapshot.name if snapshot else snapshots.FOR_CLONE + name}"
+
+    def snapshot_volume(self, snapshot: BackendVolume, volume: BackendVolume) -> str:
+        _require_room(self._verify(volume))
+        image = images.own(self._client, volume)
+        if elsewhere := self._other_data_pool(image):
+            raise BackendError(elsewhere)
+        if not (image.info["snapshot_count"] and snapshots.on_image(self._client, image, snapshot.backend_name)):
+            snapshots.tag(self._client, image, snapshot.backend_name, snapshot.tags)
+            snapshots.take(self._client, image, snapshots.PREFIX + snapshot.backend_name)
+        return snapshots.location(self._client, snapshot)
+
+    def revert_volume(self, volume: BackendVolume, source: BackendVolume) -> bool:
+        """The rollback names the snapshot by a name that is this call's alone, which any later call takes away."""
+        client, pool = self._client, self._verify(volume)
+        if not source.is_snapshot:
+            raise InvalidRequest("an image can be reverted only to one of its own snapshots")
+        image = images.existing(client, volume.backend_name)
+        acted = False
+        if self._marked_tags(image, volume):
+            if how := users.use(client, image, snapshots_count=False):
+                raise VolumeInUse(f"{client.spec(image.name)} {how}")
+            if report.is_full(pool):
+                raise InvalidRequest(str(report.full_because(pool)))
+            snapshot = snapshots.rename(client, snapshots.own(client, source), source.backend_name, single_use=True)
+            # Once more, now that whoever finishes this revert must first take that name away.
+            if tags := self._marked_tags(image, volume):
+                client.rbd("snap", "rollback", "--no-progress", f"--image={image.name}", f"--snap={snapshot.name}")
+                # It has brought back the old size.
+                self._grow(images.existing(client, image.name), max(image.size_bytes, volume.size_bytes), pool)
+                images.write_tags(client, image, {key: value for key, value in tags.items() if key != REVERT_TAG})
+                acted = True
+        if left := snapshots.on_image(client, image, source.backend_name):
+            snapshots.rename(client, left, source.backend_name, single_use=False)
+        return acted
+
+    def _marked_tags(self, image: Image, volume: BackendVolume) -> dict[str, str] | None:
+        """Its tags, if they permit this revert."""
+        tags = images.read_tags(self._client, image.id) or {}
+        return tags if tags.get(REVERT_TAG) == volume.tags[REVERT_TAG] and volume.owns(tags) else None
 
     def extend_volume(self, volume: BackendVolume) -> None:
         pool = self._verify(volume)
@@ -115,10 +193,12 @@ class RbdDriver(BaseDriver):
             if images.existing(self._client, image.name).size_bytes < size_bytes:
                 raise
 
-    def delete_volume(self, volume: BackendVolume) -> None:
-        self._verify(volume)
+    def delete_volume(self, volume: BackendVolume) -> bool:
+        full = report.is_full(self._verify(volume))
+        if volume.is_snapshot:
+            return _retry_on_race(snapshots.remove)(self._client, volume, full)
         try:
-            _retry_on_race(removal.remove)(self._client, volume)
+            kept = _retry_on_race(removal.remove)(self._client, volume, full)
         except CommandFailed as error:
             if "still has watchers" not in error.stderr:
                 raise
@@ -127,6 +207,7 @@ class RbdDriver(BaseDriver):
                 raise VolumeInUse(f"{spec} is open") from error
             raise OutcomeUnknown(f"{spec} is being removed by another process, or by one that just died") from error
         self._client.clear_flag(CREATING + volume.backend_name)
+        return kept
 
     def list_volumes(self, pool: str) -> list[BackendVolume]:
         self._verify()
@@ -134,6 +215,8 @@ class RbdDriver(BaseDriver):
         def listed(row: Any) -> BackendVolume | None:
             name = row["image"]
             try:
+                if "snapshot" in row:
+                    return _listed_snapshot(client, pool, row)
                 tags, unfinished = images.owner(self._client, name, row.get("id", ""))
             except CommandFailed as error:
                 if is_absent(error):
@@ -143,12 +226,17 @@ class RbdDriver(BaseDriver):
 
         client = self._client
         rows = client.rbd_json_all_images("list", "--long")
-        named = [row for row in rows if "snapshot" not in row and re.fullmatch(_NAME, row["image"])]
+        named = [row for row in rows if re.fullmatch(_NAME, row["image"])]
         with ThreadPoolExecutor(_LISTING_THREADS) as threads:
             return [volume for volume in threads.map(listed, named) if volume]
 
     def adopt_volume(self, volume: BackendVolume) -> str:
         _require_room(self._verify(volume))
+        if volume.is_snapshot:
+            snapshots.tag(
+                self._client, snapshots.existing(self._client, volume).image, volume.backend_name, volume.tags
+            )
+            return snapshots.location(self._client, volume)
         image = images.existing(self._client, volume.backend_name)
         # An image that is already one of our volumes is let through, so that its tags can be replaced.
         if (elsewhere := self._other_data_pool(image)) and images.read_tags(self._client, image.id) is None:
@@ -163,17 +251,26 @@ class RbdDriver(BaseDriver):
 
     def is_in_use(self, volume: BackendVolume) -> bool:
         self._verify(volume)
+        if volume.is_snapshot:
+            snapshots.existing(self._client, volume)
+            return False
         image = images.existing(self._client, volume.backend_name)
         return users.use(self._client, image) is not None
 
     @contextmanager
     def open_volume(self, volume: BackendVolume, mode: Literal["rb", "wb"]) -> Iterator[IO[bytes]]:
         self._verify(volume)
-        image = images.own(self._client, volume)
-        args = ("--no-progress", f"--image={image.name}", "--path=-")
+        snapshot = snapshots.own(self._client, volume) if volume.is_snapshot else None
+        image = snapshot.image if snapshot else images.own(self._client, volume)
+        args = (
+            "--no-progress",
+            f"--image={image.name}",
+            *([f"--snap={snapshot.name}"] if snapshot else []),
+            "--path=-",
+        )
         if mode == "rb":
             with self._client.start_rbd("export", *args) as export:
-                yield io.BufferedReader(stream.Reader(export, image.size_bytes))
+                yield io.BufferedReader(stream.Reader(export, (snapshot or image).size_bytes))
         else:
             # Without the cache, a write that failed shows in the command's status.
             uncached = ("--rbd-cache=false", "--rbd-persistent-cache-mode=disabled")
@@ -268,6 +365,14 @@ class RbdDriver(BaseDriver):
             raise BackendError(f"{self._client.spec()} is pool {found}, not {volume.pool_id}")
         report.require_running(osd_map)
         return self._client.find_pool(osd_map)
+
+
+def _listed_snapshot(client: Client, pool: str, row: Any) -> BackendVolume | None:
+    if not (name := snapshots.core_name(row["snapshot"])):
+        return None
+    tags = images.read_tags(client, row.get("id", ""), snapshots.PREFIX + name) or {}
+    found = BackendVolume(name, pool, row["size"], tags=tags, origin=row["image"])
+    return replace(found, location=snapshots.location(client, found))
 
 
 def _require_room(pool: Any) -> None:

@@ -67,9 +67,9 @@ def owner(client: Client, name: str, image_id: str) -> tuple[dict[str, str] | No
     return read_tags(client, image_id), False
 
 
-def read_tags(client: Client, image_id: str) -> dict[str, str] | None:
+def read_tags(client: Client, image_id: str, key: str = _META_KEY) -> dict[str, str] | None:
     # An image of the old format has neither id nor metadata.
-    text = image_id and client.image_meta(image_id, _META_KEY)
+    text = image_id and client.image_meta(image_id, key)
     try:
         stored = json.loads(text)
         return dict(stored["tags"]) if stored["image_id"] == image_id else None
@@ -77,6 +77,6 @@ def read_tags(client: Client, image_id: str) -> dict[str, str] | None:
         return None
 
 
-def write_tags(client: Client, image: Image, tags: Mapping[str, str]) -> None:
+def write_tags(client: Client, image: Image, tags: Mapping[str, str], key: str = _META_KEY) -> None:
     stored = json.dumps({"image_id": image.id, "tags": dict(tags)})
-    client.rbd("image-meta", "set", f"--image={image.name}", _META_KEY, stored)
+    client.rbd("image-meta", "set", f"--image={image.name}", key, stored)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from capacity.drivers.rbd import snapshots
 from capacity.drivers.rbd.client import Client
 from capacity.errors import AccessDenied, BackendError, OutcomeUnknown
 from capacity.model import CapacityInfo
@@ -62,11 +63,14 @@ def measure(client: Client, lag_s: float) -> CapacityInfo:
     stats = next((each["stats"] for each in client.ceph("df", "detail")["pools"] if each["id"] == pool["pool"]), None)
     if stats is None:
         raise BackendError(f"Ceph has no figures for pool {client.pool} yet")
-    share = _share(client, stats)
+    own = client.rbd_json("pool", "stats")
+    has_snapshots = own["images"]["snap_count"] + own["trash"]["snap_count"] > 0
+    share = _share(client, stats, _in_images(own) + (snapshots.kept_bytes(client) if has_snapshots else 0))
     # max_avail grows while replicas are missing, though they will be made again.
     available = min(stats["max_avail"], stats["avail_raw"] // pool["size"])
     # Images without data are still promised; what is stored beyond all promises belongs to no image.
-    allocated = min(share.allocated_bytes, share.provisioned_bytes)
+    # With snapshots, only the core knows all the promises.
+    allocated = share.allocated_bytes if has_snapshots else min(share.allocated_bytes, share.provisioned_bytes)
     quota = None
     if is_full(pool):
         quota = allocated
@@ -83,6 +87,7 @@ def measure(client: Client, lag_s: float) -> CapacityInfo:
         age_s=lag_s,
         capabilities={"shared": True},
         full_because=full_because(pool),
+        omits_snapshots=True,
     )
 
 
@@ -96,9 +101,9 @@ def _require_manager(client: Client) -> None:
         raise OutcomeUnknown(f"no Ceph manager answers, so the cluster's figures are old: {error}") from error
 
 
-def _share(client: Client, stats: Any) -> _Share:
+def _share(client: Client, stats: Any, provisioned: int) -> _Share:
     """Ceph measures what is stored only by pool, and what is provisioned only by namespace."""
-    provisioned, stored_bytes = _provisioned_bytes(client), stats["stored"]
+    stored_bytes = stats["stored"]
     try:
         names = {"", *(each["name"] for each in client.at("").rbd_json("namespace", "list"))} - {client.namespace}
         others = {name: size for name in sorted(names) if (size := _provisioned_bytes(client.at(name)))}
@@ -116,7 +121,10 @@ def _share(client: Client, stats: Any) -> _Share:
 
 
 def _provisioned_bytes(client: Client) -> int:
-    stats = client.rbd_json("pool", "stats")
+    return _in_images(client.rbd_json("pool", "stats"))
+
+
+def _in_images(stats: Any) -> int:
     return int(stats["images"]["provisioned_bytes"] + stats["trash"]["provisioned_bytes"])
 
 

@@ -3,6 +3,7 @@
 import re
 import shlex
 
+from capacity.drivers.rbd import snapshots
 from capacity.drivers.rbd.client import Client
 from capacity.drivers.rbd.images import Image
 from capacity.errors import VolumeInUse
@@ -25,12 +26,12 @@ def _locks(client: Client, image: Image) -> list[dict[str, str]]:
     return list(client.rbd_json("lock", "list", f"--image={image.name}"))
 
 
-def use(client: Client, image: Image) -> str | None:
-    """How it is in use, if it is."""
-    if image.info["snapshot_count"]:
+def use(client: Client, image: Image, snapshots_count: bool = True) -> str | None:
+    """How it is in use, if it is. The ledger knows of our own snapshots."""
+    if snapshots_count and image.info["snapshot_count"]:
         # With those that were removed but still have clones. Mirroring's own go with the image.
-        snapshots = client.rbd_json("snap", "list", "--all", f"--image={image.name}")
-        if any(each["namespace"]["type"] != "mirror" for each in snapshots):
+        found = snapshots.rows(client, image.id)
+        if any(each["namespace"]["type"] != "mirror" and not snapshots.is_ours(each) for each in found):
             return "has snapshots or clones"
     if addresses := watchers(client, image):
         return f"is open on {addresses[0]}"

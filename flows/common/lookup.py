@@ -26,6 +26,7 @@ from capacity.scheduler.filters import labels, matches
 class Arguments(NamedTuple):
     """A caller's size and placement keywords: well formed, but with their names not yet looked up."""
 
+    #: 0 for the source's.
     size_bytes: int
     tenant: str | None
     volume_type: str | None
@@ -34,10 +35,27 @@ class Arguments(NamedTuple):
     availability_zone: str | None
     same_pool_as: tuple[str, ...]
     different_pool_from: tuple[str, ...]
+    #: Where the data comes from, if anywhere: at most one of these. `snapshot_of` asks for a snapshot of that volume.
+    snapshot: str | None = None
+    source_volume: str | None = None
+    image: str | None = None
+    snapshot_of: str | None = None
+    #: Whose a snapshot or clone is to be, if not its source's tenant's.
+    for_tenant: str | None = None
+    #: False where the source was given as a record, which never stands for one that is named after its id.
+    by_name: bool = True
+
+    @property
+    def source(self) -> str | None:
+        return self.snapshot or self.source_volume or self.snapshot_of
 
     @property
     def placement(self) -> dict[str, Any]:
-        return {word: value for word, value in self._asdict().items() if word not in ("size_bytes", "tenant")}
+        return {
+            word: v
+            for word, v in self._asdict().items()
+            if word not in ("size_bytes", "tenant", "for_tenant", "by_name")
+        }
 
 
 @dataclass(eq=False, repr=False)

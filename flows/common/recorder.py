@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from capacity import accounting
-from capacity.backends import calls
+from capacity.backends import calls, tags
 from capacity.errors import Conflict, InvalidRequest, NotFound
 from capacity.ledger import adoption, claims, order, volumes
 from capacity.ledger.claims import ClaimRow, LostRace, Superseded
@@ -14,7 +14,7 @@ from capacity.ledger.proposals import ProposedClaim
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
 from capacity.model import BackendVolume, Resource, Volume
-from capacity.model.states import ClaimState, Content
+from capacity.model.states import ClaimKind, ClaimState, Content
 from capacity.placement.quotas import Quotas
 from capacity.placement.request import budget_legs
 from capacity.plugins import did_you_mean
@@ -44,6 +44,7 @@ class Recorder:
     _storage: storage.Storage
     _events: Events
     _quotas: Quotas
+    _retention_s: float
 
     def listing(self, pool: str) -> Listing:
         """Where the driver can't list, the ledger's own claims stand in."""
@@ -69,11 +70,14 @@ class Recorder:
         spec: Mapping[str, Any],
         replaced: Sequence[ClaimRow] = (),
         deleting: bool = False,
+        trashed_by: str | None = None,
     ) -> Volume:
         def commit(proposal: ProposedClaim) -> Volume:
-            return self._db.write(adoption.adopt, proposal, new, listed.began_round, replaced, deleting)
+            return self._db.write(
+                adoption.adopt, proposal, new, listed.began_round, replaced, deleting, self._retention_s
+            )
 
-        return self._tag_and_commit(listed, name, new.id, tenant, spec, replaced, commit)
+        return self._tag_and_commit(listed, name, new.id, tenant, spec, replaced, commit, trashed_by)
 
     def as_volume(self, listed: Listing, name: str, row: VolumeRow, replaced: Sequence[ClaimRow]) -> Volume:
         """It takes the place of the claims that are `replaced`. The volume keeps all else that is on record."""
@@ -99,18 +103,21 @@ class Recorder:
         spec: Mapping[str, Any],
         replaced: Sequence[ClaimRow],
         commit: Callable[[ProposedClaim], Volume],
+        trashed_by: str | None = None,
     ) -> Volume:
         pool, found = listed.pool, listed.volumes[name]
         if not 0 < found.size_bytes <= MAX_VOLUME_BYTES:
             raise InvalidRequest(f"{name} has {found.size_bytes} bytes, which is no size for a volume")
         self._db.read(adoption.require_unclaimed, pool.id, name, listed.began_round, replaced)
-        claim = claims.new(pool, ClaimState.ACTIVE, tenant, found.size_bytes, spec)
-        claim = claim._replace(volume_id=volume_id, backend_name=name, location=found.location)
+        kind = ClaimKind.SNAPSHOT if "snapshot_of" in spec else ClaimKind.VOLUME
+        claim = claims.new(pool, ClaimState.ACTIVE, tenant, found.size_bytes, spec, kind)
+        claim = claim._replace(volume_id=volume_id, backend_name=name, location=found.location, mark=trashed_by)
         # Tags first: a driver changes only volumes that carry ours, so one on the books without them would be stuck.
-        claim = self._storage.write_tags(claim)
+        claim = self._storage.write_tags(claim, _trash_mark(claim))
 
         amounts = accounting.space_amounts(pool.state.settings, pool.state.figures, found.size_bytes)
-        amounts |= {Resource.COUNT: 1} | accounting.demands(spec.get("extra_specs", {}), found.size_bytes)
+        if kind is ClaimKind.VOLUME:
+            amounts |= {Resource.COUNT: 1} | accounting.demands(spec.get("extra_specs", {}), found.size_bytes)
         legs = budget_legs(pool, {resource: accounting.Leg(amount, 0) for resource, amount in amounts.items()})
         try:
             volume = commit(self._quotas.added_to(ProposedClaim(claim, pool, legs)))
@@ -118,7 +125,11 @@ class Recorder:
             # A rival has adopted it meanwhile, and our tags may have replaced the rival's.
             for winner in self._db.read(claims.on_pool, pool.id, name):
                 if winner.state is ClaimState.ACTIVE:
-                    self._storage.write_tags(winner)
+                    self._storage.write_tags(winner, _trash_mark(winner))
             raise Conflict(str(error) or f"{name} or its pool has just been changed; try again") from None
         self._events.record("adopt", claim)
         return volume
+
+
+def _trash_mark(claim: ClaimRow) -> dict[str, str]:
+    return {tags.TRASHED: claim.mark} if claim.mark else {}

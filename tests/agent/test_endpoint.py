@@ -11,6 +11,7 @@ from capacity.backends.remote import to_wire
 from capacity.manager import admin
 from capacity.manager.wiring import Services
 from capacity.units import GIB
+from tests.support.faults import interrupt
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def scene(site):
     volume = manager.create_volume(10)
     (message,) = storage.volumes()
     agent = Services(manager.config)
-    endpoint = Endpoint(agent.db, agent.reporter, agent.storage, agent.registry["a"], None)
+    endpoint = Endpoint(agent.db, agent.reporter, agent.storage, agent.copier, agent.registry["a"], None)
 
     def send(call, **changes):
         return endpoint.on_volume({}, call, to_wire(dataclasses.replace(message, **changes)))
@@ -83,3 +84,23 @@ def test_a_volume_on_record_can_be_tagged_for_a_new_claim(scene):
     new_tags = {**storage.volumes()[0].tags, "claim_id": "new"}
     send("adopt_volume", tags=new_tags)
     assert storage.volumes()[0].tags == new_tags
+
+
+def test_a_revert_is_done_only_for_the_mark_that_the_ledger_has(scene):
+    manager, storage, volume, send = scene
+    snapshot = manager.create_snapshot(volume)
+    assert send("revert_volume")["error"] == "backend_error"
+    interrupt("revert_volume", lambda: manager.revert_volume(volume, snapshot))
+    tags = storage.volumes()[0].tags
+    assert send("revert_volume", tags=tags | {"reverting": "another"}) == {"result": False}
+    assert [send("revert_volume", tags=tags) for _ in range(2)] == [{"result": True}, {"result": False}]
+
+
+def test_a_copy_that_is_asked_for_twice_is_made_once(scene):
+    manager, storage, volume, send = scene
+    storage.write_data(volume.backend_name, b"old")
+    interrupt("clone_volume", lambda: manager.create_volume(name="clone", source_volume=volume))
+    name = manager.get_volume("clone").backend_name
+    first, second = (send("copy", backend_name=name) for _ in range(2))
+    assert ("result" in first, second["error"], storage.read_data(name, 3)) == (True, "backend_error", b"old")
+    assert send("copy")["error"] == "backend_error"

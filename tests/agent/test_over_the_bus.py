@@ -7,6 +7,7 @@ import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -146,3 +147,34 @@ def test_killing_an_agent_a_service_and_the_broker_loses_nothing(site, broker, p
             assert tenant.deleted.isdisjoint(available)
         there = {volume.backend_name for host in hosts for volume in site.storage(f"{host}-disk").volumes()}
         assert there == set(available.values())
+
+
+def test_an_agent_takes_snapshots_and_copies_within_its_own_backend(site, broker):
+    with agent(site, broker, "h1", a=site.files("a", total_capacity_gb=1), b=1):
+        manager = site.start(on_bus(broker, rpc_response_timeout=30, claim_lease=60, delete_retention=3600))
+        eventually(lambda: states(manager) == {"h1@a": "up", "h1@b": "up"})
+        storage = site.storage("b")
+
+        def write(volume, data):
+            if volume.pool == "h1@b":
+                return storage.write_data(volume.backend_name, data)
+            with open(volume.location, "r+b") as file:
+                return file.write(data)
+
+        def read(volume):
+            on_b = volume.pool == "h1@b"
+            return storage.read_data(volume.backend_name, 3) if on_b else Path(volume.location).read_bytes()[:3]
+
+        for pool, other in ("ab", "ba"):
+            write(volume := manager.create_volume(SMALL_GB, pools=pool), b"old")
+            snapshot = manager.create_snapshot(volume)
+            write(volume, b"new")
+            clones = [manager.create_volume(snapshot=snapshot), manager.create_volume(source_volume=volume)]
+            assert [(clone.pool, read(clone)) for clone in clones] == [(volume.pool, b"old"), (volume.pool, b"new")]
+            assert manager.revert_volume(volume, snapshot).location == volume.location and read(volume) == b"old"
+            with pytest.raises(errors.NoValidPool, match="can't be moved or copied there"):
+                manager.create_volume(snapshot=snapshot, pools=other)
+            manager.delete_volume(volume, cascade=True)
+            manager.delete_volume(manager.undelete_volume(volume), cascade=True)
+            manager.purge_volume(volume)
+        assert (claimed(manager), manager.audit()) == ({"h1@a": 2 * SMALL_GB, "h1@b": 2 * SMALL_GB}, [])

@@ -137,7 +137,7 @@ def test_every_error_class_has_a_status_and_keeps_its_detail_for_admins(api, cap
         409: {"Conflict", "VolumeInUse"},
         413: {"NoValidPool", "QuotaExceeded"},
         500: {"CapacityError", "ConfigError", "LedgerError"},
-        502: {"CreateFailed", "BackendError", "AccessDenied"},
+        502: {"CreateFailed", "BackendError", "AccessDenied", "CopyInstead"},
         503: {"LedgerUnavailable", "BackendBusy"},
         504: {"OutcomeUnknown"},
     }

@@ -20,7 +20,7 @@ def test_a_quota_refuses_until_it_is_lifted(cli):
     assert cli.text("explain --size 1 --tenant blue", status=3).startswith("The quota refuses 1 GB")
     cli.text("quota set blue --volumes none")
     cli.text("volume create --size 1 --tenant blue")
-    assert row(cli.text("quota show"), "blue") == ["blue", "1", "1024", "1", "none"]
+    assert row(cli.text("quota show"), "blue") == ["blue", "1", "1024", "1", "none", "0", "none"]
     assert cli.json("quota show") == [cli.json("quota show blue")]
 
 

@@ -12,6 +12,7 @@ import pytest
 from capacity import errors
 from capacity.hooks import Point
 from capacity.manager import admin
+from tests.support.drivers import UNTAGGED
 from tests.support.faults import at, back_up, interrupt, raising
 from tests.support.site import let_leases_run_out, sql
 
@@ -214,6 +215,57 @@ def restored_in_mid_delete_from_ledger_0001(s):
     assert s.manager.reconcile()[0].error
 
 
+def with_trash(s):
+    s.manager = s.site.start({"delete_retention": 3600}, a=s.site.files("a"), b=s.site.files("b"), c=10)
+
+
+def undeleted_after_the_backup(s):
+    with_trash(s)
+    s.manager.delete_volume(s.web)
+    back_up(s.site)
+    s.write(s.manager.undelete_volume(s.web), b"new")
+    s.restore()
+
+
+def deleted_after_the_backup(s):
+    with_trash(s)
+    back_up(s.site)
+    s.manager.delete_volume(s.web)
+    s.restore()
+
+
+def missing_and_protected(s):
+    s.manager.update_volume(s.web, protected=True)
+    missing(s)
+
+
+def snapshot_missing(s):
+    os.unlink(s.manager.create_snapshot(s.web).location)
+
+
+def snapshot_cut_down(s):
+    os.truncate(s.manager.create_snapshot(s.web).location, 1 << 20)
+
+
+def snapshot_taken_after_the_backup(s):
+    back_up(s.site)
+    s.manager.create_snapshot(s.web)
+    s.restore()
+
+
+def interrupted_revert(s):
+    snapshot = s.manager.create_snapshot(s.web)
+    s.write(s.web, b"new")
+    interrupt("revert_volume", lambda: s.manager.revert_volume(s.web, snapshot))
+
+
+def cloned_without_tags_at_the_backup(s):
+    s.manager = s.site.start(a=s.site.files("a"), b=s.site.files("b"), c=UNTAGGED | {"size_gb": 10})
+    with at(Point.CHUNK_READ, lambda: back_up(s.site)):
+        s.manager.create_volume(source_volume=s.web, pools="c")
+    admin.restore_ledger(s.site.config(), s.site.folder / "backup.db", replace=True)
+
+
 def edited(statement):
     return lambda s: sql(s.manager, statement)
 
@@ -248,6 +300,14 @@ CASES = {
         (section_renamed_after_the_backup, "unreachable", [OLD]),
         (renamed_by_hand, "missing", [None, OLD]),
         (restored_in_mid_delete_from_ledger_0001, "unconfirmed_delete", [NOTHING, OLD]),
+        (undeleted_after_the_backup, "unconfirmed_purge", [NEW, NOTHING]),
+        (deleted_after_the_backup, "marked_as_deleted", [OLD, (None, ["old"])]),
+        (missing_and_protected, "missing", [NOTHING]),
+        (snapshot_missing, "missing", [OLD]),
+        (snapshot_cut_down, "wrong_size", [("old", ["old", "old"])] * 2),
+        (snapshot_taken_after_the_backup, "unknown", [("old", ["old", "old"])]),
+        (interrupted_revert, "interrupted", [("old", ["old", "old"]), None]),
+        (cloned_without_tags_at_the_backup, "unconfirmed_create", [OLD, OLD]),
     ]
 } | {
     "total": (edited("UPDATE budgets SET claimed = 7 WHERE resource = 'tenant_space'"), "wrong_total", [OLD]),
@@ -268,7 +328,7 @@ def run(shell, remedy):
 def test_a_remedy_settles_its_finding(shell, case, choice):
     fault, code, ends = CASES[case]
     fault(scene := Scene(shell.site))
-    attachments = [volume.attachments for volume in scene.manager.list_volumes(name="web")]
+    attachments = [volume.attachments for volume in scene.manager.list_volumes(name="web")] or [()]
     (finding,) = (each for each in shell.json("audit", status=4) if each["code"] == code)
     assert len(finding["remedies"]) == len(ends)
     remedy = finding["remedies"][choice]

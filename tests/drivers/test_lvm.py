@@ -42,10 +42,11 @@ def on_disk(lvm, extent, data=None):
 def test_the_contract_is_kept(driver, lvm):
     # The guest runs these, since it has thin pools and device-mapper.
     of_other_pools = """thin_volumes_take_what_is_written thin_available_is_in_binary_gb pools_have_ids_of_their_own
-        shared_space_is_one_store listing_keeps_to_its_pool"""
+        shared_space_is_one_store listing_keeps_to_its_pool snapshot_keeps_its_data snapshot_counts_once
+        clone_stands_alone"""
     with_a_device = """data_survives_a_copy_with_holes fenced_volume_can_be_read connection_info_leads_to_the_volume
         open_volume_is_in_use open_volume_is_not_deleted open_volume_survives_other_calls open_volume_is_not_fenced
-        fence_stops_or_notices_a_writer no_call_succeeds_without_the_storage"""
+        fence_stops_or_notices_a_writer no_call_succeeds_without_the_storage revert_happens_once"""
     results = run_checks(driver)
     assert {result.name: result.status for result in results if result.status != "passed"} == dict.fromkeys(
         [*of_other_pools.split(), *with_a_device.split()], "skipped"

@@ -48,7 +48,7 @@ def own_pool(lvm, *args):
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_contract_is_kept(driver, thick, thin, lvm, check):
-    other_kind = "thick_" if driver is thin else "thin_"
+    other_kind = "thick_" if driver is thin else ("thin_", "snapshot_", "clone_")
     result = run_check(driver, check, "", Hooks(cut_off=lvm.hidden, neighbours=[thick if driver is thin else thin]))
     assert result.status == ("skipped" if check.startswith(other_kind) else "passed"), result.message
 

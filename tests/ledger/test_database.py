@@ -81,7 +81,7 @@ def test_a_deadlock_is_tried_again(any_site):
 
     with closing(Database(manager.config)) as one, closing(Database(manager.config)) as other:
         at_once(lambda: one.write(crosswise, 1, 2), lambda: other.write(crosswise, 2, 1))
-    assert sql(manager, "SELECT claimed FROM budgets") == [(2,), (2,)]
+    assert sql(manager, "SELECT claimed FROM budgets ORDER BY id") == [(2,), (2,), (0,)]
 
 
 def test_a_lock_that_is_never_let_go_ends_in_an_error_and_touches_no_backend(any_site):

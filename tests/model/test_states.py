@@ -14,7 +14,7 @@ from capacity.ledger.database import Database
 from capacity.manager.wiring import Services
 from capacity.model.states import LEASED, REMOVING, RULES, ClaimState, Operation
 from capacity.model.volume import PARTICIPLES, STATUS_DURING
-from tests.support.site import claimed, sql
+from tests.support.site import sql
 
 ROOT = Path(__file__).parents[2]
 
@@ -71,13 +71,3 @@ def test_a_driver_gets_no_call_that_the_state_does_not_allow(site):
             with pytest.raises(errors.LedgerError, match=f"active allows no {call.name}"):
                 services.storage.call(call, claim)
     assert len(site.storage("a").volumes()) == 1
-
-
-def test_a_claim_of_another_kind_counts_but_is_no_copy_of_its_volume(site):
-    manager = site.start(a=10, b=10)
-    volume, (other,) = manager.create_volume(1, pools="a"), manager.claim(2, pools="b")
-    columns = f"state = 'active', kind = 'snapshot', volume_id = '{volume.id}'"
-    sql(manager, f"UPDATE claims SET {columns} WHERE id = '{other.id}'")
-    assert manager.create_volume(1, same_pool_as=volume).pool == "a"
-    manager.forget_volume(volume)
-    assert claimed(manager) == {"a": 1, "b": 2}

@@ -23,11 +23,11 @@ from tests.cli.shell import Shell
 from tests.support.faults import back_up, clock_stepped
 from tests.support.site import Site, let_leases_run_out, sql
 
-# Two thick pools share a store of 100; the thin one has 50 of its own at ratio 2.
+# Two thick pools share a store of 100; the thin one has 50 of its own at ratio 2. On b, the core copies.
 BACKENDS = {
     "a": {"size_gb": 100, "store": "disk"},
-    "b": {"size_gb": 100, "store": "disk"},
-    "t": {"size_gb": 50, "thin_provisioning": True, "max_over_subscription_ratio": 2},
+    "b": {"size_gb": 100, "store": "disk", "snapshots": "none"},
+    "t": {"size_gb": 50, "thin_provisioning": True, "max_over_subscription_ratio": 2, "snapshots": "unreported"},
 }
 QUOTA_GB = 70
 pools = st.sampled_from(sorted(BACKENDS))
@@ -46,9 +46,10 @@ class Books(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.site = Site(Path(tempfile.mkdtemp()))
-        self.cap_gb = 60
+        self.cap_gb, self.retention_s = 60, 0
         self.manager = self.start()
         self.manager.set_quota("limited", gb=QUOTA_GB)
+        self.manager.create_type("thin", {"provisioning:type": "thin"})
         self.storage = {name: self.site.storage(name) for name in BACKENDS}
         self.patches = contextlib.ExitStack()
         self.patches.enter_context(mock.patch.object(SimulatedDriver, "get_capacity_info", self.with_trims()))
@@ -64,6 +65,8 @@ class Books(RuleBasedStateMachine):
         self.freed = False
         #: The least size of each volume that was acknowledged, and that nobody has asked to be rid of.
         self.volumes = {}
+        #: The acknowledged volumes and snapshots in the trash, with their sizes.
+        self.trash = {}
         self.claims = []
         self.outside = []
         self.names = iter(range(10**6))
@@ -82,7 +85,10 @@ class Books(RuleBasedStateMachine):
             shutil.rmtree(self.site.folder)
 
     def start(self):
-        return self.site.start(**BACKENDS | {"b": BACKENDS["b"] | {"total_capacity_gb": self.cap_gb}})
+        return self.site.start(
+            {"delete_retention": self.retention_s},
+            **BACKENDS | {"b": BACKENDS["b"] | {"total_capacity_gb": self.cap_gb}},
+        )
 
     def with_trims(self):
         """Reports as the file driver gives them: a pool sees its own holes, and takes others for free space."""
@@ -107,6 +113,32 @@ class Books(RuleBasedStateMachine):
     def pick(self, number):
         listed = self.manager.list_volumes()
         return listed[number % len(listed)]
+
+    def pick_snapshot(self, number):
+        listed = self.manager.list_snapshots()
+        return listed[number % len(listed)]
+
+    def has_snapshots(self):
+        return bool(self.manager.list_snapshots())
+
+    def live(self):
+        return [*self.manager.list_volumes(), *self.manager.list_snapshots()]
+
+    def trashed(self):
+        """The pools and names of the volumes and snapshots in the trash, by id."""
+        query = (
+            "SELECT v.id, p.name, c.backend_name FROM volumes v JOIN claims c ON c.id = v.claim_id"
+            " JOIN pools p ON p.id = c.pool_id WHERE trashed_us IS NOT NULL"
+        )
+        return {volume_id: (pool, name) for volume_id, pool, name in sql(self.manager, query)}
+
+    def on_record(self):
+        return {(each.pool, each.backend_name) for each in self.live()} | set(self.trashed().values())
+
+    def acknowledge(self, made, source=None):
+        self.volumes[made.id] = made.size_gb
+        if source and source.id in self.volumes.keys() & self.data.keys():
+            self.data[made.id] = self.data[source.id]
 
     def has_volumes(self):
         return bool(self.manager.list_volumes(limit=1))
@@ -147,7 +179,7 @@ class Books(RuleBasedStateMachine):
         return {"a": store, "b": min(store, self.cap_gb - held["b"]), "t": 100 - held["t"]}
 
     def fits(self, size, tenant):
-        own = [each.size_gb for each in (*self.manager.list_volumes(), *self.claims) if each.tenant == tenant]
+        own = [each.size_gb for each in (*self.live(), *self.claims) if each.tenant == tenant]
         return max(self.rooms().values()) >= size and (tenant == "free" or sum(own) + size <= QUOTA_GB)
 
     @rule(size=sizes, tenant=tenants, fault=faults, where=st.sets(pools, min_size=1))
@@ -192,13 +224,87 @@ class Books(RuleBasedStateMachine):
                 self.volumes[volume.id] = self.manager.extend_volume(volume, volume.size_gb + more).size_gb
 
     @precondition(has_volumes)
-    @rule(number=picks, fault=faults)
-    def delete(self, number, fault):
+    @rule(number=picks, fault=faults, call=st.sampled_from(["delete_volume", "adopt_volume"]), cascade=st.booleans())
+    def delete(self, number, fault, call, cascade):
         volume = self.pick(number)
-        if not volume.attachments:
-            self.volumes.pop(volume.id, None)
+        family = [volume, *self.manager.list_snapshots(volume)]
+        doomed = {}
+        if not volume.attachments and (cascade or all(each.status == "error" for each in family[1:])):
+            doomed = {each.id: self.volumes.pop(each.id) for each in family if each.id in self.volumes}
+        with self.suffering(call, fault):
+            self.manager.delete_volume(volume, cascade=cascade)
+            self.trash |= doomed
+
+    @precondition(lambda self: self.manager.list_volumes(status="trashed"))
+    @rule(purge=st.booleans(), fault=faults)
+    def undelete_or_purge(self, purge, fault):
+        volume = self.manager.list_volumes(status="trashed")[0]
+        with self.suffering("delete_volume" if purge else "adopt_volume", fault), contextlib.suppress(errors.NotFound):
+            if purge:
+                self.manager.purge_volume(volume)
+                return
+            back = self.manager.undelete_volume(volume)
+            for each in (back, *self.manager.list_snapshots(back)):
+                self.volumes |= {each.id: self.trash.pop(each.id)} if each.id in self.trash else {}
+
+    @rule(retention_s=st.sampled_from([0, 1800, 1800]))
+    def the_trash_is_turned_on_or_off(self, retention_s):
+        self.retention_s = retention_s
+        self.manager = self.start()
+
+    @precondition(has_volumes)
+    @rule(number=picks, fault=faults, call=st.sampled_from(["snapshot_volume", "create_volume", "adopt_volume"]))
+    def snapshot(self, number, fault, call):
+        volume, made = self.pick(number), None
+        size, idle = volume.size_gb, volume.status == "available"
+        fits = idle and self.rooms()[volume.pool] >= size and self.fits(size, volume.tenant)
+        with self.suffering(call, fault), contextlib.suppress(errors.NotFound):
+            self.acknowledge(made := self.manager.create_snapshot(volume), volume)
+        assert not (self.calm and idle) or bool(made) == fits or (fits and self.freed)
+
+    @precondition(has_volumes)
+    @rule(number=picks, size=st.none() | sizes, fault=faults, call=st.sampled_from(["clone_volume", "create_volume"]))
+    def clone(self, number, size, fault, call):
+        source = (listed := self.live())[number % len(listed)]
+        keyword = {"snapshot" if source.noun == "snapshot" else "source_volume": source}
+        with self.suffering(call, fault), contextlib.suppress(errors.NotFound):
+            self.acknowledge(self.manager.create_volume(size and max(size, source.size_gb), **keyword), source)
+
+    @rule(
+        wanted=st.lists(sizes, min_size=2, max_size=3), tenant=tenants, fault=faults, where=st.sets(pools, min_size=1)
+    )
+    def create_a_set(self, wanted, tenant, fault, where):
+        name = f"set {next(self.names)}"
+        with self.suffering("create_volume", fault, where):
+            for each in self.manager.create_volumes(
+                [{"size_gb": size, "name": name} for size in wanted], tenant=tenant
+            ):
+                self.acknowledge(each)
+        assert len(self.manager.list_volumes(name=name, status="available")) in (0, len(wanted))
+
+    @precondition(has_snapshots)
+    @rule(number=picks, fault=faults, call=st.sampled_from(["revert_volume", "create_volume", "adopt_volume"]))
+    def revert(self, number, fault, call):
+        snapshot = self.pick_snapshot(number)
+        self.data.pop(snapshot.volume_id, None)
+        with self.suffering(call, fault), contextlib.suppress(errors.NotFound):
+            volume = self.manager.revert_volume(snapshot.volume_id, snapshot)
+            if volume.id in self.volumes:
+                self.acknowledge(volume, snapshot)
+
+    @precondition(has_snapshots)
+    @rule(number=picks, fault=faults)
+    def delete_snapshot(self, number, fault):
+        snapshot = self.pick_snapshot(number)
+        self.volumes.pop(snapshot.id, None)
         with self.suffering("delete_volume", fault):
-            self.manager.delete_volume(volume)
+            self.manager.delete_snapshot(snapshot)
+
+    @precondition(has_volumes)
+    @rule(number=picks, fault=faults)
+    def retype(self, number, fault):
+        with self.suffering("create_volume", fault), contextlib.suppress(errors.NotFound):
+            assert self.manager.retype_volume(self.pick(number), "thin").pool == "t"
 
     @precondition(has_volumes)
     @rule(number=picks, to=pools, call=st.sampled_from(["create_volume", "delete_volume"]), fault=faults)
@@ -216,7 +322,7 @@ class Books(RuleBasedStateMachine):
     @rule(number=picks)
     def forget(self, number):
         volume = self.pick(number)
-        if self.calm and volume.status == "available":
+        if self.calm and volume.status == "available" and not self.manager.list_snapshots(volume):
             self.manager.forget_volume(volume)
             self.volumes.pop(volume.id, None)
             self.outside.append((volume.pool, volume.backend_name))
@@ -312,7 +418,7 @@ class Books(RuleBasedStateMachine):
     @rule(by_hand=st.booleans())
     def restore_and_follow_the_audit(self, by_hand):
         self.late_calls_land()
-        listed = self.manager.list_volumes()
+        listed, self.trash = self.live(), {}
         live = {(v.pool, v.backend_name): v.id for v in listed if v.id in self.volumes}
         self.site.close()
         self.stale = self.partial = None
@@ -332,9 +438,8 @@ class Books(RuleBasedStateMachine):
                 self.storage[p].read_data(v.backend_name, 12) for p, v in copies
             ]
         self.follow_the_audit(live)
-        on_record = {(volume.pool, volume.backend_name) for volume in self.manager.list_volumes()}
         there = {(name, each.backend_name) for name, storage in self.storage.items() for each in storage.volumes()}
-        self.outside = sorted(there - on_record)
+        self.outside = sorted(there - self.on_record())
         self.recover()
 
     def follow_the_audit(self, live):
@@ -343,7 +448,14 @@ class Books(RuleBasedStateMachine):
         for _ in range(100):
             if not (findings := self.manager.audit()):
                 return
-            first = min(findings, key=lambda each: (each.code == "missing", (each.pool, each.backend_name) not in live))
+            first = min(
+                findings,
+                key=lambda each: (
+                    each.code == "missing",
+                    "snap-" in str(each.backend_name),
+                    (each.pool, each.backend_name) not in live,
+                ),
+            )
             right = [r for r in first.remedies if any(f"{pool} {name}" in " ".join(r.commands) for pool, name in live)]
             for command in (right or first.remedies)[0].commands:
                 shell(f"--config-file {self.site.path} {command.removeprefix('capacity ')}")
@@ -369,12 +481,13 @@ class Books(RuleBasedStateMachine):
         assert [repair for repair in self.manager.reconcile() if repair.error] == []
         self.late_calls_land()
         self.manager.reconcile()
-        for volume in self.manager.list_volumes(status="error"):
-            self.manager.delete_volume(volume)
-        listed = self.manager.list_volumes()
+        for each in reversed(self.live()):
+            if each.status == "error":
+                (self.manager.delete_snapshot if each.noun == "snapshot" else self.manager.delete_volume)(each)
+        listed = self.live()
         assert {volume.status for volume in listed} <= {"available", "in-use"}
         there = {(name, each.backend_name) for name, storage in self.storage.items() for each in storage.volumes()}
-        assert there == {(volume.pool, volume.backend_name) for volume in listed} | set(self.outside)
+        assert there == self.on_record() | set(self.outside)
         assert (self.manager.list_work(), self.manager.audit()) == ([], [])
         rooms = {name: max(0, room) for name, room in self.rooms().items()}
         # The few bytes that guests have written cost the thin pool no whole GB.
@@ -395,7 +508,7 @@ class Books(RuleBasedStateMachine):
     @invariant()
     def every_acknowledged_or_available_volume_exists_and_nothing_is_promised_twice(self):
         there = {(name, v.backend_name): v.size_gb for name, storage in self.storage.items() for v in storage.volumes()}
-        listed = {volume.id: volume for volume in self.manager.list_volumes()}
+        listed = {volume.id: volume for volume in self.live()}
         resting = {key: volume.size_gb for key, volume in listed.items() if volume.status in ("available", "in-use")}
         for key, size in (*self.volumes.items(), *resting.items()):
             assert there[listed[key].pool, listed[key].backend_name] >= listed[key].size_gb >= size
@@ -403,7 +516,7 @@ class Books(RuleBasedStateMachine):
 
     @invariant()
     def every_acknowledged_volume_has_what_its_guest_last_wrote(self):
-        for volume in self.manager.list_volumes():
+        for volume in self.live():
             if volume.id in self.volumes.keys() & self.data.keys():
                 assert self.storage[volume.pool].read_data(volume.backend_name, 12) == self.data[volume.id]
 

@@ -3,6 +3,7 @@
 from oslo_config import cfg
 
 from capacity import BaseDriver, CapacityInfo
+from capacity.testing import SimulatedDriver
 
 
 class Minimal(BaseDriver):
@@ -52,3 +53,13 @@ class Homely(Minimal):
 
     def list_volumes(self, pool):
         return ["a name"]
+
+
+class Untagged(SimulatedDriver):
+    """Can't change tags."""
+
+    def supports(self, method):
+        return super().supports(method) and method != "adopt_volume"
+
+
+UNTAGGED = section(Untagged, state_file="storage.sqlite", snapshots="none")

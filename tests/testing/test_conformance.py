@@ -301,6 +301,6 @@ class TestMine(DriverSuite):
         driver.close()
 """)
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
-    assert "1 failed, " in done.stdout
+    assert "2 failed, " in done.stdout
     assert "NOT CHECKED: open_volume_is_not_deleted: the kit can't open a volume" in done.stdout
     assert "is_in_use gave True for a new volume" in done.stdout

@@ -1,5 +1,6 @@
 """Events are ordered by rounds, settings by when they were read, and volumes in error count against their tenant.
 A claim gets a kind and a parent, and a volume's status becomes its operation and its attachments.
+Snapshots, the trash and protection get their columns.
 
 MySQL commits each change to a table on its own, so each step can be run again after a kill.
 """
@@ -92,7 +93,14 @@ def upgrade() -> None:
     _add("claims", sa.Column("disputed", sa.Boolean, nullable=False, server_default=sa.false()))
     _rename("claims", "settled_us", "ended_round", sa.BigInteger)
     _rename("pools", "terms", "generation", sa.Integer)
+    _add("claims", sa.Column("mark", sa.String(36)))
     _split_status()
+    _add("volumes", sa.Column("parent_id", sa.String(36)))
+    _add("volumes", sa.Column("protected", sa.Boolean, nullable=False, server_default=sa.false()))
+    _add("volumes", sa.Column("trashed_us", sa.BigInteger))
+    _add("volumes", sa.Column("retention_us", sa.BigInteger))
+    _index("volumes_parent", "volumes", "parent_id")
+    _index("volumes_trashed", "volumes", "trashed_us")
 
     # The rows change last, and commit together with the version.
     if not op.get_bind().execute(sa.select(rounds)).first():
@@ -118,6 +126,10 @@ def upgrade() -> None:
     op.execute(
         "UPDATE budgets SET claimed = (SELECT COALESCE(SUM(amount), 0) FROM legs WHERE legs.budget_id = budgets.id)"
         " WHERE resource = 'tenant_count' AND tenant IN (SELECT tenant FROM volumes WHERE claim_id IS NULL)"
+    )
+    op.execute(
+        "INSERT INTO budgets (resource, tenant, claimed) SELECT 'tenant_snapshots', tenant, 0 FROM budgets"
+        " WHERE tenant IS NOT NULL GROUP BY tenant HAVING COUNT(*) = 2"
     )
 
 

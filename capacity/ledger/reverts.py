@@ -1,0 +1,69 @@
+"""The transactions of a revert. The volume's own claim is `reverting`, and its parent is what it will get."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from capacity.ledger import adoption, budgets, claims, dependants, lifecycle, move_space, volumes
+from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.volumes import VolumeRow
+from capacity.model import Resource
+from capacity.model.states import ClaimState, Operation
+
+_NOT_SPACE = [resource for resource in Resource if resource not in budgets.MEASURED]
+
+
+def begin(tx: sa.Connection, volume_id: str, snapshot: VolumeRow, owner: Owner) -> ClaimRow:
+    row = volumes.lock(tx, volume_id)
+    if claim := lifecycle.begun_by(tx, row, owner):
+        return claim
+    volumes.require_unprotected(row.volume, "reverted")
+    volumes.require_idle(row.volume, Operation.REVERT)
+    dependants.require_unread(tx, row, "reverted")
+    dependants.require_source(tx, snapshot)
+    values: dict[str, Any] = {"mark": owner.token, "parent_id": snapshot.claim_id}
+    return lifecycle.begin_on_own_claim(tx, row, ClaimState.REVERTING, owner, **values)
+
+
+def set_source(tx: sa.Connection, claim: ClaimRow, source: ClaimRow, owner: Owner) -> None:
+    """After the mark is on the backend. Raises Superseded if the revert was called off before it got there."""
+    claims.swap(tx, claim, claim.state, owner.lease_s, parent_id=source.id)
+
+
+def call_off(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> None:
+    """From now on it is never finished, even if its mark can't be cleared at once."""
+    claims.swap(tx, claim, claim.state, owner.lease_s, disputed=True)
+
+
+def scratch_of(tx: sa.Connection, claim: ClaimRow) -> ClaimRow | None:
+    return next((c for c in claims.of_volume(tx, str(claim.volume_id)) if c.state is ClaimState.SCRATCH), None)
+
+
+def end(tx: sa.Connection, claim: ClaimRow, owner: Owner, reverted: bool, keep_scratch: bool = False) -> None:
+    """Its scratch copy, if it has one, is left to be cleaned up, or with `keep_scratch` leaves the books."""
+    if not (lifecycle.end_on_own_claim(tx, claim) and (scratch := scratch_of(tx, claim))):
+        return
+    if keep_scratch:
+        adoption.end(tx, scratch, ClaimState.ORPHANED)
+        return
+    if reverted:
+        move_space.count_as_written(tx, scratch)
+    values: dict[str, Any] = {"copy_bytes": 0 if reverted else scratch.copy_bytes}
+    # Its create call may have timed out, or an earlier owner may only be paused just before it.
+    values["tombstone"] = scratch.tombstone or scratch.owner != owner.token or not reverted
+    claims.swap(tx, scratch, ClaimState.CLEANUP, owner.lease_s, owner=owner.token, disputed=False, **values)
+
+
+def switch(tx: sa.Connection, claim: ClaimRow, scratch: ClaimRow, owner: Owner) -> None:
+    """For a driver that can't revert: the scratch copy becomes the volume, and the old one is to be cleaned up."""
+    if claims.swap(tx, claim, ClaimState.CLEANUP, owner.lease_s, mark=None, parent_id=None, copy_bytes=0):
+        values: dict[str, Any] = {
+            "location": scratch.location,
+            "spec": claim.spec,
+            "parent_id": None,
+            "disputed": False,
+        }
+        claims.swap(tx, scratch, ClaimState.ACTIVE, **values)
+        move_space.count_as_written(tx, scratch)
+        budgets.join_legs(tx, scratch.id, budgets.pop_legs(tx, claim.id, _NOT_SPACE))
+        volumes.change(tx, claim.volume_id, {}, claim_id=scratch.id, operation=None)

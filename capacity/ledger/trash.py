@@ -1,0 +1,137 @@
+"""The trash. A volume in it keeps its `active` claim on the pool, without the legs on its tenant."""
+
+from collections import Counter
+from collections.abc import Collection
+
+import sqlalchemy as sa
+
+from capacity.errors import QuotaExceeded
+from capacity.ledger import budgets, claims, dependants, lifecycle, volumes
+from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.database import chunks
+from capacity.ledger.schema import NOW, pools, to_us
+from capacity.ledger.schema import claims as claim_table
+from capacity.ledger.schema import volumes as table
+from capacity.ledger.volumes import Among, VolumeRow
+from capacity.model import Resource, Snapshot, Volume
+from capacity.model.pool import TENANT_RESOURCES, count_of
+from capacity.model.states import ClaimState, Operation
+
+_TRASHED = table.c.trashed_us >= 0
+_PURGEABLE = _TRASHED & table.c.parent_id.is_(None) & table.c.operation.is_(None)
+
+
+def begin(tx: sa.Connection, seen: VolumeRow, owner: Owner, asked: lifecycle.Deletion) -> ClaimRow:
+    """Raises Superseded if another delete came first."""
+    row = volumes.lock(tx, seen.volume.id)
+    if claim := lifecycle.begun_by(tx, row, owner):
+        return claim
+    if row.volume.trashed_at or row.operation in (Operation.TRASH, Operation.DELETE):
+        raise Superseded
+    dependants.require_deletable(tx, row, asked.cascade, asked.tenant)
+    volumes.require_idle(row.volume, Operation.TRASH)
+    if row.claim_id != seen.claim_id:
+        raise Superseded
+    for snapshot in (each for each in volumes.snapshots_of(tx, row.volume.id) if each.operation):
+        raise volumes.busy(snapshot.volume, "put in the trash")
+    return lifecycle.begin_on_own_claim(tx, row, ClaimState.TRASHING, owner, mark=owner.token)
+
+
+def confirm(tx: sa.Connection, claim: ClaimRow, retention_s: float) -> None:
+    if lifecycle.end_on_own_claim(tx, claim, claim.mark):
+        for row in _with_snapshots(tx, str(claim.volume_id)):
+            put(tx, row, retention_s)
+
+
+def put(tx: sa.Connection, row: VolumeRow, retention_s: float) -> None:
+    """With no retention, it stays until someone purges it."""
+    values = {"trashed_us": NOW, "retention_us": to_us(retention_s) or None}
+    tx.execute(sa.update(table).where(table.c.id == row.volume.id).values(values))
+    budgets.give_back(tx, row.claim_id or row.volume.id, TENANT_RESOURCES)
+
+
+def begin_undelete(tx: sa.Connection, volume_id: str, owner: Owner) -> ClaimRow:
+    """This swap is the one that a purge competes with."""
+    row = volumes.lock(tx, volume_id)
+    if claim := lifecycle.begun_by(tx, row, owner):
+        return claim
+    if not row.volume.trashed_at:
+        raise volumes.not_found(volume_id, Among.TRASH)
+    if row.operation:
+        raise volumes.busy(row.volume, "undeleted")
+    claim = lifecycle.begin_on_own_claim(tx, row, ClaimState.UNDELETING, owner)
+    charge_again(tx, volume_id, check=True)
+    return claim
+
+
+def confirm_undelete(tx: sa.Connection, claim: ClaimRow) -> Volume:
+    if lifecycle.end_on_own_claim(tx, claim):
+        take_out(tx, str(claim.volume_id))
+    return volumes.require(tx, str(claim.volume_id)).volume
+
+
+def charge_again(tx: sa.Connection, volume_id: str, check: bool) -> None:
+    """Put a volume and its snapshots back on their tenants' quotas."""
+    rows, needed = _with_snapshots(tx, volume_id), dict[str, Counter[Resource]]()
+    for row in rows:
+        budgets.give_back(tx, row.claim_id or row.volume.id, TENANT_RESOURCES)
+        needed.setdefault(row.volume.tenant, Counter()).update(_amounts(row))
+    for tenant, amounts in needed.items() if check else ():
+        if reason := budgets.quota_refusal(tx, tenant, amounts):
+            raise QuotaExceeded(reason)
+    for row in rows:
+        if not budgets.charge_tenant(tx, row.claim_id or row.volume.id, row.volume.tenant, _amounts(row), check):
+            raise QuotaExceeded(f"another request has just taken the rest of tenant {row.volume.tenant}'s quota")
+
+
+def take_out(tx: sa.Connection, volume_id: str) -> None:
+    for row in _with_snapshots(tx, volume_id):
+        volumes.change(tx, row.volume.id, {}, trashed_us=None, retention_us=None)
+
+
+def due(tx: sa.Connection, retention_s: float) -> list[ClaimRow]:
+    """Those that have been there for both the retention that they were promised and today's."""
+    age_us = NOW - table.c.trashed_us
+    old = sa.select(table.c.claim_id).where(_PURGEABLE, age_us >= table.c.retention_us, age_us >= to_us(retention_s))
+    return claims.by_ids(tx, filter(None, tx.execute(old).scalars().all()))
+
+
+def over_the_cap(tx: sa.Connection, tenant: str, newest_id: str) -> list[ClaimRow]:
+    """Oldest first, those that must go for the tenant's trash to be within its GB quota. The newest always stays."""
+    space = budgets.of_tenant(tx, tenant).values.get(Resource.TENANT_SPACE)
+    if space is None or space.limit is None:
+        return []
+    rows = tx.execute(sa.select(table).where(_TRASHED, table.c.tenant == tenant).order_by(table.c.trashed_us)).all()
+    sizes: Counter[str] = Counter()
+    for row in (row for row in rows if row.claim_id):
+        sizes[row.parent_id or row.id] += row.size_bytes
+    leaving = {row.id for row in rows if row.operation}
+    excess, found = sum(sizes[row.id] for row in rows if row.id not in leaving) - space.limit, []
+    for row in (row for row in rows if not row.parent_id and row.id not in (newest_id, *leaving)):
+        if excess > 0 and (claim := claims.get(tx, row.claim_id)):
+            found.append(claim)
+            excess -= sizes[row.id]
+    return found
+
+
+def bytes_by_pool(tx: sa.Connection, store_ids: Collection[int]) -> dict[str, tuple[int, int]]:
+    """What the trash holds on each pool of these stores: bytes, and volumes."""
+    joined = table.join(claim_table, table.c.claim_id == claim_table.c.id).join(
+        pools, claim_table.c.pool_id == pools.c.id
+    )
+    count = sa.func.count() - sa.func.count(table.c.parent_id)
+    query = sa.select(pools.c.name, sa.func.sum(table.c.size_bytes), count).select_from(joined).group_by(pools.c.name)
+    rows = (
+        row for chunk in chunks(store_ids) for row in tx.execute(query.where(_TRASHED, pools.c.store_id.in_(chunk)))
+    )
+    return {name: (int(size_bytes), int(volume_count)) for name, size_bytes, volume_count in rows}
+
+
+def _with_snapshots(tx: sa.Connection, volume_id: str) -> list[VolumeRow]:
+    ids = [volume_id, *(row.volume.id for row in volumes.snapshots_of(tx, volume_id))]
+    return [volumes.require(tx, each) for each in ids if volumes.change(tx, each, {})]
+
+
+def _amounts(row: VolumeRow) -> dict[Resource, int]:
+    count = count_of(isinstance(row.volume, Snapshot))
+    return {count: 1} | ({Resource.TENANT_SPACE: row.volume.size_bytes} if row.claim_id else {})

@@ -1,0 +1,165 @@
+"""The trash: a delete that only marks the volume, an undelete that clears the mark, and the purge that needs it."""
+
+from dataclasses import dataclass
+
+from capacity.backends import calls, tags
+from capacity.config.values import Config
+from capacity.errors import BackendError, Conflict, NotFound
+from capacity.flows.common import engine
+from capacity.flows.common.lookup import claim_of
+from capacity.flows.common.runs import Run, Runs
+from capacity.flows.common.steps import Step
+from capacity.flows.delete import Delete, DeleteResumer
+from capacity.ledger import claims, dependants, lifecycle, trash, volumes
+from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.database import Database
+from capacity.ledger.lifecycle import Deletion
+from capacity.ledger.volumes import Among, VolumeRow
+from capacity.model import BackendVolume, Status, Volume
+from capacity.model.states import ClaimState, Operation
+from capacity.pools.storage import Storage
+from capacity.recovery.reconciler import Reconciler, Resumer
+
+
+@dataclass(eq=False, repr=False)
+class Trash:
+    _config: Config
+    _db: Database
+    _storage: Storage
+    _runs: Runs
+    _reconciler: Reconciler
+    _delete: Delete
+    _resumer: "TrashResumer"
+
+    def delete(self, row: VolumeRow, asked: Deletion) -> None:
+        """To the trash if there is one, and if the volume has data and no delete for good has begun."""
+        in_vain = row.claim_id is None or row.operation in (Operation.CREATE, Operation.DELETE)
+        if in_vain or not self._config.conf.delete_retention:
+            self._delete.run(row, asked)
+            return
+        steps = [Step(self._begin, provides="claim"), Step(self._mark), Step(self._confirm)]
+        try:
+            with self._runs.begin() as run:
+                claim = self._db.read(claims.get, row.claim_id)
+                if row.operation is Operation.TRASH or claim is None:
+                    raise Superseded
+                self._db.read(dependants.require_deletable, row, asked.cascade, asked.tenant)
+                run.slot.take(claim.backend)
+                found = self._storage.listed(claim)
+                if found or not self._storage.supports(calls.LIST, claim):
+                    self._check(claim, found)
+                    engine.run("trash", steps, run=run, row=row, asked=asked, found=found)
+                    self._keep_within_cap(run, row.volume)
+                    return
+        except Superseded:
+            volume = self._reconciler.wait(row.volume.id, lambda volume: volume.status is Status.DELETING)
+            if volume and not volume.trashed_at:
+                raise Conflict(f"volume {volume.id} was changed while it was being deleted, and stays") from None
+            return
+        # It is gone from the backend. Its snapshots may be all that is left, so they are not purged unasked.
+        self._delete.run(row, asked._replace(cascade=False))
+
+    def _check(self, claim: ClaimRow, found: BackendVolume | None) -> None:
+        if found and self._storage.is_foreign(claim, found):
+            raise BackendError(f"{claim.backend_name} on {claim.pool} is someone else's now; see `capacity audit`")
+        self._storage.locate(claim).raise_if_in_use()
+
+    def _begin(self, run: Run, row: VolumeRow, asked: Deletion) -> ClaimRow:
+        return self._db.write(trash.begin, row, run.owner, asked)
+
+    def _mark(self, claim: ClaimRow, found: BackendVolume | None) -> None:
+        if self._storage.can_mark(claim):
+            self._storage.mark(claim, found, {tags.TRASHED: claim.mark})
+
+    def _confirm(self, claim: ClaimRow) -> None:
+        try:
+            self._db.write(trash.confirm, claim, self._config.conf.delete_retention)
+        except Superseded:
+            # The delete may have been called off before its mark landed.
+            now = self._db.read(claims.get, claim.id)
+            if now and now.state is ClaimState.ACTIVE and now.mark is None:
+                self._resumer.clear_mark(now)
+            raise
+
+    def _keep_within_cap(self, run: Run, newest: Volume) -> None:
+        for claim in self._db.read(trash.over_the_cap, newest.tenant, newest.id):
+            with engine.best_effort(f"the purge of {claim.volume_id}"):
+                run.slot.take(claim.backend)
+                run.report_on(claim.pool)
+                self._resumer.purge(claim, run.owner)
+
+    def undelete(self, row: VolumeRow) -> Volume:
+        steps = [Step(self._begin_undelete, provides="claim"), Step(self._resumer.finish_undelete, provides="volume")]
+        try:
+            with self._runs.begin() as run:
+                if row.operation:
+                    raise volumes.busy(row.volume, "undeleted")
+                claim = claim_of(self._db, row)
+                run.slot.take(claim.backend)
+                # A backend that is down should refuse it before anything has changed.
+                self._storage.locate(claim)
+                volume: Volume = engine.run("undelete", steps, run=run, volume_id=row.volume.id)
+                return volume
+        except Superseded:
+            self._reconciler.wait(row.volume.id, lambda volume: volume.status is Status.TRASHED)
+            return self._db.read(volumes.find, row.volume.id, None, False).volume
+
+    def _begin_undelete(self, run: Run, volume_id: str) -> ClaimRow:
+        return self._db.write(trash.begin_undelete, volume_id, run.owner)
+
+    def purge(self, row: VolumeRow) -> None:
+        """Asked for by name, so it needs no mark."""
+        if (claim := self._db.read(claims.get, row.claim_id)) is None or claim.mark is None:
+            raise volumes.not_found(row.volume.id, Among.TRASH)
+        self._delete.run(row, Deletion(cascade=True, trashed_by=claim.mark))
+
+
+@dataclass(eq=False, repr=False)
+class TrashResumer(Resumer):
+    _config: Config
+    _db: Database
+    _storage: Storage
+    _deleting: DeleteResumer
+
+    def due(self) -> list[ClaimRow]:
+        return self._db.read(trash.due, self._config.conf.delete_retention)
+
+    def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
+        if claim.state is ClaimState.ACTIVE:
+            self.purge(claim, owner)
+        elif claim.state is ClaimState.UNDELETING:
+            self.finish_undelete(claim)
+        elif self._is_marked(claim, self._storage.listed(claim)):
+            self._db.write(trash.confirm, claim, self._config.conf.delete_retention)
+        else:
+            self._db.write(lifecycle.end_on_own_claim, claim)
+            return "keep a volume whose delete was interrupted"
+        return None
+
+    def finish_undelete(self, claim: ClaimRow) -> Volume:
+        """The mark goes first, so that a ledger from before now can't purge the volume once it is back in use."""
+        self.clear_mark(claim)
+        return self._db.write(trash.confirm_undelete, claim)
+
+    def clear_mark(self, claim: ClaimRow) -> None:
+        found = self._storage.listed(claim)
+        if found and tags.TRASHED in found.tags and not self._storage.is_foreign(claim, found):
+            self._storage.mark(claim, found, {tags.TRASHED: None})
+
+    def purge(self, claim: ClaimRow, owner: Owner) -> None:
+        """Unasked, and so only if the backend shows that this very delete still stands."""
+        if not self._is_marked(claim, self._storage.listed(claim)):
+            raise BackendError(
+                f"{claim.backend_name} on {claim.pool} lacks its trash mark, and is kept; see `capacity audit`"
+            )
+        self._storage.locate(claim).raise_if_in_use()
+        volume_id, asked = str(claim.volume_id), Deletion(cascade=True, trashed_by=claim.mark)
+        try:
+            deleting = self._db.write(lifecycle.begin_delete, volume_id, owner, asked)
+        except (Conflict, NotFound):
+            raise Superseded from None
+        assert deleting
+        self._deleting.release(volume_id, deleting, self._deleting.delete_or_restore(deleting, owner, known_idle=True))
+
+    def _is_marked(self, claim: ClaimRow, found: BackendVolume | None) -> bool:
+        return bool(found and found.tags.get(tags.TRASHED) == claim.mark and not self._storage.is_foreign(claim, found))
