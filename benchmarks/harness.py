@@ -30,6 +30,7 @@ class Scale:
     clusters: int = 3
     operations: int = 100_000
     files: int = 10_000
+    written_mb: int = 10240
     clients: int = 64
     rivals: tuple[int, ...] = (1, 2, 4)
     turns: int = 10
@@ -37,7 +38,15 @@ class Scale:
 
 
 QUICK = Scale(
-    few_pools=20, pools=100, many_pools=300, volumes_each=10, operations=2000, files=1000, turns=2, turn_s=0.2
+    few_pools=20,
+    pools=100,
+    many_pools=300,
+    volumes_each=10,
+    operations=2000,
+    files=1000,
+    written_mb=256,
+    turns=2,
+    turn_s=0.2,
 )
 
 

@@ -61,3 +61,20 @@ run capacity volume delete logs
 run capacity volume create cache --size 128M
 run capacity volume list
 run capacity pool list
+
+say "A snapshot counts at its volume's whole size, so the volume can always be rewritten."
+run capacity volume create notes --size 16M --pool bulk
+notes=$(capacity volume show notes | awk '$1 == "location" { sub(/^location +/, ""); print }')
+write() {
+    printf '%s\n' "$1" | dd of="$notes" conv=notrunc status=none
+}
+run write "before the upgrade"
+run capacity snapshot create notes before
+run capacity pool list
+
+say "A revert brings its data back."
+run write "a failed upgrade!!"
+run head -n 1 "$notes"
+run capacity volume revert notes before
+run head -n 1 "$notes"
+[ "$(head -n 1 "$notes")" = "before the upgrade" ]

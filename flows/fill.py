@@ -251,8 +251,9 @@ class FillResumer(Resumer):
     _cleanup: Cleanup
 
     def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
-        others = (each for each in self._db.read(claims.of_set, claim.mark) if each.id != claim.id)
-        members = [claim, *(self._db.write(claims.take_over, each, owner) for each in others)]
+        members = self._db.read(claims.of_set, claim.mark)
+        if any(each.owner != owner.token for each in members):
+            raise Superseded
         whole, unfinished, unknown = [], False, []
         for each in members:
             found = self._storage.listed(each)

@@ -1,6 +1,6 @@
 """The measurements. Each group is a function from a bench to its rows and the raw figures behind them."""
 
-from benchmarks.groups import footprint, rebalancing, rivals, service, speed
+from benchmarks.groups import footprint, rebalancing, rivals, service, snapshots, speed
 
 #: By the name that --only takes: the table's heading, and the function.
 GROUPS = {
@@ -14,5 +14,6 @@ GROUPS = {
     "memory": ("Memory", footprint.memory),
     "command": ("The command", footprint.command),
     "files": ("The file driver", speed.files),
+    "snapshots": ("Snapshots and clones", snapshots.on_xfs),
     "service": ("The service", service.under_load),
 }

@@ -1,5 +1,6 @@
 """Capacity, through its public interface."""
 
+import os
 import random
 from pathlib import Path
 
@@ -8,8 +9,9 @@ from benchmarks.subjects.base import Subject, memory_mb
 from benchmarks.workloads import VOLUME_GB
 from capacity import VolumeManager, errors
 from capacity.drivers.file import FileDriver
+from capacity.model import Volume
 from capacity.testing import make_driver
-from capacity.units import GIB
+from capacity.units import GIB, MIB
 
 _CLAIMS_PER_ROUND = 16
 OPERATIONS_PER_ROUND = 2 + 3 * _CLAIMS_PER_ROUND
@@ -96,3 +98,59 @@ class Files(Subject):
 
     def report(self) -> None:
         assert self._driver.get_capacity_info().provisioned_gb == self._count
+
+
+class Snapshots(Subject):
+    """A thin file pool, with one volume that is written from end to end."""
+
+    def __init__(self, folder: str, disk: str, size_mb: int) -> None:
+        super().__init__()
+        self._pool, config = Path(disk, "pool"), Path(folder, "capacity.conf")
+        self._pool.mkdir()
+        options = (
+            f"volume_driver = file\npath = {self._pool}\nthin_provisioning = true\nmax_over_subscription_ratio = 100"
+        )
+        config.write_text(f"[DEFAULT]\nenabled_backends = a\n[a]\n{options}\n")
+        self._manager = VolumeManager.from_config(config)
+        self._written = self._volume(size_mb)
+
+    def _volume(self, size_mb: int) -> Volume:
+        volume, chunk = self._manager.create_volume(size_mb / 1024), random.randbytes(MIB)
+        with open(str(volume.location), "r+b") as file:
+            file.writelines([chunk] * size_mb)
+            file.flush()
+            os.fsync(file)
+        return volume
+
+    def create(self) -> None:
+        self._manager.create_volume(self._written.size_gb)
+
+    def snapshot(self) -> None:
+        self._manager.create_snapshot(self._written)
+
+    def clone(self) -> None:
+        self._manager.create_volume(source_volume=self._written)
+
+    def clear(self) -> None:
+        for snapshot in self._manager.list_snapshots():
+            self._manager.delete_snapshot(snapshot)
+        for volume in self._manager.list_volumes()[1:]:
+            self._manager.delete_volume(volume)
+
+    def crowd(self, files: int, with_snapshots: int) -> None:
+        """Each volume with a snapshot has had every other block rewritten since, and so has 1,024 extents."""
+        for volume in [self._volume(4) for _ in range(with_snapshots)]:
+            self._manager.create_snapshot(volume)
+            with open(str(volume.location), "r+b", buffering=0) as file:
+                for offset in range(0, volume.size_bytes, 8192):
+                    os.pwrite(file.fileno(), bytes(4096), offset)
+                os.fsync(file)
+        for number in range(files - with_snapshots - 1):
+            with open(self._pool / f"other-{number}", "wb") as file:
+                file.truncate(MIB)
+
+    def report(self) -> None:
+        self._manager.refresh()
+
+    def close(self) -> None:
+        self._manager.close()

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from capacity.errors import InvalidRequest
 from capacity.model import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Request, Resource
-from capacity.model.backend import FULL_BECAUSE, GROWTH_NEEDS_TWICE, SHARING_MARGIN_PERCENT, SHARING_NEEDS_MARGIN
+from capacity.model.backend import FULL_BECAUSE, GROWTH_NEEDS_TWICE, SHARING_MARGIN
 from capacity.model.pool import STORE_RESOURCES
-from capacity.units import GIB, MAX_VOLUME_BYTES, round_up, show_gb, to_gb
+from capacity.units import GIB, MAX_VOLUME_BYTES, exact, round_up, show_gb, to_gb
 
 _ONE = Fraction(1)
 _AMOUNT = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9})?")
@@ -135,8 +135,8 @@ def _space_legs(pool: PoolState, size_bytes: int, margin_bytes: int) -> dict[Res
 
 
 def _sharing_margin(pool: PoolState, size_bytes: int) -> int:
-    """For the new one and its source."""
-    return 2 * size_bytes * SHARING_MARGIN_PERCENT // 100 if pool.capabilities.get(SHARING_NEEDS_MARGIN) else 0
+    percent = exact(pool.capabilities.get(SHARING_MARGIN, 0)) or 0
+    return max(0, min(size_bytes, size_bytes * percent // 100))
 
 
 def room_bytes(pool: PoolState) -> int:

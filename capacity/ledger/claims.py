@@ -188,6 +188,13 @@ def take_over(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> ClaimRow:
     return taken
 
 
+def take_over_with_set(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> ClaimRow:
+    """The members of a set stand or fall together, so one owner takes them all."""
+    others = of_set(tx, claim.mark) if claim.state is ClaimState.FILLING else []
+    members = {each.id: each for each in (*others, claim)}
+    return {key: take_over(tx, members[key], owner) for key in sorted(members)}[claim.id]
+
+
 def record_location(tx: sa.Connection, claim: ClaimRow) -> None:
     """Unless it has one."""
     this = (claims.c.id == claim.id) & claims.c.location.is_(None)

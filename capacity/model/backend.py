@@ -24,9 +24,8 @@ REVERT_TAG = "reverting"
 FULL_BECAUSE = "full_because"
 #: The capability of a pool whose driver keeps back as much again as a volume grows by.
 GROWTH_NEEDS_TWICE = "growth_needs_twice"
-#: The capability of a pool whose driver keeps back SHARING_MARGIN_PERCENT of each volume that shares blocks.
-SHARING_NEEDS_MARGIN = "sharing_needs_margin"
-SHARING_MARGIN_PERCENT = 1
+#: The capability of a pool whose driver keeps back this percentage of a snapshot's or clone's size besides.
+SHARING_MARGIN = "sharing_margin_percent"
 #: The capability that carries `CapacityInfo.omits_snapshots`.
 OMITS_SNAPSHOTS = "omits_snapshots"
 

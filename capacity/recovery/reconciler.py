@@ -245,7 +245,7 @@ class Reconciler:
         resumer = self._resumers[claim.state.rule.resumed_by or Operation.TRASH]
         with self._leases.operation() as owner:
             if claim.state.rule.leased:
-                claim = self._db.write(claims.take_over, claim, owner)
+                claim = self._db.write(claims.take_over_with_set, claim, owner)
             report_on(claim.pool)
             return resumer.resume(claim, owner)
 

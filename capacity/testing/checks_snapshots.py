@@ -80,7 +80,7 @@ def snapshot_counts_once(trial: Trial) -> None:
         contract = (
             "in a thick pool, all that a snapshot can come to need is taken off available_gb at once, and only once"
         )
-        gauges.append((Gauge(trial, start, "available", size_bytes // 16, contract), -1))
+        gauges.append((Gauge(trial, start, "available", size_bytes // 8, contract), -1))
 
     def expect_counted(times: int, after: str) -> None:
         for gauge, sign in gauges:

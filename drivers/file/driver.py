@@ -17,7 +17,7 @@ from capacity.drivers.file.disk import Store, store_of
 from capacity.drivers.file.folder import Folder, is_volume_name, partial_name
 from capacity.errors import AccessDenied, BackendError, ConfigError, CopyInstead, InvalidRequest, VolumeInUse
 from capacity.model import VOLUME_TAG, BackendVolume, CapacityInfo
-from capacity.model.backend import GROWTH_NEEDS_TWICE, SHARING_NEEDS_MARGIN, is_for_another_name
+from capacity.model.backend import GROWTH_NEEDS_TWICE, SHARING_MARGIN, is_for_another_name
 from capacity.units import MIB, show_gb, to_gb
 
 _MAX_CREATE_ROUNDS = 100
@@ -80,7 +80,7 @@ class FileDriver(BaseDriver):
             unbacked = 0 if thin else min(available, provisioned - allocated + rewrites)
             quota = None if free.own_bytes is None else allocated + free.own_bytes - rewrites - space.SLACK_BYTES
             traits = {"shared": folder.mount.traits.shared, GROWTH_NEEDS_TWICE: copied_on_write > 0}
-            traits[SHARING_NEEDS_MARGIN] = not thin and reflinks.possible(folder)
+            margins = {} if thin or not reflinks.possible(folder) else {SHARING_MARGIN: reflinks.margin_percent(folder)}
             named = self.conf.filesystem_name
             store = Store(f"file:{named.lower()}") if named else store_of(folder.disk, folder.pool_id, disk_bytes)
             return CapacityInfo(
@@ -96,7 +96,7 @@ class FileDriver(BaseDriver):
                 store_aliases=store.aliases,
                 store_resembles=store.resembles,
                 full_because=space.full_because(folder, free.disk),
-                capabilities={name: True for name, present in traits.items() if present},
+                capabilities={name: True for name, present in traits.items() if present} | margins,
             )
 
     def create_volume(self, volume: BackendVolume) -> str:

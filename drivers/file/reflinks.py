@@ -14,9 +14,12 @@ from typing import NamedTuple
 
 from capacity.drivers.file import btrfs, tagging
 from capacity.drivers.file.folder import Folder
-from capacity.model.backend import KIND_TAG, SHARING_MARGIN_PERCENT
+from capacity.model.backend import KIND_TAG
 
-KINDS = ("xfs", "btrfs")
+#: What is kept back for extent records, in percent of a volume and of a snapshot that share blocks. Rewriting every
+#: block of a volume in random order took 0.5% on xfs, and 8.3% on btrfs.
+_MARGINS = {"xfs": (1, 1), "btrfs": (10, 0)}
+KINDS = tuple(_MARGINS)
 _MARKER = ".capacity-shared-"
 _MARKER_NAME = re.compile(rf"{re.escape(_MARKER)}([0-9]+)-([0-9]+)")
 
@@ -43,6 +46,11 @@ def possible(folder: Folder) -> bool:
     if folder.mount.kind != "xfs":
         return folder.mount.kind in KINDS
     return bool(struct.unpack_from("I", fcntl.ioctl(folder.fd, _XFS_GEOMETRY, bytes(112)), 92)[0] & _HAS_REFLINK)
+
+
+def margin_percent(folder: Folder) -> int:
+    """For a new one and its source together."""
+    return sum(_MARGINS[folder.mount.kind])
 
 
 def clone(folder: Folder, source_name: str, fd: int) -> None:
@@ -97,8 +105,9 @@ def measure(folder: Folder, files: Mapping[int, tuple[str, os.stat_result]]) -> 
             places = [(start, start + length) for start, length, is_shared in extents if is_shared]
             own_bytes += sum(length for _, length, is_shared in extents if not is_shared)
             shared += places
-            margin_bytes += found.st_size * SHARING_MARGIN_PERCENT // 100 if places else 0
-            if folder.mount.kind == "btrfs" and not is_snapshot(folder, name):
+            snapshot = is_snapshot(folder, name)
+            margin_bytes += found.st_size * _MARGINS[folder.mount.kind][snapshot] // 100 if places else 0
+            if folder.mount.kind == "btrfs" and not snapshot:
                 writable_bytes += sum(end - start for start, end in places)
     union_bytes = _union_bytes(shared)
     # On btrfs, every write to an extent is copied for as long as another file has any part of that extent.

@@ -40,6 +40,11 @@ class Client:
     def spec(self, name: str = "") -> str:
         return "/".join(part for part in (self.pool, self.namespace, name) if part)
 
+    def destination(self, name: str) -> list[str]:
+        """The arguments that name a command's second image."""
+        namespace = [f"--dest-namespace={self.namespace}"] if self.namespace else []
+        return [f"--dest-pool={self.pool}", *namespace, f"--dest={name}"]
+
     def ceph(self, *args: str) -> Any:
         text = self._run("ceph", *args, "--format=json", *self.access)
         return json.loads(_STRING_OR_NOT_A_NUMBER.sub(lambda found: found[1] or "null", text))

@@ -113,10 +113,9 @@ class RbdDriver(BaseDriver):
             layout = f"--data-pool={client.pool}"
             if source:
                 parent = self._parent_for(name, source)
-                target = (f"--dest-pool={client.pool}", f"--dest-namespace={client.namespace}", f"--dest={name}")
                 client.set_flag(CREATING + name)
                 # The second format needs no protected snapshot, and lets its parent be removed.
-                client.rbd("clone", "--rbd-default-clone-format=2", *parent, *target, layout)
+                client.rbd("clone", "--rbd-default-clone-format=2", *parent, *client.destination(name), layout)
             else:
                 client.set_flag(CREATING + name)
                 client.rbd("create", f"--image={name}", f"--size={volume.size_bytes}B", "--image-format=2", layout)

@@ -107,7 +107,8 @@ def drop(client: Client, image_name: str, name: str) -> None:
 def rename(client: Client, snapshot: Snapshot, backend_name: str, single_use: bool) -> Snapshot:
     name = PREFIX + backend_name + (f".{secrets.token_hex(8)}" if single_use else "")
     if name != snapshot.name:
-        client.rbd("snap", "rename", f"--image={snapshot.image.name}", f"--snap={snapshot.name}", f"--dest-snap={name}")
+        old = f"--image={snapshot.image.name}", f"--snap={snapshot.name}"
+        client.rbd("snap", "rename", *old, *client.destination(snapshot.image.name), f"--dest-snap={name}")
     return snapshot._replace(name=name)
 
 

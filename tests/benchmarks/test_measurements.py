@@ -1,6 +1,7 @@
 """Our side of each measurement, at sizes that say nothing of speed."""
 
 import math
+import os
 
 import mock
 import pytest
@@ -20,6 +21,7 @@ TINY = Scale(
     clusters=1,
     operations=250,
     files=10,
+    written_mb=4,
     clients=2,
     rivals=(2,),
     turns=1,
@@ -39,6 +41,8 @@ def bench(tmp_path):
     "name", [pytest.param(name, marks=[pytest.mark.servers] if name in ON_SERVERS else []) for name in GROUPS]
 )
 def test_a_group_gives_figures_and_meets_its_exact_targets(bench, name):
+    if name == "snapshots" and os.geteuid() != 0:
+        pytest.skip("mounting a filesystem needs root")
     rows, _ = GROUPS[name][1](bench)
     assert rows
     assert all(math.isfinite(row.ours) for row in rows)

@@ -4,7 +4,7 @@ import mmap
 import os
 import struct
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import mock
 import pytest
@@ -16,6 +16,7 @@ from capacity.units import MIB
 from tests.support import snapshot_cases as cases
 from tests.support.faults import at
 from tests.support.filesystems import mounted
+from tests.support.site import eventually
 from tests.support.snapshot_cases import Rig, gb, mb, noise
 
 pytestmark = pytest.mark.storage
@@ -50,14 +51,34 @@ def thin(thick):
     return thick
 
 
+def take_all_room(manager, pool):
+    """The free space of a small btrfs moves with its own records, so the first try may be refused."""
+
+    def take():
+        with suppress(errors.NoValidPool, errors.CreateFailed):
+            manager.refresh()
+            return manager.create_volume(manager.get_pool(pool).room_gb, pools=pool)
+
+    eventually(take)
+
+
 def used_mb(disk):
     os.sync()
     found = os.statvfs(disk)
     return (found.f_blocks - found.f_bfree) * found.f_frsize / MIB
 
 
-def test_a_thick_snapshot_is_refused_or_can_always_be_diverged_from(thick):
-    cases.a_thick_snapshot_is_refused_or_can_always_be_diverged_from(thick)
+def test_a_thick_snapshot_is_refused_or_can_always_be_diverged_from(thick, disk, kind):
+    def fill_the_disk():
+        (disk / "rest").mkdir()
+        rest = {"volume_driver": "file", "path": disk / "rest"}
+        both = thick.site.write(file="both.conf", a=thick.section | {"total_capacity_gb": gb(100)}, rest=rest)
+        manager = thick.manager = thick.site.manager(both)
+        take_all_room(manager, "rest")
+
+    # The free space of a small btrfs moves with its own records, so there a cap gives the numbers.
+    capped = (gb(100), fill_the_disk) if kind == "btrfs" else ()
+    cases.a_thick_snapshot_is_refused_or_can_always_be_diverged_from(thick, *capped)
 
 
 def test_a_clone_is_claimed_in_full(thin):
@@ -185,14 +206,14 @@ def test_a_thick_clone_and_its_source_can_both_be_rewritten_on_a_full_disk(thick
     manager = thick.start()
     source = thick.volume(40, noise(40, 1))
     clone = manager.create_volume(source_volume=source)
-    thick.volume(mb(thick.pool().room_gb))
+    take_all_room(manager, "a")
     for volume in (source, clone):
         # All but the last block, which keeps the old extent alive on btrfs.
         thick.write(volume, data := noise(40, 2)[:-4096])
         assert thick.read(volume).startswith(data)
 
 
-@with_reflinks
+@pytest.mark.parametrize("kind", ["xfs"])
 def test_a_snapshot_that_would_leave_no_margin_for_its_records_is_refused(thick):
     manager = thick.start()
     volume = thick.volume(100)

@@ -17,7 +17,7 @@ def run(*command):
 
 
 @contextmanager
-def mounted(kind, size_mb, folder):
+def mounted(kind, size_mb, folder, image_folder=None):
     """An empty filesystem on `folder`, which is made if missing. xfs needs 300 MB and btrfs 120.
 
     The value has `path`, and `unmount()` and `mount()` for tests that take the filesystem away.
@@ -28,7 +28,7 @@ def mounted(kind, size_mb, folder):
         pytest.skip(f"mkfs.{kind} is not installed")
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(suffix=".img") as image:
+    with tempfile.NamedTemporaryFile(suffix=".img", dir=image_folder) as image:
         if kind == "tmpfs":
             filesystem = Filesystem(folder, "-t", "tmpfs", "-o", f"size={size_mb}M", "tmpfs")
         else:

@@ -71,12 +71,11 @@ class Rig:
         assert self.manager.audit() == []
 
 
-def a_thick_snapshot_is_refused_or_can_always_be_diverged_from(rig, cap_gb=None):
+def a_thick_snapshot_is_refused_or_can_always_be_diverged_from(rig, cap_gb=None, fill_the_disk=lambda: None):
     manager = rig.start(**({"total_capacity_gb": cap_gb} if cap_gb else {}))
     if not cap_gb:
         # What is left for the test is really all that the disk has.
-        for left_mb in (200, 100):
-            rig.volume(mb(rig.pool().room_gb) - left_mb)
+        rig.volume(mb(rig.pool().room_gb) - 100)
     large = rig.volume(60)
     with pytest.raises(errors.NoValidPool, match=r"a: needs 0\.0586 GB, has room for 0\.03[89]"):
         manager.create_snapshot(large)
@@ -89,7 +88,8 @@ def a_thick_snapshot_is_refused_or_can_always_be_diverged_from(rig, cap_gb=None)
     assert mb(rig.pool().room_gb) == pytest.approx(room_mb, abs=1)
     room_mb = int(mb(rig.pool().room_gb))
     rig.volume(room_mb, noise(room_mb, 3))
-    if not cap_gb:
+    fill_the_disk()
+    if os.path.isfile(volume.location):
         blocks = random.Random(4).sample(range(40 * 256), 40 * 256)
         with open(volume.location, "r+b", buffering=0) as file:
             for count, block in enumerate(blocks):
