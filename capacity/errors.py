@@ -32,14 +32,16 @@ class InvalidRequest(CapacityError):
 
 
 class NoValidPool(CapacityError):
-    """Nothing was changed. `verdicts` has each pool's reason."""
+    """Nothing was changed. `verdicts` has each pool's reason, and `hint` says so if the trash is to blame."""
 
     code = "no_valid_pool"
     summary = "There is no room for this request."
 
-    def __init__(self, detail: str = "", *, public: str | None = None, verdicts: Sequence[Any] = ()) -> None:
-        super().__init__(detail, public=public)
-        self.verdicts = list(verdicts)
+    def __init__(
+        self, detail: str = "", *, public: str | None = None, verdicts: Sequence[Any] = (), hint: str | None = None
+    ) -> None:
+        super().__init__(detail + (f"; to make it fit, {hint}" if hint else ""), public=public)
+        self.verdicts, self.hint = list(verdicts), hint
 
 
 class QuotaExceeded(CapacityError):

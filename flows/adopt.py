@@ -17,7 +17,7 @@ from capacity.ledger import adoption, claims, volumes
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.volumes import NewVolume, VolumeRow
-from capacity.model import Adoption, BackendVolume, Snapshot, Volume, checks
+from capacity.model import REVERT_TAG, Adoption, BackendVolume, Snapshot, Volume, checks
 from capacity.model.states import ClaimState, Content
 from capacity.pools.cache import PoolCache
 from capacity.pools.follow_ups import FollowUps, ReportOn
@@ -132,15 +132,17 @@ class Adopt:
         row = self._db.read(volumes.get, parent_id or "")
         if row and row.volume.pool == call.listing.pool.state.name and not isinstance(row.volume, Snapshot):
             return row.volume
-        if found.origin or not call.by_name:
-            instead = "" if found.origin else ", or adopt this one by name to have it as a volume"
+        here = any(tags.volume_id(each.tags) == parent_id for each in call.listing.volumes.values())
+        if found.origin or here or not call.by_name:
+            instead = "" if found.origin or here else ", or adopt this one by name to have it as a volume"
             raise Conflict(f"it is a snapshot of {found.origin or f'volume {parent_id}'}; adopt that first{instead}")
         return None
 
     def _is_wrong_on_record(self, call: _Call, claim: ClaimRow, found: BackendVolume) -> bool:
         """Whether its tags or its size are not as the ledger has them."""
         resized = claim.state is ClaimState.ACTIVE and is_resized(claim, found, call.listing.pool)
-        marked = claim.state is ClaimState.ACTIVE and call.by_name and tags.trashed_by(found.tags) != claim.mark
+        wrong_mark = tags.trashed_by(found.tags) != claim.mark or REVERT_TAG in found.tags
+        marked = claim.state is ClaimState.ACTIVE and call.by_name and wrong_mark
         if not (resized or (marked and self._storage.can_mark(claim)) or self._storage.is_mistagged(claim, found)):
             return False
         # An extend or a rival's adoption may have ended between the listing and the reading of the claim.

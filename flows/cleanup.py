@@ -44,13 +44,13 @@ class Cleanup(Resumer):
             if row and row.operation is Operation.REVERT:
                 raise BackendError(f"{claim.backend_name} on {claim.pool} is kept until its volume's revert has ended")
         try:
-            self._storage.delete_garbage(claim)
+            space_kept = self._storage.delete_garbage(claim)
         except LedgerError:
             raise
         except CapacityError:
             self._db.write(claims.defer_to_reconcile, claim)
             raise
-        self._db.write(claims.release, claim)
+        self._db.write(claims.release, claim, space_kept)
 
 
 def cause_of(claim: ClaimRow, error: BaseException) -> str:

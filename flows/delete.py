@@ -113,6 +113,7 @@ class DeleteResumer(Resumer):
 
     _db: Database
     _storage: Storage
+    _scanner: Scanner
     _events: Events
 
     def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
@@ -124,6 +125,9 @@ class DeleteResumer(Resumer):
             return "keep a volume whose delete was called off"
         if claim.disputed and (found or not self._storage.supports(calls.LIST, claim)):
             raise BackendError(f"the delete of volume {claim.volume_id} may have been called off; see `capacity audit`")
+        if not found and self._db.read(volumes.snapshots_of, str(claim.volume_id)):
+            # A cascade takes the volume last. So it was refused, perhaps, and a revert has renamed the volume since.
+            self._scanner.require_nowhere_else(claim)
         self.release(str(claim.volume_id), claim, self.delete_or_restore(claim, owner))
         return None
 
@@ -137,9 +141,13 @@ class DeleteResumer(Resumer):
     def delete_or_restore(self, claim: ClaimRow, owner: Owner, known_idle: bool = False) -> bool:
         """A volume that turns out to be in use becomes available again. Returns whether the backend keeps its space."""
         try:
-            if claim.kind == ClaimKind.VOLUME and self._db.read(volumes.snapshots_of, str(claim.volume_id)):
-                # Or a refused delete would have cost it its snapshots.
+            if claim.kind == ClaimKind.VOLUME and (
+                snapshots := self._db.read(volumes.snapshots_of, str(claim.volume_id))
+            ):
+                # All are checked first, or a refused delete would have cost it some of its snapshots.
                 known_idle = known_idle or self._storage.locate(claim).raise_if_in_use()
+                for each in self._db.read(claims.by_ids, [row.claim_id for row in snapshots if row.claim_id]):
+                    self._storage.locate(each).raise_if_in_use()
                 self.delete_snapshots(str(claim.volume_id), owner)
             return delete_data(self._db, self._storage, claim, owner, known_idle)
         except VolumeInUse:

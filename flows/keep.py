@@ -45,7 +45,7 @@ class Keep:
         if not own and not (tags.volume_id(its_tags) == volume.id and tags.is_tenants(its_tags, volume.tenant)):
             raise InvalidRequest(f"{name} on {pool} is not a copy of volume {volume.id}")
         if not force:
-            adoption.require_no_open_delete(own)
+            adoption.require_no_open_call(own)
         if chosen != (volume.pool, volume.backend_name):
             volumes.require_detached(volume, "put on another copy")
 

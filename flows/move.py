@@ -75,13 +75,13 @@ class Move:
     _resumer: "MoveResumer"
 
     def run(
-        self, row: VolumeRow, target: str | None, options: MoveOptions, by_hand: bool = False, retype: bool = False
+        self, row: VolumeRow, target: str | None, options: MoveOptions, by_hand: bool = False, cant_stay: str = ""
     ) -> Volume:
         """To the named pool, or to the best other one. A pool named `by_hand` needn't be on the volume's host.
 
-        With `retype`, the switch gives the volume the type that the caller has put in `row.spec`.
+        `cant_stay` is for a retype: why its pool doesn't suit the type in `row.spec`, which the switch gives it.
         """
-        volume = row.volume
+        volume, retype = row.volume, bool(cant_stay)
         self._reporter.ensure_fresh([name.partition("#")[0] for name in (volume.pool, target) if name])
         if target is None:
             # Until a backend has answered, nothing is known of whether it can take a copy.
@@ -94,14 +94,10 @@ class Move:
         source = claim_of(self._db, row)
         request, too_full = self._request(row, source, target, by_hand), list[Verdict]()
         while True:
-            change = BeginOperation(row, Operation.MOVE)
+            change = BeginOperation(row, Operation.MOVE, retype)
             try:
-                self._flow(
-                    source,
-                    ClaimRequest(request, Affinity(volume.id), ClaimState.COPYING, volume.id, change),
-                    options,
-                    retype,
-                )
+                asked = ClaimRequest(request, Affinity(volume.id), ClaimState.COPYING, volume.id, change)
+                self._flow(source, asked._replace(left_out={source.pool: cant_stay} if retype else {}), options, retype)
                 return self._db.read(volumes.find, volume.id, None).volume
             except Superseded:
                 raise Conflict(f"the move of volume {volume.id} stalled past its lease, and was taken over") from None

@@ -1,6 +1,5 @@
 """Retype: one transaction if the volume's pool suits the new type, and otherwise a move. Nothing here is resumed."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 from capacity import accounting
@@ -36,18 +35,23 @@ class Retype:
         claim, (name, specs) = claim_of(self._db, row), self._lookup.volume_type(volume_type)
         typed = row._replace(spec=lifecycle.with_type(row.spec, {"volume_type": name, "extra_specs": specs}))
         self._reporter.ensure_fresh([claim.backend])
-        if (volume := self._in_place(typed, claim.pool)) is None:
+        if isinstance(volume := self._in_place(typed, claim.pool), str):
             self._claimer.look_again([claim.backend], [claim.tenant])
-            volume = self._in_place(typed, claim.pool) or self._move.run(typed, None, options, retype=True)
+            if isinstance(volume := self._in_place(typed, claim.pool), str):
+                volume = self._move.run(typed, None, options, cant_stay=volume)
         self._events.record("retype", claim._replace(pool=str(volume.pool)), extra_specs=dict(specs))
         return volume
 
-    def _in_place(self, typed: VolumeRow, pool: str) -> Volume | None:
+    def _in_place(self, typed: VolumeRow, pool: str) -> Volume | str:
+        """The retyped volume, or why it can't stay."""
         volume, record = typed.volume, self._cache.record(pool)
         request = ClaimRequest.from_spec(typed.spec, volume.tenant, volume.size_bytes, volume.id).request
         # Only the type is new: what chose the volume's pool, or overruled that since, has no say.
-        if self._placer.suits(request._replace(pools=None, host=None, availability_zone=None), record.state):
-            with suppress(LostRace):
-                demands = accounting.demands(request.extra_specs, volume.size_bytes)
-                return self._db.write(retypes.in_place, typed, record, demands)
-        return None
+        request = request._replace(pools=None, host=None, availability_zone=None)
+        if reason := self._placer.unsuitable(request, record.state):
+            return reason
+        try:
+            demands = accounting.demands(request.extra_specs, volume.size_bytes)
+            return self._db.write(retypes.in_place, typed, record, demands)
+        except LostRace:
+            return "has too few IOPS or too little throughput left for that type"

@@ -35,13 +35,13 @@ class Revert:
     _claimer: Claimer
     _resumer: "RevertResumer"
 
-    def run(self, row: VolumeRow, snapshot: VolumeRow, progress: Progress | None) -> Volume:
+    def run(self, row: VolumeRow, snapshot: VolumeRow, assume_idle: bool, progress: Progress | None) -> Volume:
         volume = row.volume
         if not isinstance(snapshot.volume, Snapshot) or snapshot.volume.volume_id != volume.id:
             raise InvalidRequest(f"snapshot {snapshot.volume.id} is not of volume {volume.id}")
         volumes.require_unprotected(volume, "reverted")
         volumes.require_idle(volume, Operation.REVERT)
-        dependants.require_readable(snapshot.volume)
+        dependants.require_readable(snapshot.volume, "reverted to")
         if snapshot.volume.pool != volume.pool or snapshot.volume.size_bytes > volume.size_bytes:
             raise Conflict(
                 f"volume {volume.id} has left its snapshot's pool, or has shrunk; clone the snapshot instead"
@@ -53,7 +53,7 @@ class Revert:
         ]
         try:
             with self._runs.begin() as run:
-                wanted = self._check(run, row, snapshot)
+                wanted = self._check(run, row, snapshot, assume_idle)
                 claim, source = engine.run("revert", steps, run=run, row=row, wanted=wanted, progress=progress)
                 # Nothing is undone from here on, unless the driver says that it has touched nothing.
                 self._resumer.finish(claim, source, run.owner, first_try=True)
@@ -64,18 +64,25 @@ class Revert:
             ) from None
         return self._db.read(volumes.require, volume.id).volume
 
-    def _check(self, run: Run, row: VolumeRow, snapshot: VolumeRow) -> Source:
+    def _check(self, run: Run, row: VolumeRow, snapshot: VolumeRow, assume_idle: bool) -> Source:
         claim, source = claim_of(self._db, row), claim_of(self._db, snapshot)
         run.slot.take(claim.backend)
-        self._storage.locate(claim).require_unused()
-        own = "origin" in source.spec and self._storage.supports(calls.SNAPSHOT, claim)
-        native = own and self._resumer.in_place(claim)
+        self._storage.locate(claim).require_unused(assume_idle)
+        has_snapshots = self._storage.supports(calls.SNAPSHOT, claim)
+        # A copy could take the volume's place, but the storage's own snapshots would still depend on the old one.
+        if has_snapshots and not self._resumer.in_place(claim):
+            raise InvalidRequest(
+                f"{claim.pool} has snapshots of its own, but its driver can't revert; clone the snapshot instead",
+                public="The storage can't revert. Make a volume from the snapshot instead.",
+            )
+        native = has_snapshots and "origin" in source.spec
         if not native and (reason := self._copier.no_copy_within(source)):
             raise InvalidRequest(f"{claim.pool} can't revert, or copy: {reason}", public="The storage can't revert.")
         return Source(snapshot, source, native)
 
     def _begin(self, run: Run, row: VolumeRow, wanted: Source) -> ClaimRow:
-        claim = self._db.write(reverts.begin, row.volume.id, wanted.row, run.owner)
+        in_place = self._resumer.in_place(wanted.claim)
+        claim = self._db.write(reverts.begin, row.volume.id, wanted.row, run.owner, in_place)
         run.report_on(claim.pool)
         return claim
 
@@ -97,17 +104,18 @@ class Revert:
             wanted, claim.size_bytes, claim.tenant, ClaimState.SCRATCH, ClaimKind.VOLUME, claim.volume_id
         )
         request = asked.request._replace(extra_specs=claim.spec.get("extra_specs", {}))
-        scratch = self._claimer.place([asked._replace(request=request)], run.owner)[0].claim
+        scratch = self._claimer.place([asked._replace(request=request, mark=claim.mark)], run.owner)[0].claim
         return self._copier.fill(wanted.claim, scratch, run.owner, progress, self._claimer.look_again)
 
     def _permit(self, run: Run, claim: ClaimRow, source: ClaimRow) -> tuple[ClaimRow, ClaimRow]:
         if not self._resumer.in_place(claim):
             self._storage.locate(claim).require_unused()
             return claim, source
-        self._db.write(reverts.set_source, claim, source, run.owner)
-        self._storage.mark(claim, self._storage.listed(claim), {REVERT_TAG: claim.mark})
-        # Whoever takes over after this will find the mark, and so use it up.
-        self._db.write(reverts.set_source, claim, source, run.owner)
+        found = self._storage.listed(claim)
+        # A copy takes long, and one who has been taken over meanwhile must not replace a later revert's mark.
+        self._db.write(claims.swap, claim, claim.state, run.owner.lease_s)
+        self._storage.mark(claim, found, {REVERT_TAG: claim.mark})
+        self._db.write(reverts.permit, claim, source, run.owner)
         return claim, source
 
 
@@ -129,6 +137,7 @@ class RevertResumer(Resumer):
                 return None if self._resume_switch(claim, owner) else "undo a revert"
             source = self._db.read(claims.get, claim.parent_id)
             if source and ("origin" in source.spec or source.state is ClaimState.SCRATCH):
+                self._db.write(reverts.permit, claim, source, owner)
                 return None if self.finish(claim, source, owner, first_try=False) else "end a revert"
         self.clear_mark(claim)
         self.end(claim, owner, reverted=False)

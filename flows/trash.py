@@ -16,6 +16,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.lifecycle import Deletion
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import BackendVolume, Status, Volume
+from capacity.model.backend import FULL_BECAUSE
 from capacity.model.states import ClaimState, Operation
 from capacity.pools.storage import Storage
 from capacity.recovery.reconciler import Reconciler, Resumer
@@ -33,8 +34,11 @@ class Trash:
 
     def delete(self, row: VolumeRow, asked: Deletion) -> None:
         """To the trash if there is one, and if the volume has data and no delete for good has begun."""
-        in_vain = row.claim_id is None or row.operation in (Operation.CREATE, Operation.DELETE)
-        if in_vain or not self._config.conf.delete_retention:
+        retention_s = self._config.conf.delete_retention
+        # In a ledger from a backup, a create may have been finished long ago.
+        if retention_s and row.operation is Operation.CREATE and self._reconciler.unblock(row.volume.id):
+            row = self._db.read(volumes.require, row.volume.id)
+        if not retention_s or row.claim_id is None or row.operation in (Operation.CREATE, Operation.DELETE):
             self._delete.run(row, asked)
             return
         steps = [Step(self._begin, provides="claim"), Step(self._mark), Step(self._confirm)]
@@ -68,8 +72,14 @@ class Trash:
         return self._db.write(trash.begin, row, run.owner, asked)
 
     def _mark(self, claim: ClaimRow, found: BackendVolume | None) -> None:
-        if self._storage.can_mark(claim):
+        if not self._storage.can_mark(claim):
+            return
+        try:
             self._storage.mark(claim, found, {tags.TRASHED: claim.mark})
+        except BackendError:
+            # A full pool may take no tags, and must still be emptied. Unmarked, the volume is purged only by hand.
+            if FULL_BECAUSE not in self._storage.fresh_pool(claim).capabilities:
+                raise
 
     def _confirm(self, claim: ClaimRow) -> None:
         try:
@@ -89,7 +99,10 @@ class Trash:
                 self._resumer.purge(claim, run.owner)
 
     def undelete(self, row: VolumeRow) -> Volume:
-        steps = [Step(self._begin_undelete, provides="claim"), Step(self._resumer.finish_undelete, provides="volume")]
+        steps = [
+            Step(self._begin_undelete, provides="claim", revert=self._back_to_the_trash),
+            Step(self._resumer.finish_undelete, provides="volume"),
+        ]
         try:
             with self._runs.begin() as run:
                 if row.operation:
@@ -106,6 +119,12 @@ class Trash:
 
     def _begin_undelete(self, run: Run, volume_id: str) -> ClaimRow:
         return self._db.write(trash.begin_undelete, volume_id, run.owner)
+
+    def _back_to_the_trash(self, result: ClaimRow | None, error: Exception) -> None:
+        """Or a backend that refuses the tags, as a full one does, would stop its purge too."""
+        if result and isinstance(error, BackendError):
+            with engine.best_effort(f"the failed undelete of {result.volume_id}"):
+                self._db.write(trash.cancel_undelete, result)
 
     def purge(self, row: VolumeRow) -> None:
         """Asked for by name, so it needs no mark."""
@@ -125,6 +144,8 @@ class TrashResumer(Resumer):
         return self._db.read(trash.due, self._config.conf.delete_retention)
 
     def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
+        if claim.state is ClaimState.ACTIVE and not self._storage.can_mark(claim):
+            return "leave a volume in the trash, for you to purge"
         if claim.state is ClaimState.ACTIVE:
             self.purge(claim, owner)
         elif claim.state is ClaimState.UNDELETING:

@@ -25,10 +25,16 @@ def on_xfs(bench: Bench) -> Result:
             worker.call("clear")
     ms = {step: 1000 * seconds / scale.turns / _CALLS_PER_TURN for step, seconds in wall_s.items()}
     worker.call("crowd", scale.files, scale.files // 100 or 1)
-    done = worker.repeat("report", most=scale.turns)
-    size, report_s = f"a written {scale.written_mb / 1024:g} GB", (done["ended_s"] - done["began_s"]) / done["count"]
+    report_s = {}
+    for places in (16, 512):
+        worker.call("rewrite", places)
+        done = worker.repeat("report", most=scale.turns)
+        report_s[places] = (done["ended_s"] - done["began_s"]) / done["count"]
+    size = f"a written {scale.written_mb / 1024:g} GB"
+    report = f"A report of {scale.files:,} files, one in 100 with a snapshot and rewritten since"
     return [
         Row(f"A snapshot of {size} (wall)", "ms", ms["snapshot"], Goal.WITHIN_TIMES, 2, "a create", ms["create"]),
         Row(f"A clone of {size} (wall)", "ms", ms["clone"], Goal.WITHIN_TIMES, 2, "a create", ms["create"]),
-        Row(f"A report of {scale.files:,} files, one in 100 with a snapshot (wall)", "s", report_s, Goal.UNDER, 0.3),
+        Row(f"{report} in 16 places (wall)", "s", report_s[16], Goal.UNDER, 0.3),
+        Row(f"{report} in 512 places (wall)", "s", report_s[512]),
     ], worker.call("finish")

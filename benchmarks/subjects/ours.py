@@ -138,16 +138,20 @@ class Snapshots(Subject):
             self._manager.delete_volume(volume)
 
     def crowd(self, files: int, with_snapshots: int) -> None:
-        """Each volume with a snapshot has had every other block rewritten since, and so has 1,024 extents."""
         for volume in [self._volume(4) for _ in range(with_snapshots)]:
             self._manager.create_snapshot(volume)
-            with open(str(volume.location), "r+b", buffering=0) as file:
-                for offset in range(0, volume.size_bytes, 8192):
-                    os.pwrite(file.fileno(), bytes(4096), offset)
-                os.fsync(file)
         for number in range(files - with_snapshots - 1):
             with open(self._pool / f"other-{number}", "wb") as file:
                 file.truncate(MIB)
+
+    def rewrite(self, places: int) -> None:
+        """In each volume that has a snapshot. Each place makes two more extents, in both files."""
+        for snapshot in self._manager.list_snapshots():
+            volume = self._manager.get_volume(snapshot.volume_id)
+            with open(str(volume.location), "r+b", buffering=0) as file:
+                for offset in range(0, volume.size_bytes, volume.size_bytes // places):
+                    os.pwrite(file.fileno(), bytes(4096), offset)
+                os.fsync(file)
 
     def report(self) -> None:
         self._manager.refresh()

@@ -117,12 +117,12 @@ def legs(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], from_
 
 def legs_of(pool: PoolState, request: Request) -> dict[Resource, Leg]:
     if request.space_only:
-        return _space_legs(pool, request.size_bytes, _sharing_margin(pool, request.size_bytes))
+        return _space_legs(pool, request.size_bytes, sharing_margin(pool, request.size_bytes))
     return legs(pool, request.size_bytes, request.extra_specs)
 
 
 def _space_legs(pool: PoolState, size_bytes: int, margin_bytes: int) -> dict[Resource, Leg]:
-    """The margin is what the driver will keep back besides. It must be free, but only the next report counts it."""
+    """The margin is what the driver will keep back besides. It must be free, and comes off the limits."""
     amounts, r = space_amounts(pool.settings, pool.figures, size_bytes), ratio(pool.settings, pool.figures)
     reserve = reserve_bytes(pool) + margin_bytes
     # A thin claim takes nothing from the disk budget, but needs its share to be physically free.
@@ -134,7 +134,7 @@ def _space_legs(pool: PoolState, size_bytes: int, margin_bytes: int) -> dict[Res
     }
 
 
-def _sharing_margin(pool: PoolState, size_bytes: int) -> int:
+def sharing_margin(pool: PoolState, size_bytes: int) -> int:
     percent = exact(pool.capabilities.get(SHARING_MARGIN, 0)) or 0
     return max(0, min(size_bytes, size_bytes * percent // 100))
 
@@ -176,7 +176,7 @@ def sharing_shortfall(pool: PoolState, size_bytes: int) -> str | None:
     """As `shortfall`, for what takes nothing but space, and may share its source's blocks."""
     if size_bytes > min(_bounds(pool)):
         return _too_little_space(pool, size_bytes)
-    wanted = _space_legs(pool, size_bytes, margin := _sharing_margin(pool, size_bytes))
+    wanted = _space_legs(pool, size_bytes, margin := sharing_margin(pool, size_bytes))
     if any(wanted[resource].need > _left(pool.budgets[resource]) for resource in STORE_RESOURCES):
         return f"keeps space for the records of shared blocks, so it {_too_little_space(pool, size_bytes + margin)}"
     return None

@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from capacity.backends import calls
+from capacity.backends import calls, tags
 from capacity.backends.backend import Backend
 from capacity.backends.remote import COPY, to_wire
 from capacity.errors import BackendError, CapacityError
-from capacity.ledger import claims
+from capacity.ledger import claims, reverts
 from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.reports import pool_name
 from capacity.model import LEDGER_TAG, REVERT_TAG, VOLUME_TAG, BackendVolume
-from capacity.model.states import ClaimState, Content
+from capacity.model.states import ClaimKind, ClaimState, Content
 from capacity.pools.copier import Copier
 from capacity.pools.reporter import Reporter
 from capacity.pools.storage import Storage
@@ -69,20 +69,30 @@ class Endpoint:
         if call in (calls.SNAPSHOT, calls.CLONE):
             return self._storage.share(claim, self._source_of(claim)).location
         if call is calls.REVERT:
-            meant = claim.mark == asked.tags.get(REVERT_TAG) and not claim.disputed
-            return meant and self._storage.revert(claim, self._source_of(claim))
+            return claim.mark == asked.tags.get(REVERT_TAG) and not claim.disputed and self._revert(claim)
         if call is calls.EXTEND:
             claim = claim._replace(size_bytes=asked.size_bytes)
         return backend.call(call, self._storage.backend_volume(claim, pool))
 
     def _copy(self, target: ClaimRow) -> Any:
         """From its temporary snapshot, if it has one. The manager that owns the claim renews its lease meanwhile."""
-        others = (each for each in self._db.read(claims.of_volume, str(target.volume_id)) if each.id != target.id)
-        source = next((each for each in others if each.state is ClaimState.SCRATCH), None) or self._source_of(target)
+        wanted = ClaimState.SCRATCH, ClaimKind.SNAPSHOT, target.owner, target.parent_id
+        others = self._db.read(claims.of_volume, str(target.volume_id))
+        # One that earlier work has left holds other data. Ids are in order of time.
+        own = (each for each in others if (each.state, each.kind, each.owner, each.parent_id) == wanted)
+        source = max(own, key=lambda each: each.id, default=None) or self._source_of(target)
         try:
             return self._copier.fill_for_manager(source, target).location
         except Superseded:
             raise BackendError(f"the copy into {target.backend_name} was taken over, or has begun already") from None
+
+    def _revert(self, claim: ClaimRow) -> bool:
+        """A duplicate could find the volume opened by the first, and its refusal would call a running revert off."""
+        try:
+            self._db.write(reverts.begin_call, claim)
+        except Superseded:
+            raise BackendError(f"the revert of {claim.backend_name} was taken over, or has begun already") from None
+        return self._storage.revert(claim, self._source_of(claim))
 
     def _source_of(self, claim: ClaimRow) -> ClaimRow:
         source = self._db.read(claims.get, claim.parent_id)
@@ -91,9 +101,11 @@ class Endpoint:
         return source
 
     def _may_retag(self, claim: ClaimRow, asked: BackendVolume) -> bool:
-        """A volume on record never becomes another."""
+        """A volume on record never becomes another, and never gets back the mark of a revert or delete that is over."""
+        if claim.state is ClaimState.FORGOTTEN or claim.state.rule.content is Content.GARBAGE:
+            return True
         same = (asked.tags.get(LEDGER_TAG), asked.tags.get(VOLUME_TAG)) == (self._storage.ledger_id, claim.volume_id)
-        return same or claim.state is ClaimState.FORGOTTEN or claim.state.rule.content is Content.GARBAGE
+        return same and all(asked.tags.get(key) in (None, claim.mark) for key in (REVERT_TAG, tags.TRASHED))
 
     def _reply(self, work: Callable[[], object]) -> Reply:
         try:

@@ -60,7 +60,8 @@ class Volumes(Resource):
 
     def on_delete_one(self, req: Request, resp: Response, volume_id: str) -> None:
         volume = find(self.manager, req, volume_id, Rule.DELETE)
-        self.manager.delete_volume(volume, tenant=volume.tenant)
+        cascade = wire.truth("cascade", req.get_param("cascade"))
+        self.manager.delete_volume(volume, cascade=cascade, tenant=volume.tenant)
         resp.status = 202
 
     def _list(self, req: Request) -> tuple[list[Volume], int]:

@@ -162,7 +162,9 @@ class Copy(NamedTuple):
         """`assume_idle` decides where the driver can't tell."""
         in_use, name = self.backend.call(calls.IS_IN_USE, self.volume), self.volume.backend_name
         if in_use:
-            raise errors.VolumeInUse(f"{self.backend.name}: {name} is open, or has snapshots or clones")
+            raise errors.VolumeInUse(
+                f"{self.backend.name}: {name} is open, or someone else's snapshot or clone needs it"
+            )
         if in_use is None and not assume_idle:
             text = f"{self.backend.name} can't tell whether {name} is open; if you know it is not, use --assume-idle"
             raise errors.VolumeInUse(text)

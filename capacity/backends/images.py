@@ -35,6 +35,10 @@ _OTHERS = {
     (0, b"conectix"): "a VHD image",
     (64, b"\x7f\x10\xda\xbe"): "a VDI image",
     (0, b"QED\0"): "a QED image",
+    (0, b"QFI\xfb\0\0\0\1"): "a qcow image of version 1",
+    (0, b"WithoutFreeSpace"): "a Parallels image",
+    (0, b"WithouFreSpacExt"): "a Parallels image",
+    (0, b"Bochs Virtual HD"): "a Bochs image",
     (0, b"COWD"): "an ESX sparse vmdk",
     (0, b"\x1f\x8b\x08"): "compressed with gzip",
     (0, b"\xfd7zXZ\0"): "compressed with xz",
@@ -43,6 +47,8 @@ _OTHERS = {
     (0, b"PK\x03\x04"): "a zip archive",
     (257, b"ustar"): "a tar or OVA archive",
 }
+#: These are in the last sector.
+_FOOTERS = {b"conectix": "a VHD image", b"koly\0\0\0\4": "a DMG image"}
 _ALONE = "refers to another file; make one that stands alone with `qemu-img convert`"
 #: The exit statuses of `qemu-img check` for no fault, for unused clusters, and for a format that has no check.
 _CHECKED = (0, 3, 63)
@@ -80,6 +86,8 @@ def _inspected(image: Image, fd: int) -> Image:
         raise InvalidRequest("it is encrypted")
     if not 0 < info["virtual-size"] <= MAX_VOLUME_BYTES:
         raise InvalidRequest(f"it holds {show_gb(info['virtual-size'])} GB, which is no size for a volume")
+    if info.get("dirty-flag"):
+        raise InvalidRequest("it was not closed cleanly, or is in use; once it isn't, run `qemu-img check -r all`")
     if image.format != "raw":
         # One that was cut short converts without complaint.
         _qemu_img(fd, "check", "-q", _source(image, fd), statuses=_CHECKED)
@@ -97,10 +105,11 @@ def _inspected(image: Image, fd: int) -> Image:
 def _format_of(path: str, fd: int) -> str:
     """From the header alone, since QEMU would open the files that it names before it could be asked about them."""
     head = os.pread(fd, 4096, 0).ljust(4096, b"\0")
-    for (offset, signature), what in _OTHERS.items():
-        if head.startswith(signature, offset):
-            raise InvalidRequest(f"it is {what}; unpack it, or convert it to raw, qcow2 or vmdk")
     found, named = _FORMATS.get(head[:4], "raw"), os.path.splitext(path)[1][1:].lower()
+    others = [what for (offset, signature), what in _OTHERS.items() if head.startswith(signature, offset)]
+    footer = os.pread(fd, 8, max(0, os.fstat(fd).st_size - 512)) if found == "raw" else b""
+    if other := next(iter(others), _FOOTERS.get(footer)):
+        raise InvalidRequest(f"it is {other}; unpack it, or convert it to raw, qcow2 or vmdk")
     if found == "qcow2":
         version, backing_offset, features = struct.unpack_from(">IQ56xQ", head, 4)
         refers = backing_offset or (version > 2 and features & 4)
@@ -168,7 +177,8 @@ def _qemu_img(fd: int, *args: str, statuses: tuple[int, ...] = (0,), out_fd: int
             raise InvalidRequest(f"qemu-img could not read it within {show_gb(MAX_MEMORY_BYTES)} GB of memory")
         if status not in statuses:
             said = os.pread(stderr.fileno(), 2000, 0).decode(errors="replace").partition("\n")[0].rpartition("': ")[2]
-            raise InvalidRequest(f"it is damaged, cut short or in use; qemu-img says: {said}")
+            fault = "in use" if said.endswith('" lock') else "damaged or cut short"
+            raise InvalidRequest(f"it is {fault}; qemu-img says: {said}")
         stdout.seek(0)
         return stdout.read()
 

@@ -76,6 +76,12 @@ def snapshot_of(tags: Mapping[str, str]) -> str | None:
     return volume_id(tags, PARENT_TAG) if tags.get(KIND_TAG) == ClaimKind.SNAPSHOT else None
 
 
+def claimed_us(tags: Mapping[str, str]) -> int | None:
+    """When it was made or last adopted. A claim's id begins with its time."""
+    found = re.fullmatch("([0-7][0-9a-f]{15})[0-9a-f]{16}", str(tags.get(CLAIM_TAG)))
+    return int(found[1], 16) // 1000 if found else None
+
+
 def trashed_by(tags: Mapping[str, str]) -> str | None:
     mark = str(tags.get(TRASHED, ""))
     return mark if _PLAIN.fullmatch(mark) and len(mark) <= 36 else None

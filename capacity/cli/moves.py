@@ -11,7 +11,7 @@ from capacity.cli import data, formats, params
 from capacity.cli.screen import Screen
 from capacity.cli.session import Exit, Group, Session
 from capacity.errors import CapacityError, InvalidRequest
-from capacity.model import MoveResult
+from capacity.model import MoveResult, Status
 from capacity.model.states import ClaimState
 
 if TYPE_CHECKING:
@@ -123,7 +123,12 @@ def report(session: Session, results: Sequence[MoveResult]) -> Exit:
     """Show a drain's or a plan's results. It has failed if a volume, or its old copy, is still on its source."""
     manager = session.manager
     unmoved = {(each.volume_id, each.source) for each in results if each.outcome != "moved"}
-    present = {(each.id, pool) for pool in {pool for _, pool in unmoved} for each in manager.list_volumes(pool=pool)}
+    present = {
+        (each.id, pool)
+        for pool in {pool for _, pool in unmoved}
+        for status in (None, Status.TRASHED)
+        for each in manager.list_volumes(pool=pool, status=status)
+    }
     retiring = {(each.volume_id, each.pool) for each in manager.list_work() if each.state == ClaimState.RETIRING}
     behind, copies = unmoved & present, retiring & {(each.volume_id, each.source) for each in results}
     session.show(results, _results)

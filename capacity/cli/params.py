@@ -125,7 +125,7 @@ def require_some(**options: object) -> None:
 
 def require_content(request: Mapping[str, Any]) -> None:
     if all(request.get(word) is None for word in ("size_gb", "snapshot", "source_volume", "image", "snapshot_of")):
-        raise click.UsageError("Missing option '--size'.")
+        raise click.UsageError("Missing option '--size', or a source: --snapshot, --source or --image.")
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:

@@ -75,8 +75,11 @@ def _report(session: Session, error: errors.CapacityError) -> None:
         reasons = [f"{verdict.pool}: {verdict.reason}" for verdict in error.verdicts]
         session.complain(str(error).partition(f": {reasons[0]}")[0])
         session.err.some(reasons, MAX_REFUSING_POOLS, "and {} more pools; `capacity explain --json` has them all")
+        if error.hint:
+            session.err.say(f"To make it fit, {error.hint}.")
         return
     start = "over quota: " if isinstance(error, errors.QuotaExceeded) else ""
     session.complain(start + (str(error) or error.code))
     if isinstance(error, errors.CreateFailed):
-        session.err.say(f"It stays on record, in error, until `capacity volume delete {error.volume_id}`.")
+        noun = "snapshot" if str(error).startswith("snapshot") else "volume"
+        session.err.say(f"It stays on record, in error, until `capacity {noun} delete {error.volume_id}`.")

@@ -27,7 +27,7 @@ trace = Group(
 )
 
 # The parts of a request that `trace show` has on lines of their own, or that tell a reader nothing.
-_SHOWN_APART = ("size_bytes", "tenant", "volume_type", "extra_specs", "seed")
+_SHOWN_APART = ("size_bytes", "tenant", "volume_type", "extra_specs", "seed", "beside", "space_only")
 
 _folders = click.argument(
     "folders", metavar="[FOLDER]...", nargs=-1, type=click.Path(exists=True, file_okay=False, path_type=Path)
@@ -143,6 +143,7 @@ def _decision(screen: Screen, made: "ShownDecision") -> None:
             ("cause", made.cause),
             ("detail", made.detail),
             ("volume", made.volume_id),
+            ("made from", made.source_id),
             ("claim", made.claim_id),
             ("tenant", made.tenant),
             ("type", made.volume_type),

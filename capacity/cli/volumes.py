@@ -14,7 +14,9 @@ from capacity.model import Adoption, Snapshot, Status, Volume
 
 volume = Group("volume", help="Create, change, move and delete volumes.", epilog="A VOLUME is an id or a name.")
 
-_force = click.option("--force", is_flag=True, help="You know that no unanswered delete of it can still land.")
+_force = click.option(
+    "--force", is_flag=True, help="You know that no unanswered delete or revert of it can still land."
+)
 
 
 @volume.command()
@@ -66,7 +68,8 @@ def show(session: Session, volume: str, tenant: str | None, connection_info: boo
 @params.volume
 @params.edits
 @click.option("--type", "volume_type", type=NAME, help="Its new type. It is moved if its pool doesn't suit that.")
-@click.option("--protect/--unprotect", default=None, help="Whether it is kept from being deleted or reverted.")
+@click.option("--protect", is_flag=True, help="Keep it from being deleted or reverted.")
+@click.option("--unprotect", is_flag=True, help="Allow that again.")
 @moves.options
 def set_(
     session: Session,
@@ -77,12 +80,16 @@ def set_(
     name: str | None,
     description: str | None,
     volume_type: str | None,
-    protect: bool | None,
+    protect: bool,
+    unprotect: bool,
     **how: Any,
 ) -> None:
     """Change a volume's name, description, metadata, type or protection."""
+    if protect and unprotect:
+        raise click.UsageError("Give either --protect or --unprotect.")
+    protected = protect if protect or unprotect else None
     params.require_some(
-        name=name, description=description, metadata=metadata, unset=unset, type=volume_type, protect=protect
+        name=name, description=description, metadata=metadata, unset=unset, type=volume_type, protect=protected
     )
     changes = params.mapping("metadata", metadata, unset)
     found = session.manager.get_volume(volume, tenant=tenant)
@@ -91,7 +98,7 @@ def set_(
         with moves.progress_bar(session.err) as progress:
             session.manager.retype_volume(found, volume_type, progress=progress, **how)
     changed = session.manager.update_volume(
-        found, name=name, description=description, metadata=changes, protected=protect
+        found, name=name, description=description, metadata=changes, protected=protected
     )
     session.show(changed, details)
 
@@ -108,13 +115,14 @@ def extend(session: Session, volume: str, tenant: str | None, size_gb: float) ->
 @volume.command()
 @params.volume
 @click.argument("snapshot", type=NAME)
-def revert(session: Session, volume: str, tenant: str | None, snapshot: str) -> None:
+@click.option("--assume-idle", is_flag=True, help="Revert it even if its driver can't tell whether it is open.")
+def revert(session: Session, volume: str, snapshot: str, **how: Any) -> None:
     """Give a volume the data of one of its snapshots.
 
     What it holds now is lost. All its snapshots stay. One that is attached or open is refused.
     """
     with moves.progress_bar(session.err, "copy") as progress:
-        reverted = session.manager.revert_volume(volume, snapshot, tenant=tenant, progress=progress)
+        reverted = session.manager.revert_volume(volume, snapshot, progress=progress, **how)
     session.show(reverted, f"Reverted {named(reverted)} to {snapshot}.")
 
 
@@ -130,9 +138,9 @@ def delete(session: Session, volume: str, tenant: str | None, cascade: bool) -> 
     session.manager.delete_volume(found, cascade=cascade, tenant=tenant)
     text = f"Deleted {named(found)}{f': {placed(found)}' if found.pool else ''}."
     trash = session.manager.list_volumes(status=Status.TRASHED, tenant=found.tenant, name=found.name)
-    if any(each.id == found.id for each in trash):
+    if trashed := any(each.id == found.id for each in trash):
         text += f" It is in the trash: `capacity volume undelete {found.id}` brings it back."
-    session.show(former(found), text)
+    session.show(former(found) | {"trashed": trashed}, text)
 
 
 @volume.command()

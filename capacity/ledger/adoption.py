@@ -54,6 +54,7 @@ def adopt(
     replaced: Sequence[ClaimRow],
     deleting: bool,
     retention_s: float,
+    created_us: int | None,
 ) -> Volume:
     """Record what stands under the proposed name as a new volume.
 
@@ -68,6 +69,8 @@ def adopt(
             volume_types.require_type(tx, kind)
         _insert_claim(tx, proposal, listed_round, replaced)
         volumes.insert(tx, volume, proposal.claim, proposal.pool.state.settings.availability_zone, None)
+        if created_us:
+            volumes.change(tx, volume.id, {}, created_us=created_us)
         if parent and (parent.operation or parent.volume.pool != proposal.claim.pool):
             raise volumes.busy(parent.volume, "given a snapshot")
         if proposal.claim.mark or (parent and parent.volume.trashed_at):
@@ -85,16 +88,14 @@ def replace_copy(
     if row.claim_id == proposal.claim.id:
         return row.volume
     dependants.require_unread(tx, row, "changed")
-    if (row.claim_id, row.volume.status, row.volume.size_bytes, row.volume.attachments) != (
-        (seen.claim_id, seen.volume.status, seen.volume.size_bytes, seen.volume.attachments)
+    if (row.claim_id, row.spec, row.volume.status, row.volume.size_bytes, row.volume.attachments) != (
+        (seen.claim_id, seen.spec, seen.volume.status, seen.volume.size_bytes, seen.volume.attachments)
     ):
         raise LostRace
     budgets.lock_stores(tx, {claim.store_id for claim in (proposal.claim, *replaced)})
     budgets.give_back(tx, row.volume.id)
     _insert_claim(tx, proposal, listed_round, replaced)
-    for scratch in (c for c in claims.of_volume(tx, row.volume.id) if c.state is ClaimState.SCRATCH):
-        # An operator has ended a revert, whose copy may be all that is left of the data.
-        end(tx, scratch, ClaimState.ORPHANED)
+    _orphan_scratch_copies(tx, row.volume.id)
     # A move that was interrupted may have a claim that is not among those replaced.
     rules = (claim.state.rule for claim in claims.of_volume(tx, row.volume.id))
     volumes.change(
@@ -126,17 +127,17 @@ def forget(tx: sa.Connection, volume_id: str, force: bool) -> list[ClaimRow]:
         dependants.require_unread(tx, each, "forgotten")
     ended = remove_volume(tx, row)
     if not force:
-        require_no_open_delete(ended)
+        require_no_open_call(ended)
     return ended
 
 
-def require_no_open_delete(copies: Sequence[ClaimRow]) -> None:
-    """A call that timed out, or whose process was paused, can land long after its lease."""
-    if unanswered := next((claim for claim in copies if claim.open_deletes), None):
+def require_no_open_call(copies: Sequence[ClaimRow]) -> None:
+    if unanswered := next((claim for claim in copies if claim.may_be_erased), None):
+        call, harm = ("revert", "overwrite") if unanswered.state is ClaimState.REVERTING else ("delete", "remove")
         raise Conflict(
-            f"a delete of {unanswered.backend_name} on {unanswered.pool} has not answered, and may still remove it; "
+            f"a {call} of {unanswered.backend_name} on {unanswered.pool} has not answered, and may still {harm} it; "
             "once you are sure that it can't, use --force",
-            public="A delete of the volume is under way.",
+            public=f"A {call} of the volume is under way.",
         )
 
 
@@ -147,6 +148,7 @@ def remove_volume(tx: sa.Connection, row: VolumeRow) -> list[ClaimRow]:
         if claim.in_progress:
             raise volumes.busy(row.volume, "forgotten")
         end(tx, claim, ClaimState.FORGOTTEN if claim.id == row.claim_id else ClaimState.ORPHANED)
+    _orphan_scratch_copies(tx, row.volume.id)
     budgets.give_back(tx, row.volume.id)
     volumes.remove(tx, row.volume.id)
     affinity.drop(tx, row.volume.id)
@@ -161,6 +163,13 @@ def end(tx: sa.Connection, claim: ClaimRow, state: ClaimState) -> None:
         # The space stays taken, now by someone else.
         budgets.give_back(tx, claim.id, shift_limits=True)
         changes.record(tx, [claim.store_id], totals_only=True)
+
+
+def _orphan_scratch_copies(tx: sa.Connection, volume_id: str) -> None:
+    """For an operator who ends a revert: its copy may be all that is left of the data."""
+    for claim in claims.of_volume(tx, volume_id):
+        if claim.state is ClaimState.SCRATCH and claim.kind == ClaimKind.VOLUME:
+            end(tx, claim, ClaimState.ORPHANED)
 
 
 def _insert_claim(tx: sa.Connection, proposal: ProposedClaim, listed_round: int, replaced: Sequence[ClaimRow]) -> None:

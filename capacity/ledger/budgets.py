@@ -95,6 +95,10 @@ def add(tx: sa.Connection, claim_legs: Iterable[BudgetLeg], shift_limits: bool =
         tx.execute(_ADD_WITH_LIMIT, rows)
 
 
+def lower_limits(tx: sa.Connection, budget_ids: Iterable[int], amount: int) -> None:
+    tx.execute(_ADD_WITH_LIMIT, [{"budget": each, "amount": 0, "shift": -amount} for each in budget_ids])
+
+
 def lock_stores(tx: sa.Connection, store_ids: Iterable[int]) -> None:
     """Keep claims off these stores until the commit, by locking the budget that every claim's first leg is on."""
     for chunk in chunks(sorted(store_ids)):

@@ -73,6 +73,11 @@ class ClaimRow(NamedTuple):
         """Whether someone may be at work on it now."""
         return self.state.rule.leased and not self.expired
 
+    @property
+    def may_be_erased(self) -> bool:
+        """Whether a delete or revert of it may yet land: a call that timed out or was paused outlives its lease."""
+        return self.open_deletes > 0 or self.state is ClaimState.REVERTING
+
 
 _LEASE = NOW + sa.bindparam("lease_us")
 _EXPIRED = claims.c.lease_until_us < NOW

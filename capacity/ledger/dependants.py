@@ -26,9 +26,9 @@ def require_source(tx: sa.Connection, seen: VolumeRow) -> None:
         raise Conflict(f"{now.volume.noun} {now.volume.id} has just been changed by someone else")
 
 
-def require_readable(source: Volume) -> None:
+def require_readable(source: Volume, verb: str = "copied") -> None:
     if source.status not in (Status.AVAILABLE, Status.IN_USE):
-        raise volumes.busy(source, "copied")
+        raise volumes.busy(source, verb)
 
 
 def require_unread(tx: sa.Connection, row: VolumeRow, verb: str) -> None:
@@ -54,10 +54,11 @@ def require_deletable(tx: sa.Connection, row: VolumeRow, cascade: bool, tenant: 
     volumes.require_detached(row.volume, "deleted")
     volumes.require_unprotected(row.volume, "deleted")
     require_unread(tx, row, "deleted")
+    snapshots = volumes.snapshots_of(tx, row.volume.id) if cascade or tenant else []
+    if any(tenant not in (None, each.volume.tenant) and (cascade or each.claim_id) for each in snapshots):
+        raise Conflict(f"volume {row.volume.id} can't be deleted while another tenant has a snapshot of it")
     if not cascade:
         require_no_snapshots(tx, row.volume, "deleted", "; delete them first, or use cascade")
         return
-    for snapshot in volumes.snapshots_of(tx, row.volume.id):
+    for snapshot in snapshots:
         require_unread(tx, snapshot, "deleted")
-        if tenant not in (None, snapshot.volume.tenant):
-            raise Conflict(f"volume {row.volume.id} can't be deleted while another tenant has a snapshot of it")

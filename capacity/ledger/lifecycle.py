@@ -110,12 +110,14 @@ def discard(tx: sa.Connection, volume_ids: Sequence[str], token: str) -> None:
             budgets.give_back(tx, volume_id)
 
 
-def begin(tx: sa.Connection, seen: VolumeRow, operation: Operation) -> None:
+def begin(tx: sa.Connection, seen: VolumeRow, operation: Operation, retypes: bool) -> None:
     """Mark a volume as being extended or moved, if it is still as the decision saw it."""
     now = volumes.lock(tx, seen.volume.id)
     volumes.require_idle(now.volume, operation)
     if (now.claim_id, now.volume.size_bytes) != (seen.claim_id, seen.volume.size_bytes):
         raise Conflict(f"volume {seen.volume.id} has just been extended or moved by someone else")
+    if now.spec != seen.spec and not retypes:
+        raise Conflict(f"volume {seen.volume.id} has just been retyped by someone else")
     dependants.require_unread(tx, now, PARTICIPLES[operation])
     if operation is Operation.MOVE:
         dependants.require_no_snapshots(tx, now.volume, "moved")
@@ -132,9 +134,10 @@ def begin_on_own_claim(tx: sa.Connection, row: VolumeRow, state: ClaimState, own
     """For an operation that takes no new claim. The volume's row must be locked."""
     if (claim := claims.get(tx, row.claim_id)) is None or row.operation:
         raise volumes.busy(row.volume, "changed")
-    claims.swap(tx, claim, state, owner.lease_s, owner=owner.token, disputed=False, **values)
+    values = {"owner": owner.token, "disputed": False, **values}
+    claims.swap(tx, claim, state, owner.lease_s, **values)
     volumes.change(tx, row.volume.id, {}, operation=state.rule.resumed_by)
-    return claim._replace(state=state, owner=owner.token, disputed=False, **values)
+    return claim._replace(state=state, **values)
 
 
 def end_on_own_claim(tx: sa.Connection, claim: ClaimRow, mark: str | None = None) -> bool:

@@ -135,8 +135,8 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
     live = [claim for claim in claims.on_pool(tx, record.id) if claim.state in COUNTED]
     if live and not with_volumes:
         raise Conflict(
-            f"{name} still holds {len(live)} volumes or claims; drain it or, if it is gone for good, "
-            "forget it with --force"
+            f"{name} still holds {len(live)} volumes or claims, with snapshots and the trash; drain it or, if it is "
+            "gone for good, forget it with --force"
         )
     for claim in live:
         if claim.owner and claim.in_progress:

@@ -13,6 +13,7 @@ from capacity.ledger.database import may_have_committed
 from capacity.ledger.schema import NOT_ENDED
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import NewVolume, VolumeRow
+from capacity.model.pool import STORE_RESOURCES
 from capacity.model.states import Operation
 
 
@@ -27,6 +28,8 @@ class BeginOperation(NamedTuple):
 
     seen: VolumeRow
     operation: Operation
+    #: `seen` has the type that the operation will give it, not the one that it had.
+    retypes: bool = False
 
 
 #: What happens to the volume in the claim's transaction. A new one is inserted. An unused claim has none yet.
@@ -48,10 +51,12 @@ class ProposedClaim(NamedTuple):
     affinity: Affinity = Affinity()
     #: What it is made from, as the caller saw it.
     source: VolumeRow | None = None
+    #: What its driver will keep back for the records of shared blocks.
+    margin_bytes: int = 0
 
 
 def take(tx: sa.Connection, proposals: Sequence[ProposedClaim], lease_s: float) -> list[int]:
-    """Take all of them, or raise. Returns the numbers that this got in the list of changes."""
+    """Take all of them, or raise. Returns its numbers in the list of changes, unless those must be read back."""
     store_ids = {each.claim.store_id for each in proposals}
     if may_have_committed(tx):
         # The lock waits for the earlier run, should it still be committing.
@@ -66,7 +71,11 @@ def take(tx: sa.Connection, proposals: Sequence[ProposedClaim], lease_s: float) 
     # Last, because rivals wait for these rows from here to the commit.
     if not budgets.charge_if_room(tx, [(each.pool.id, each.pool.generation, each.legs) for each in proposals]):
         raise LostRace
-    return numbers
+    # The limits go down now, as the report that first shows the margin would take them.
+    margins = [(each.pool, each.margin_bytes) for each in proposals if each.margin_bytes]
+    for pool, margin_bytes in margins:
+        budgets.lower_limits(tx, [pool.budget_ids[resource] for resource in STORE_RESOURCES], margin_bytes)
+    return [] if margins else numbers
 
 
 def _change_volume(tx: sa.Connection, proposal: ProposedClaim, lease_s: float) -> None:
@@ -80,7 +89,7 @@ def _change_volume(tx: sa.Connection, proposal: ProposedClaim, lease_s: float) -
             volumes.insert(tx, change, claim, zone, Owner(str(claim.owner), lease_s))
         case RetryCreate(after_error):
             lifecycle.retry_create(tx, claim, zone, Owner(str(claim.owner), lease_s), after_error)
-        case BeginOperation(seen, operation):
-            lifecycle.begin(tx, seen, operation)
+        case BeginOperation(seen, operation, retypes):
+            lifecycle.begin(tx, seen, operation, retypes)
     if any(proposal.affinity):
         affinity.bind(tx, proposal.affinity, claim.volume_id or claim.id, claim.pool)

@@ -11,7 +11,7 @@ from capacity.ledger.database import Row, chunks
 from capacity.ledger.schema import backends, claims, pools, stores
 from capacity.ledger.view import PoolRecord
 from capacity.model import Figures, Resource
-from capacity.model.backend import FULL_BECAUSE, OMITS_SNAPSHOTS
+from capacity.model.backend import FULL_BECAUSE, OMITS_SNAPSHOTS, SHARING_MARGIN
 from capacity.model.states import COUNTED, ClaimKind, ClaimState, Content
 
 _RECENT_WORK = sa.select(
@@ -152,6 +152,9 @@ def _member(
         hi -= omitted - sum(row.size_bytes for row in snapshots if row.state == ClaimState.DELETING)
         # What is stored beyond all promises is someone else's, and backs none of ours.
         figures = figures._replace(allocated_bytes=min(figures.allocated_bytes, figures.provisioned_bytes + omitted))
+    if SHARING_MARGIN in pool.capabilities:
+        # A report that lacks a reflink lacks its margin too.
+        lo -= accounting.sharing_margin(pool, _sharing_bytes(tx, record.id, window))
     # Merged growth is part of its volume's claim, and must not come off twice.
     whole = {row.backend_name for row in recent if _counts_whole_volume(ClaimState(row.state))}
     for _, state, size_bytes, name, copy_bytes, sent_bytes, copied_round, *_ in recent:
@@ -178,6 +181,12 @@ def _member(
 def _snapshot_bytes(tx: sa.Connection, pool_id: int) -> int:
     counted = claims.c.state.in_(COUNTED) & (claims.c.kind == ClaimKind.SNAPSHOT) & (claims.c.pool_id == pool_id)
     return int(tx.execute(sa.select(sa.func.sum(claims.c.size_bytes)).where(counted)).scalar() or 0)
+
+
+def _sharing_bytes(tx: sa.Connection, pool_id: int, window: int) -> int:
+    recent = claims.c.state.in_(COUNTED) & (claims.c.ended_round >= window) & (claims.c.pool_id == pool_id)
+    rows = tx.execute(sa.select(claims.c.size_bytes, claims.c.spec).where(recent))
+    return sum(size_bytes for size_bytes, spec in rows if "origin" in spec)
 
 
 def _counts_whole_volume(state: ClaimState) -> bool:

@@ -5,7 +5,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from capacity.ledger import adoption, budgets, claims, dependants, lifecycle, move_space, volumes
-from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.schema import claims as table
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Resource
 from capacity.model.states import ClaimState, Operation
@@ -13,7 +14,8 @@ from capacity.model.states import ClaimState, Operation
 _NOT_SPACE = [resource for resource in Resource if resource not in budgets.MEASURED]
 
 
-def begin(tx: sa.Connection, volume_id: str, snapshot: VolumeRow, owner: Owner) -> ClaimRow:
+def begin(tx: sa.Connection, volume_id: str, snapshot: VolumeRow, owner: Owner, needs_mark: bool) -> ClaimRow:
+    """One that needs a mark is disputed, and so would be called off, until that is known to be on the backend."""
     row = volumes.lock(tx, volume_id)
     if claim := lifecycle.begun_by(tx, row, owner):
         return claim
@@ -21,13 +23,20 @@ def begin(tx: sa.Connection, volume_id: str, snapshot: VolumeRow, owner: Owner) 
     volumes.require_idle(row.volume, Operation.REVERT)
     dependants.require_unread(tx, row, "reverted")
     dependants.require_source(tx, snapshot)
-    values: dict[str, Any] = {"mark": owner.token, "parent_id": snapshot.claim_id}
+    values: dict[str, Any] = {"mark": owner.token, "parent_id": snapshot.claim_id, "disputed": needs_mark}
     return lifecycle.begin_on_own_claim(tx, row, ClaimState.REVERTING, owner, **values)
 
 
-def set_source(tx: sa.Connection, claim: ClaimRow, source: ClaimRow, owner: Owner) -> None:
-    """After the mark is on the backend. Raises Superseded if the revert was called off before it got there."""
-    claims.swap(tx, claim, claim.state, owner.lease_s, parent_id=source.id)
+def permit(tx: sa.Connection, claim: ClaimRow, source: ClaimRow, owner: Owner) -> None:
+    """Once the mark is on the backend, and before each call. Raises Superseded if someone else has taken over."""
+    claims.swap(tx, claim, claim.state, owner.lease_s, parent_id=source.id, disputed=False, sent_bytes=0)
+
+
+def begin_call(tx: sa.Connection, claim: ClaimRow) -> None:
+    """For an agent: raises Superseded unless this is the first call since `permit`. The manager keeps the lease."""
+    first = (table.c.state == claim.state) & (table.c.mark == claim.mark) & (table.c.sent_bytes == 0)
+    if not tx.execute(sa.update(table).where(table.c.id == claim.id, first).values(sent_bytes=1)).rowcount:
+        raise Superseded
 
 
 def call_off(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> None:
@@ -36,7 +45,9 @@ def call_off(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> None:
 
 
 def scratch_of(tx: sa.Connection, claim: ClaimRow) -> ClaimRow | None:
-    return next((c for c in claims.of_volume(tx, str(claim.volume_id)) if c.state is ClaimState.SCRATCH), None)
+    """By the revert's mark, since earlier work on the volume may have left others."""
+    others = claims.of_volume(tx, str(claim.volume_id))
+    return next((each for each in others if each.state is ClaimState.SCRATCH and each.mark == claim.mark), None)
 
 
 def end(tx: sa.Connection, claim: ClaimRow, owner: Owner, reverted: bool, keep_scratch: bool = False) -> None:
@@ -61,6 +72,7 @@ def switch(tx: sa.Connection, claim: ClaimRow, scratch: ClaimRow, owner: Owner) 
             "location": scratch.location,
             "spec": claim.spec,
             "parent_id": None,
+            "mark": None,
             "disputed": False,
         }
         claims.swap(tx, scratch, ClaimState.ACTIVE, **values)

@@ -70,6 +70,12 @@ def confirm_undelete(tx: sa.Connection, claim: ClaimRow) -> Volume:
     return volumes.require(tx, str(claim.volume_id)).volume
 
 
+def cancel_undelete(tx: sa.Connection, claim: ClaimRow) -> None:
+    if lifecycle.end_on_own_claim(tx, claim, claim.mark):
+        for row in _with_snapshots(tx, str(claim.volume_id)):
+            budgets.give_back(tx, row.claim_id or row.volume.id, TENANT_RESOURCES)
+
+
 def charge_again(tx: sa.Connection, volume_id: str, check: bool) -> None:
     """Put a volume and its snapshots back on their tenants' quotas."""
     rows, needed = _with_snapshots(tx, volume_id), dict[str, Counter[Resource]]()

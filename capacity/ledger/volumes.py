@@ -221,6 +221,8 @@ def find(
         Among.VOLUMES if among is Among.ALL else among, tenant=tenant, name=reference, parent_id=parent_id
     ).limit(10)
     named = [_volume_row(row) for row in tx.execute(query) if row.name == reference]
+    if not named and parent_id:
+        raise NotFound(f"volume {parent_id} has no snapshot {reference!r:.300}")
     if not named:
         raise not_found(reference, among)
     if len(named) > 1:

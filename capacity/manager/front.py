@@ -257,7 +257,7 @@ class VolumeManager:
     def get_snapshot(self, snapshot: Snapshot | str, *, tenant: str | None = None) -> Snapshot:
         return cast(Snapshot, self._find(snapshot, tenant, Among.SNAPSHOTS).volume)
 
-    def list_snapshots(self, volume: Volume | str | None = None, *, tenant: str | None = None) -> list[Snapshot]:
+    def list_snapshots(self, volume: Volume | str | None = None, tenant: str | None = None) -> list[Snapshot]:
         """Oldest first, of one volume or of all."""
         of = None if volume is None else self._find(volume, tenant).volume.id
         filters: dict[str, Any] = {"among": Among.SNAPSHOTS, "tenant": checks.scope(tenant), "parent_id": of}
@@ -286,13 +286,14 @@ class VolumeManager:
         snapshot: Snapshot | str,
         *,
         tenant: str | None = None,
+        assume_idle: bool = False,
         progress: Progress | None = None,
     ) -> Volume:
         """Give it the data of any of its snapshots, all of which stay. What it holds now is lost."""
-        row, progress = self._find_unblocked(volume, tenant), inputs.checked_progress(progress)
+        row, how = self._find_unblocked(volume, tenant), inputs.move_options(assume_idle, None, progress)
         # Many volumes may have a snapshot of this name.
         source = self._find(snapshot, tenant, Among.SNAPSHOTS, parent_id=row.volume.id)
-        return self._parts.revert.run(row, source, progress)
+        return self._parts.revert.run(row, source, how.assume_idle, how.progress)
 
     def attach_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
         """Mark it as in use, so that it can't be deleted or moved until every holder has detached."""

@@ -103,18 +103,25 @@ def members(wanted: object, keywords: Mapping[str, Any]) -> list[tuple[Arguments
     if not isinstance(wanted, list | tuple) or not 0 < len(wanted) <= MAX_CLAIMS:
         raise InvalidRequest(f"a set must be a list of 1 to {MAX_CLAIMS} volumes")
     found = []
-    for each in wanted:
-        if not isinstance(each, Mapping):
-            raise InvalidRequest(f"each volume of a set must be a mapping with size_gb, not {each!r:.40}")
-        own = {**keywords, **each}
-        if keywords.get("tenant") not in (None, own.get("tenant")):
-            raise InvalidRequest(f"each volume of the set must be tenant {keywords['tenant']}'s")
-        new = new_volume(*(own.pop(word, None) for word in ("name", "description", "metadata")))
-        new = new._replace(id=new_id(own.pop("volume_id", None)))
-        found.append((arguments(own.pop("size_gb", None), own, CreateKeywords.__optional_keys__), new))
+    for number, each in enumerate(wanted, 1):
+        try:
+            found.append(_member(each, keywords))
+        except InvalidRequest as error:
+            raise InvalidRequest(f"volume {number} of the set: {error}") from None
     if len({new.id for _, new in found}) < len(found):
         raise InvalidRequest("two volumes of the set have the same volume_id")
     return found
+
+
+def _member(given: object, keywords: Mapping[str, Any]) -> tuple[Arguments, NewVolume]:
+    if not isinstance(given, Mapping):
+        raise InvalidRequest(f"it must be a mapping with size_gb, not {given!r:.40}")
+    own = {**keywords, **given}
+    if keywords.get("tenant") not in (None, own.get("tenant")):
+        raise InvalidRequest(f"it must be tenant {keywords['tenant']}'s")
+    new = new_volume(*(own.pop(word, None) for word in ("name", "description", "metadata")))
+    new = new._replace(id=new_id(own.pop("volume_id", None)))
+    return arguments(own.pop("size_gb", None), own, CreateKeywords.__optional_keys__), new
 
 
 def new_id(given: object) -> str:

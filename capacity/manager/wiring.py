@@ -97,7 +97,7 @@ class Operations(Services):
         # The resumers come first: a flow may need `reconcile`, but no resumer needs a flow.
         cleanup = Cleanup(db, storage)
         extending = ExtendResumer(db, storage, events)
-        deleting = DeleteResumer(db, storage, events)
+        deleting = DeleteResumer(db, storage, scanner, events)
         moving = MoveResumer(db, cache, storage, cleanup)
         reverting = RevertResumer(db, storage, cleanup)
         trashing = TrashResumer(config, db, storage, deleting)

@@ -115,7 +115,7 @@ RULES: Mapping[ClaimState, Rule] = {
         unfinished=True, reads_parent=True,
     ),
     _S.SCRATCH: Rule(
-        next=(_S.ACTIVE, _S.CLEANUP, _S.RELEASED, _S.ORPHANED),
+        next=(_S.ACTIVE, _S.CLEANUP, _S.RELEASED, _S.RETAINED, _S.ORPHANED),
         counted=True, leased=True, resumed_by=Operation.CLEANUP, repair="remove a scratch copy",
         content=Content.GARBAGE, calls=(_CREATE, _SNAPSHOT, _DELETE, *_ACCESS), unfinished=True, reads_parent=True,
     ),
@@ -160,7 +160,7 @@ RULES: Mapping[ClaimState, Rule] = {
         content=Content.DATA, calls=(_DELETE, *_ACCESS),
     ),
     _S.CLEANUP: Rule(
-        next=(_S.RELEASED, _S.ORPHANED),
+        next=(_S.RELEASED, _S.RETAINED, _S.ORPHANED),
         counted=True, leased=True, resumed_by=Operation.CLEANUP, repair="clean up after a failure",
         content=Content.GARBAGE, calls=(_DELETE, *_ACCESS),
     ),

@@ -126,13 +126,18 @@ class Placer:
             found = look(None)
         if not found.pool and (hint := trash.to_blame(self._db, self._cache, asked.request, found.verdicts)):
             found = replace(found, suggestions=(*found.suggestions, hint))
-        return self.quotas.applied_to(found, asked.request)
+        found = self.quotas.applied_to(replace(found, verdicts=asked.with_own_reasons(found.verdicts)), asked.request)
+        if 0 < found.largest_gb < to_gb(asked.least_bytes) and not found.pool:
+            # The first suggestion is of a size that its source wouldn't fit in.
+            return replace(found, suggestions=found.suggestions[1:])
+        return found
 
-    def suits(self, request: Request, pool: PoolState) -> bool:
-        """Whether the filters let the pool have it, whatever its status and its room."""
+    def unsuitable(self, request: Request, pool: PoolState) -> str | None:
+        """Why the filters don't let the pool have it, whatever its status and its room."""
         with self._cache.locked():
             policy, up = self._config.policy_for(request.tenant), pool._replace(status=PoolStatus.UP)
-            return self._scheduler.judge(request, policy, up).kind is not VerdictKind.UNSUITABLE
+            verdict = self._scheduler.judge(request, policy, up)
+            return verdict.reason if verdict.kind is VerdictKind.UNSUITABLE else None
 
     def _worth_asking(
         self, verdicts: Sequence[Verdict], waits: BackendWaits | None = None, batch: bool = False
@@ -198,6 +203,8 @@ class Placer:
         for each, _, decision, _ in passes:
             waits.require_ready(str(decision.pool))
             pool = self._cache.cached_record(str(decision.pool))
+            if each.source and accounting.sharing_margin(pool.state, each.request.size_bytes):
+                each = self._copied_if_crowded(each, pool.state, passes)
             proposed.append(self.quotas.added_to(each.proposed_on(pool, token), each.paid_bytes))
         try:
             self._take(proposed)
@@ -210,6 +217,13 @@ class Placer:
             raise
         ids, at_us = self._trace_passes(passes, "placed", proposed), self._cache.synced_us
         return [Placed(p.claim, p.pool.state, decision_id, at_us) for p, decision_id in zip(proposed, ids, strict=True)]
+
+    def _copied_if_crowded(self, asked: ClaimRequest, pool: PoolState, passes: Sequence[_Pass]) -> ClaimRequest:
+        """A set's clones share blocks only if the store has a margin for the whole set."""
+        on_store = (each for each in passes if self._cache[str(each.decision.pool)].store == pool.store)
+        if asked.source and accounting.sharing_shortfall(pool, sum(each.request.size_bytes for each in on_store)):
+            return asked._replace(source=asked.source._replace(native=False))
+        return asked
 
     def _grow_once(
         self, claim: ClaimRow, size_bytes: int, owner: Owner, change: BeginOperation, unchecked: bool
@@ -225,7 +239,7 @@ class Placer:
             text = f"volume {claim.volume_id} can't grow to {show_gb(size_bytes)} GB: {pool.name}: {reason}"
             asked = Request(size_bytes, extra_specs=specs)
             hint = trash.to_blame(self._db, self._cache, asked, [verdict], claim.size_bytes)
-            raise NoValidPool(text + (f"; to make it fit, {hint}" if hint else ""), verdicts=[verdict])
+            raise NoValidPool(text, verdicts=[verdict], hint=hint)
         legs = accounting.legs(pool, size_bytes, specs, claim.size_bytes)
         if unchecked:
             legs = {resource: leg._replace(need=_ALWAYS_FITS) for resource, leg in legs.items()}
@@ -344,8 +358,8 @@ def _refusal(
     asked: ClaimRequest, verdicts: Sequence[Verdict], count: int, position: int, hint: str | None
 ) -> NoValidPool:
     size, batch = show_gb(asked.request.size_bytes), f" once {position - 1} of the {count} claims are placed"
-    text = f"no pool can take {size} GB{batch if count > 1 else ''}"
+    text = f"no pool can take {size} GB{batch if position > 1 else ''}"
     if asked.request.space_only:
         text = f"{_SPACE_ONLY[asked.state, asked.kind]} takes {size} GB on its volume's pool"
-    ending = f"; to make it fit, {hint}" if hint else ""
-    return NoValidPool(f"{text}: {reasons(verdicts)}{ending}", verdicts=verdicts)
+    verdicts = asked.with_own_reasons(verdicts)
+    return NoValidPool(f"{text}: {reasons(verdicts)}", verdicts=verdicts, hint=hint)

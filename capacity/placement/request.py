@@ -1,7 +1,8 @@
 """A claim that is asked for, before a pool is chosen."""
 
 import glob
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from capacity import accounting
@@ -13,7 +14,7 @@ from capacity.ledger.claims import ClaimRow
 from capacity.ledger.proposals import ProposedClaim, VolumeChange
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import VolumeRow
-from capacity.model import PoolState, Request, Resource, Snapshot
+from capacity.model import PoolState, Request, Resource, Snapshot, Verdict
 from capacity.model.states import ClaimKind, ClaimState
 
 _KEPT_FIELDS = ("volume_type", "extra_specs", "pools", "host", "availability_zone")
@@ -42,6 +43,8 @@ class ClaimRequest(NamedTuple):
     image: Image | None = None
     #: The id of the set that it is made in.
     mark: str | None = None
+    #: Why pools are among the request's `excluded`, where there is more to say than the filter knows.
+    left_out: Mapping[str, str] = {}
 
     @classmethod
     def beside(
@@ -65,6 +68,16 @@ class ClaimRequest(NamedTuple):
     def paid_bytes(self) -> int:
         """What its tenant is charged for already."""
         return self.request.size_bytes if self.state is ClaimState.COPYING else 0
+
+    @property
+    def least_bytes(self) -> int:
+        """The size of what it must hold."""
+        return self.source.claim.size_bytes if self.source else self.image.size_bytes if self.image else 0
+
+    def with_own_reasons(self, verdicts: Sequence[Verdict]) -> tuple[Verdict, ...]:
+        return tuple(
+            replace(each, reason=self.left_out[each.pool]) if each.pool in self.left_out else each for each in verdicts
+        )
 
     def spec(self) -> dict[str, Any]:
         """What a later attempt or a move needs of the request, as the ledger stores it."""
@@ -102,7 +115,8 @@ class ClaimRequest(NamedTuple):
         parent_id = source.claim.id if source else None
         claim = claim._replace(volume_id=self.volume_id, owner=owner, parent_id=parent_id, mark=self.mark)
         row = source.row if source else None
-        return ProposedClaim(claim, pool, budget_legs(pool, legs), self.volume_change, self.affinity, row)
+        margin = accounting.sharing_margin(pool.state, size_bytes) if "origin" in claim.spec else 0
+        return ProposedClaim(claim, pool, budget_legs(pool, legs), self.volume_change, self.affinity, row, margin)
 
 
 def budget_legs(pool: PoolRecord, legs: Mapping[Resource, accounting.Leg]) -> list[BudgetLeg]:

@@ -17,7 +17,7 @@ from capacity.ledger import claims, order, pools
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.view import PoolRecord
-from capacity.model import LEDGER_TAG, BackendVolume
+from capacity.model import LEDGER_TAG, REVERT_TAG, BackendVolume
 from capacity.model.states import ClaimState, Content
 from capacity.pools.cache import PoolCache
 from capacity.pools.reporter import Reporter
@@ -78,6 +78,8 @@ class PoolInventory:
     unfinished: list[ClaimRow] = field(default_factory=list)
     #: The ledger has it in the trash, and its tags don't say so; or the other way round.
     wrong_trash_mark: list[ClaimRow] = field(default_factory=list)
+    #: It is at rest in the ledger, and its tags permit a revert.
+    marked_for_revert: list[ClaimRow] = field(default_factory=list)
     #: Names that were given up, and that exist all the same.
     late: list[ClaimRow] = field(default_factory=list)
     strays: list[Stray] = field(default_factory=list)
@@ -194,6 +196,8 @@ class Scanner:
                 result.resized += [(claim, found)] if is_resized(claim, found, record) else []
                 if tags.trashed_by(found.tags) != claim.mark and result.can_mark:
                     result.wrong_trash_mark.append(claim)
+                if REVERT_TAG in found.tags:
+                    result.marked_for_revert.append(claim)
         known = {claim.backend_name: claim.state for claim in (*before, *after)}
         for name, found in listed.items():
             if found.tags and name not in gone and known.get(name) in (None, ClaimState.FORGOTTEN):

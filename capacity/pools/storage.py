@@ -11,7 +11,7 @@ from capacity.backends.registry import Registry
 from capacity.errors import BackendError, LedgerError
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.view import PoolRecord
-from capacity.model import REVERT_TAG, BackendVolume
+from capacity.model import REVERT_TAG, BackendVolume, PoolState
 from capacity.model.states import ClaimKind
 from capacity.pools.cache import PoolCache
 from capacity.pools.reporter import Reporter
@@ -30,6 +30,10 @@ class Storage:
         """Raises BackendError unless its backend is up, and is the storage that the ledger knows."""
         backend, pool = self._reporter.backend_for(claim.pool)
         return Copy(backend, self.backend_volume(claim, pool))
+
+    def fresh_pool(self, claim: ClaimRow) -> PoolState:
+        self._reporter.refresh([claim.backend])
+        return self._cache.record(claim.pool).state
 
     def backend_volume(self, claim: ClaimRow, pool: PoolRecord) -> BackendVolume:
         """The claim's volume as its driver gets it."""
@@ -82,8 +86,9 @@ class Storage:
         if found is None or self.is_foreign(claim, found):
             fault = "is someone else's now" if found else "is not there"
             raise BackendError(f"{claim.backend_name} on {claim.pool} {fault}; see `capacity audit`")
-        marks = {key: found.tags.get(key) for key in (tags.CANCELLED_DELETES, tags.TRASHED)} | dict(changes)
-        self.write_tags(claim, {key: value for key, value in marks.items() if value})
+        marks = {tags.CANCELLED_DELETES: found.tags.get(tags.CANCELLED_DELETES)}
+        marks[tags.TRASHED] = claim.mark if found.tags.get(tags.TRASHED) == claim.mark else None
+        self.write_tags(claim, {key: value for key, value in (marks | dict(changes)).items() if value})
 
     def write_tags(self, claim: ClaimRow, more: Mapping[str, str] | None = None) -> ClaimRow:
         """Put the claim's tags on what stands under its name. Returns the claim with its location."""
@@ -91,12 +96,12 @@ class Storage:
         location = self.call(calls.ADOPT, claim, copy) if copy.backend.supports(calls.ADOPT) else None
         return claim._replace(location=location or claim.location)
 
-    def delete_garbage(self, claim: ClaimRow) -> None:
-        """Delete a copy that the ledger has given up on."""
+    def delete_garbage(self, claim: ClaimRow) -> bool:
+        """Delete a copy that the ledger has given up on. Returns whether the backend keeps its space."""
         # Only with a location can a driver take something without tags for ours.
         if claim.location is not None:
             self.require_tagged(claim, self.listed(claim))
-        self.call(calls.DELETE, claim)
+        return bool(self.call(calls.DELETE, claim))
 
     def listed(self, claim: ClaimRow) -> BackendVolume | None:
         """What the backend lists under that name. None if nothing, or if it can't list."""

@@ -127,7 +127,7 @@ class _Audit:
     def _choices(
         self, volume: Volume, places: Sequence[tuple[str, str]], on_record: Sequence[ClaimRow]
     ) -> list[Remedy]:
-        deleting = {(claim.pool, claim.backend_name) for claim in on_record if claim.open_deletes}
+        deleting = {(claim.pool, claim.backend_name) for claim in on_record if claim.may_be_erased}
         seen = sum(not self._inventory.pools[pool].error for pool, _ in places)
         ending = " and delete the other" + "s" * (seen > 2) if seen > 1 else ""
         return [
@@ -150,10 +150,14 @@ class _Audit:
             if self._is_unreported(claim) and (volume := self._volume_on(claim)):
                 self._reported.add((claim.pool, claim.backend_name))
                 yield _wrong_trash_mark(claim, volume)
+        for claim in listed.marked_for_revert:
+            if self._is_unreported(claim) and (volume := self._volume_on(claim)):
+                yield _marked_for_revert(claim, volume)
         for claim in listed.late:
             text = f"a create that was given up left {claim.backend_name}"
             yield _about(claim, "late_copy", "warning", text, [RECONCILE])
-        for stray in listed.strays:
+        # A snapshot can be adopted only after its volume.
+        for stray in sorted(listed.strays, key=lambda each: bool(tags.snapshot_of(each.found.tags))):
             # Another ledger's volumes are other people's, unless ours has nothing here: then it was likely lost.
             ours = stray.ledger_id == self._ledger_id or (stray.ledger_id and not listed.has_claims)
             if ours and not stray.forgotten and stray.place not in self._reported:
@@ -169,7 +173,14 @@ class _Audit:
         for stray in self._inventory.strays.get(volume.id, []):
             if stray.tag_match is TagMatch.COPY and tags.is_tenants(stray.found.tags, volume.tenant):
                 choices.append(remedies.keep(f"If it is now {_listed([stray.place])}", volume, *stray.place))
-        return _about(claim, "missing", "error", f"{_named(volume)} is not on {claim.pool}{self._unchecked()}", choices)
+        text = f"{_named(volume)} is not on {claim.pool}{self._unchecked()}"
+        snapshots = self._db.read(volumes.snapshots_of, volume.id)
+        if left := [row.volume.id for row in snapshots if row.claim_id and row.claim_id not in self._inventory.absent]:
+            text += (
+                f". Its snapshots may be all that is left, and would be forgotten with it: {', '.join(left[:10])}. "
+                "First make a volume from one, with `capacity volume create --snapshot`"
+            )
+        return _about(claim, "missing", "error", text, choices)
 
     def _unchecked(self) -> str:
         names = self._inventory.unchecked
@@ -195,7 +206,7 @@ class _Audit:
         text = f"{_listed([place])}, which is on record as {_named(volume)}, has {fault}"
         choices = [
             remedies.adopt("If it is that volume", *place),
-            remedies.forget("If it is now someone else's", volume, claim.open_deletes > 0),
+            remedies.forget("If it is now someone else's", volume, claim.may_be_erased),
         ]
         return _about(claim, "wrong_tags", "error" if found.tags else "warning", text, choices)
 
@@ -208,10 +219,12 @@ class _Audit:
             text = f"{_listed([stray.place])} is {what} of volume {stray.volume_id}, and is not on record"
         elif rivals:
             text += f"; {_listed(rivals)} has the same id, which goes to the one that is adopted first"
-        pool, name = stray.place
-        return finding(
-            "unknown", "warning", text, [remedies.adopt("To put it on record", pool, name)], pool, None, name
-        )
+        purpose, (pool, name) = "To put it on record", stray.place
+        if parent_id := tags.snapshot_of(stray.found.tags):
+            text += f"; it is a snapshot of volume {parent_id}"
+        elif tags.trashed_by(stray.found.tags):
+            text, purpose = f"{text}; it was deleted, and is marked for the trash", "To have it back in use"
+        return finding("unknown", "warning", text, [remedies.adopt(purpose, pool, name)], pool, None, name)
 
     def _overdue(self, claim: ClaimRow) -> Finding:
         place = (claim.pool, claim.backend_name)
@@ -222,7 +235,7 @@ class _Audit:
             text = f"{_named(volume)} was being deleted when the backup was taken, and is still there"
             choices = [
                 remedies.delete("To delete it", volume),
-                remedies.keep("If the delete was called off", volume, *place, claim.open_deletes > 0),
+                remedies.keep("If the delete was called off", volume, *place, claim.may_be_erased),
             ]
             return _about(claim, "unconfirmed_delete", "warning", text, choices)
         untagged = not (self._inventory.pools[claim.pool].can_mark or self._inventory.pools[claim.pool].error)
@@ -232,9 +245,8 @@ class _Audit:
             return _about(claim, "unconfirmed_create", "warning", text, choices)
         choices = [RECONCILE]
         if claim.state is ClaimState.REVERTING and (volume := self._volume_on(claim)):
-            choices.append(
-                remedies.keep("If that keeps failing, to take it as it is, perhaps half reverted", volume, *place)
-            )
+            purpose = "If that keeps failing, to take it as it is, perhaps half reverted"
+            choices.append(remedies.keep(purpose, volume, *place, force=True))
         return _about(
             claim, "interrupted", "warning", f"{claim.kind} {claim.volume_id} was left {claim.state}", choices
         )
@@ -307,6 +319,12 @@ def _wrong_trash_mark(claim: ClaimRow, volume: Volume) -> Finding:
     choices = [remedies.adopt("To keep it", claim.pool, claim.backend_name)]
     choices.append(Remedy("To delete it", (command("volume delete --cascade", volume.id),)))
     return _about(claim, "marked_as_deleted", "warning", text, choices)
+
+
+def _marked_for_revert(claim: ClaimRow, volume: Volume) -> Finding:
+    text = f"{_named(volume)} has the mark of a revert that is not on record, and that may have been left half done"
+    choice = remedies.adopt("To take it as it is, or before you revert it again", claim.pool, claim.backend_name)
+    return _about(claim, "marked_for_revert", "warning", text, [choice])
 
 
 def _purge_or_undelete(volume: Volume) -> list[Remedy]:

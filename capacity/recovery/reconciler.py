@@ -25,7 +25,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.leases import Leases
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Repair, Volume
-from capacity.model.states import Content, Operation
+from capacity.model.states import ClaimState, Content, Operation
 from capacity.pools.follow_ups import FollowUps, ReportOn
 from capacity.pools.storage import Storage
 from capacity.trace.events import Events
@@ -100,8 +100,8 @@ class Reconciler:
         """Take up the work of these tenants and on these backends, and wait for it for a few seconds at most."""
         now_s = time.monotonic()
         self.release_expired()
-        # One with a digest would have to be read whole, and a disputed one waits for an operator.
-        quick = [claim for claim in self._due() if not (claim.digest or claim.disputed)]
+        # One with a digest would have to be read whole, and a disputed one, unless a revert, waits for an operator.
+        quick = [c for c in self._due() if not (c.digest or c.disputed) or c.state is ClaimState.REVERTING]
         due = [claim for claim in quick if claim.tenant in tenants or claim.backend in backends]
         late = [
             c

@@ -61,4 +61,6 @@ def _for_holders(verb: str, volume: Volume) -> list[str]:
 
 
 def _forced(purpose: str, force: bool) -> str:
-    return f"{purpose}, once you are sure that no paused process is still deleting it" if force else purpose
+    return (
+        f"{purpose}, once you are sure that no paused process is still deleting or reverting it" if force else purpose
+    )

@@ -43,6 +43,8 @@ class TracedDecision:
     tenant: str
     volume_type: str | None
     volume_id: str | None
+    #: Of a snapshot or a clone.
+    source_id: str | None
     claim_id: str | None
     policy: str
     leaders: tuple[Leader, ...]
@@ -138,6 +140,7 @@ def _traced(record: Record, later: dict[object, str]) -> TracedDecision:
         tenant=made.request.tenant,
         volume_type=made.request.volume_type,
         volume_id=fields.get("volume_id", became),
+        source_id=fields.get("source_id"),
         claim_id=fields.get("claim_id"),
         policy=made.policy.name,
         leaders=tuple(Leader(*each) for each in made.decision.leaders),

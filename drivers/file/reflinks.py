@@ -106,7 +106,8 @@ def measure(folder: Folder, files: Mapping[int, tuple[str, os.stat_result]]) -> 
             own_bytes += sum(length for _, length, is_shared in extents if not is_shared)
             shared += places
             snapshot = is_snapshot(folder, name)
-            margin_bytes += found.st_size * _MARGINS[folder.mount.kind][snapshot] // 100 if places else 0
+            # Even if it shares nothing now: a revert would make it do so again.
+            margin_bytes += found.st_size * _MARGINS[folder.mount.kind][snapshot] // 100
             if folder.mount.kind == "btrfs" and not snapshot:
                 writable_bytes += sum(end - start for start, end in places)
     union_bytes = _union_bytes(shared)

@@ -1,6 +1,7 @@
 """Reverts a volume by renames. `lvconvert --merge` would use up the snapshot, and wait for an open volume."""
 
 import hashlib
+import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -21,29 +22,36 @@ class Reverting:
         self._new = f"capacity-reverted-{digest}" if source.is_snapshot else source.backend_name
 
     def run(self, pool: Pool, delete: Callable[[BackendVolume], object]) -> bool:
+        """A late rename can catch the reverted volume. So each goes to a name of its own, and is then checked."""
         if self._is_marked(lv := pool.volumes.get(self._name)) and lv:
             pool.require_unused(self._name)
             self._prepare(pool, lv)
-            self._client.run("lvrename", self._client.spec(self._name), self._old)
+            self._rename(self._name, self._old + secrets.token_hex(8))
             pool = self._client.read(self._volume)
-        old, acted = pool.volumes.get(self._old), False
-        if old and self._name not in pool.volumes:
-            if not self._is_marked(old) or old.open:
-                # This call was late, and has renamed a volume that is in use again; or someone has just opened it.
-                self._client.run("lvrename", self._client.spec(self._old), self._name)
-                if self._is_marked(old):
-                    raise BackendError(f"{self._client.spec(self._name)} was opened while it was being reverted")
-                return False
+        aside = [lv for name, lv in pool.volumes.items() if name.startswith(self._old) and name != self._old]
+        old, late = (next((lv for lv in aside if self._is_marked(lv) is want), None) for want in (True, False))
+        acted = False
+        if self._name not in pool.volumes and late:
+            self._rename(late.name, self._name)
+        elif self._name not in pool.volumes and old:
+            if old.open:
+                self._rename(old.name, self._name)
+                raise BackendError(f"{self._client.spec(self._name)} was opened while it was being reverted")
             self._client.retag(pool.existing(self._new), self._kept_tags(old))
-            self._client.run("lvrename", self._client.spec(self._new), self._name)
+            self._rename(self._new, self._name)
             acted = True
-        elif self._source.is_snapshot and self._new in pool.volumes:
+        if not acted and self._source.is_snapshot and self._new in pool.volumes:
             self._client.remove(self._new)
+        if old:
+            self._rename(old.name, self._old)
         try:
             delete(replace(self._volume, backend_name=self._old, location=None))
         except VolumeInUse as error:
             raise BackendError(f"the volume is reverted, but its old data is not removed yet: {error}") from error
         return acted
+
+    def _rename(self, name: str, new_name: str) -> None:
+        self._client.run("lvrename", self._client.spec(name), new_name)
 
     def _prepare(self, pool: Pool, lv: LogicalVolume) -> None:
         size_bytes = max(lv.size_bytes, self._volume.size_bytes)

@@ -73,8 +73,10 @@ class Recorder:
         trashed_by: str | None = None,
     ) -> Volume:
         def commit(proposal: ProposedClaim) -> Volume:
+            # Without its name, only its time tells one snapshot from another.
+            taken_us = tags.claimed_us(listed.volumes[name].tags) if new.parent_id else None
             return self._db.write(
-                adoption.adopt, proposal, new, listed.began_round, replaced, deleting, self._retention_s
+                adoption.adopt, proposal, new, listed.began_round, replaced, deleting, self._retention_s, taken_us
             )
 
         return self._tag_and_commit(listed, name, new.id, tenant, spec, replaced, commit, trashed_by)

@@ -1,6 +1,6 @@
 """A create that names the id of a volume on record: whether it is the same request, and what became of that."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from capacity.ledger.volumes import NewVolume, VolumeRow
 from capacity.model import Status, Volume
 from capacity.model.checks import DEFAULT_TENANT
 from capacity.recovery.reconciler import Reconciler
+from capacity.units import MIB, round_up
 
 
 @dataclass(eq=False, repr=False)
@@ -33,10 +34,19 @@ class Repeats:
             ):
                 return
             with suppress(NotFound):
-                same_volume = fingerprint.asks_for_the_same(row.fingerprint, new.fingerprint)
+                spellings = (fingerprint.of(size, new, claim_id, given.placement) for size in self._sizes(given))
+                same_volume = any(fingerprint.asks_for_the_same(row.fingerprint, each) for each in spellings)
                 if same_volume and not self.differing(given, tenant, row.spec, only_given=claim_id is not None):
                     return
-        raise Conflict(f"the volume id {new.id} was used for a different request")
+        raise Conflict(f"the {row.volume.noun} id {new.id} was used for a different request")
+
+    def _sizes(self, given: Arguments) -> Iterator[int]:
+        """The ways to say its size: a source's may be spelt out, or left out."""
+        yield given.size_bytes
+        if given.source or given.image:
+            default = self._sources.claim_request(given._replace(size_bytes=0)).least_bytes
+            if round_up(given.size_bytes, MIB) in (0, round_up(default, MIB)):
+                yield from (0, default, round_up(default, MIB))
 
     def differing(self, given: Arguments, tenant: str, spec: Mapping[str, Any], only_given: bool) -> list[str]:
         """The keywords that mean something else than a stored spec does, once their names are looked up."""

@@ -17,7 +17,7 @@ from capacity.pools.copier import Copier
 from capacity.pools.reporter import Reporter
 from capacity.pools.storage import Storage
 from capacity.recovery.reconciler import Reconciler
-from capacity.units import show_gb
+from capacity.units import MIB, round_up, show_gb
 
 
 @dataclass(eq=False, repr=False)
@@ -77,29 +77,30 @@ class Sources:
                 raise InvalidRequest(
                     f"{home} has no clones of its own, and can't copy: {reason}", public="It can't be cloned."
                 )
-            excluded = [pool.name for pool in pools if pool.name != home]
+            no_copy = {pool.name: f"can't get a copy from {home}: {reason}" for pool in pools if pool.name != home}
         elif home in no_copy:
-            excluded = [pool.name for pool in pools if pool.backend != source.claim.backend]
-        else:
-            excluded = list(no_copy)
-        request = asked.request._replace(excluded=tuple(sorted(excluded)), beside=home if source.native else None)
-        return asked._replace(request=request, state=ClaimState.FILLING, source=source)
+            others = (pool.name for pool in pools if pool.backend != source.claim.backend)
+            no_copy = dict.fromkeys(others, f"can't get a copy from {home}, which only its agent can reach")
+        request = asked.request._replace(excluded=tuple(sorted(no_copy)), beside=home if source.native else None)
+        return asked._replace(request=request, state=ClaimState.FILLING, source=source, left_out=no_copy)
 
     def _from_image(self, given: Arguments, path: str, volume_id: str | None) -> ClaimRequest:
-        image = images.inspect(path)
+        image, no_copy = images.inspect(path), self._no_copy()
         asked = self._lookup.claim_request(given._replace(size_bytes=_size(given, path, image.size_bytes)), volume_id)
-        request = asked.request._replace(excluded=tuple(sorted(self._no_copy())))
-        return asked._replace(request=request, state=ClaimState.FILLING, image=image)
+        request = asked.request._replace(excluded=tuple(sorted(no_copy)))
+        return asked._replace(request=request, state=ClaimState.FILLING, image=image, left_out=no_copy)
 
     def _no_copy(self) -> dict[str, str]:
         # Until a backend has answered, nothing is known of whether it can take a copy.
         self._reporter.ensure_contact()
-        return self._copier.no_copy_reasons(self._cache.states())
+        reasons = self._copier.no_copy_reasons(self._cache.states())
+        return {pool: f"can't take a copy: {reason}" for pool, reason in reasons.items()}
 
 
 def _size(given: Arguments, source: str, source_bytes: int) -> int:
     if 0 < given.size_bytes < source_bytes:
-        raise InvalidRequest(f"{source} has {show_gb(source_bytes)} GB, and doesn't fit in {show_gb(given.size_bytes)}")
+        has = show_gb(round_up(source_bytes, MIB))
+        raise InvalidRequest(f"{source} has {has} GB, and doesn't fit in {show_gb(given.size_bytes)}")
     return given.size_bytes or source_bytes
 
 

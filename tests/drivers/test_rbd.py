@@ -276,11 +276,15 @@ def test_other_peoples_images_are_never_changed_until_adopted(cluster, driver):
     assert names(cluster) == []
 
 
+def own_objects(cluster):
+    return {name for name in cluster.run("rados", "--pool=a", "ls").split() if b"capacity" in name}
+
+
 @pytest.mark.parametrize(
     ("dies_in", "finished"), [((Client, "rbd"), False), ((images, "write_tags"), False), ((images, "write_tags"), True)]
 )
 def test_a_create_that_died_is_finished_or_removed(cluster, driver, dies_in, finished):
-    volume = planned()
+    volume, before = planned(), own_objects(cluster)
     real = Client.rbd
 
     def die(self, *args):
@@ -297,7 +301,7 @@ def test_a_create_that_died_is_finished_or_removed(cluster, driver, dies_in, fin
         assert driver.list_volumes("") == []
     driver.delete_volume(volume)
     assert names(cluster) == []
-    assert b"capacity" not in cluster.run("rados", "--pool=a", "ls")
+    assert own_objects(cluster) == before
 
 
 def test_an_image_that_rbd_left_without_a_header_is_removed(cluster, driver, volume):

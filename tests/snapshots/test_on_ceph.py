@@ -94,7 +94,7 @@ def test_a_deleted_snapshot_counts_until_its_last_clone_goes(rig, cluster, scrat
 
 
 def test_copies_never_fill_a_thin_pool(rig):
-    cases.copies_never_fill_a_thin_pool(rig, copied=True, size_mb=20, rbd_max_clone_depth=0)
+    cases.copies_never_fill_a_thin_pool(rig, copied=True, size_mb=20, reports_lag=True, rbd_max_clone_depth=0)
 
 
 def test_a_chain_of_clones_is_bounded(rig, cluster):

@@ -1,5 +1,6 @@
 """What snapshots, clones and the trash must do on every real backend, with real data. Sizes are in MiB."""
 
+import contextlib
 import os
 import random
 import time
@@ -147,11 +148,17 @@ def a_deleted_parent_counts_for_as_long_as_it_is_kept(rig, through_snapshot=Fals
     assert rig.pool().provisioned_gb == 0
 
 
-def copies_never_fill_a_thin_pool(rig, copied, size_mb=50, **options):
+def copies_never_fill_a_thin_pool(rig, copied, size_mb=50, reports_lag=False, **options):
     manager = rig.start(total_capacity_gb=gb(3 * size_mb + 1), max_over_subscription_ratio=10, **options)
     source = rig.volume(size_mb, data := noise(size_mb, 1))
     eventually(lambda: mb(rig.pool().allocated_gb) >= size_mb - 1)
-    clones = [manager.create_volume(source_volume=source) for _ in range(2)]
+
+    def clone():
+        # Under a cap, a copy also counts beside the reports that may or may not hold it: for a while, if they lag.
+        with contextlib.suppress(*[errors.NoValidPool] if reports_lag else []):
+            return manager.create_volume(source_volume=source)
+
+    clones = [eventually(clone) for _ in range(2)]
     if copied:
         with pytest.raises(errors.NoValidPool, match="physically free"):
             manager.create_volume(source_volume=source)
