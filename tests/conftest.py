@@ -35,7 +35,7 @@ def site(tmp_path, empty_ledger):
     made.close()
 
 
-@pytest.fixture(params=["sqlite", on_server("postgresql"), on_server("mariadb", pytest.mark.slow)])
+@pytest.fixture(params=["sqlite", *(on_server(name, pytest.mark.slow) for name in ("postgresql", "mariadb"))])
 def any_site(request, site):
     """On each of the three databases."""
     if request.param != "sqlite":

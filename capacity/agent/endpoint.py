@@ -56,7 +56,9 @@ class Endpoint:
     def _on_volume(self, method: str, asked: BackendVolume) -> Any:
         backend, pool = self._reporter.backend_for(pool_name(self._backend.name, asked.pool))
         known, call = self._db.read(claims.on_pool, pool.id, asked.backend_name), calls.BY_NAME.get(method)
-        if call is calls.ADOPT and all(self._may_retag(claim, asked) for claim in known):
+        if call is calls.ADOPT:
+            if not all(self._may_retag(claim, asked) for claim in known):
+                return _already_done(method, None, asked)
             # It is tagged before its new claim goes onto the books.
             return backend.call(calls.ADOPT, dataclasses.replace(asked, pool_id=pool.identity))
         claim = next((each for each in known if each.state.rule.content in (Content.DATA, Content.GARBAGE)), None)

@@ -41,7 +41,9 @@ def _overwrite(guest: Guest) -> bytes:
 def _expect_data(trial: Trial, volume: BackendVolume, data: bytes, otherwise: str) -> None:
     """That data, and zeros after it."""
     if trial.driver.supports("open_volume"):
-        expect(trial.read(volume, volume.size_bytes) == data.ljust(volume.size_bytes, b"\0"), otherwise)
+        # A backend's smallest volume may have gigabytes.
+        count = min(volume.size_bytes, 16 * MIB)
+        expect(trial.read(volume, count) == data.ljust(count, b"\0"), otherwise)
 
 
 def snapshot_keeps_its_data(trial: Trial) -> None:

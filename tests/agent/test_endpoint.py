@@ -1,7 +1,9 @@
 """An agent acts only on what the ledger backs, so a call that comes late or twice does no harm."""
 
 import dataclasses
+import uuid
 
+import mock
 import pytest
 
 from capacity import config, errors
@@ -10,6 +12,7 @@ from capacity.agent.endpoint import Endpoint
 from capacity.backends.remote import to_wire
 from capacity.manager import admin
 from capacity.manager.wiring import Services
+from capacity.testing import SimulatedDriver
 from capacity.units import GIB
 from tests.support.faults import interrupt
 
@@ -93,7 +96,24 @@ def test_a_revert_is_done_only_for_the_mark_that_the_ledger_has(scene):
     interrupt("revert_volume", lambda: manager.revert_volume(volume, snapshot))
     tags = storage.volumes()[0].tags
     assert send("revert_volume", tags=tags | {"reverting": "another"}) == {"result": False}
-    assert [send("revert_volume", tags=tags) for _ in range(2)] == [{"result": True}, {"result": False}]
+    first, second = (send("revert_volume", tags=tags) for _ in range(2))
+    assert (first, second["error"], storage.calls["revert_volume"]) == ({"result": True}, "backend_error", 1)
+    assert [repair.error for repair in manager.reconcile()] == [None]
+    assert send("adopt_volume", tags=tags)["error"] == "backend_error"
+
+
+def test_a_copy_is_not_made_from_a_temporary_snapshot_that_earlier_work_has_left(scene):
+    manager, storage, volume, send = scene
+    asked = {"source_volume": manager.attach_volume(volume, "vm"), "volume_id": uuid.uuid4()}
+    storage.write_data(volume.backend_name, b"old")
+    storage.fail("snapshot_volume", error="timeout", when="after")
+    with mock.patch.object(SimulatedDriver, "clone_volume", side_effect=errors.CopyInstead):
+        with pytest.raises(errors.CreateFailed):
+            manager.create_volume(**asked)
+    storage.write_data(volume.backend_name, b"new")
+    interrupt("clone_volume", lambda: manager.create_volume(**asked))
+    name = manager.get_volume(str(asked["volume_id"])).backend_name
+    assert ("result" in send("copy", backend_name=name), storage.read_data(name, 3)) == (True, b"new")
 
 
 def test_a_copy_that_is_asked_for_twice_is_made_once(scene):

@@ -14,6 +14,7 @@ HERE = Path(__file__).parent
 BIN = HERE.parents[1] / ".cache/openstack/bin"
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.servers,
     pytest.mark.xdist_group("openstack"),
     pytest.mark.skipif(not (BIN / "openstack").exists(), reason="run .ci/openstack-client to install the client"),

@@ -126,3 +126,11 @@ def test_metadata_is_merged_replaced_and_removed_whatever_its_keys(api):
         assert api.alice.get(f"{path}/{quote(key)}").json == {"meta": {key: "v"}}
         assert [api.alice.delete(item).status for _ in range(2)] == [200, 404]
     assert api.alice.get(path).json == {"metadata": {"c": "3"}}
+
+
+def test_a_volume_with_snapshots_is_deleted_by_cascade(site, serve):
+    api = serve()
+    volume_id = made(api.alice.create(1))["id"]
+    (manager := site.manager()).create_snapshot(volume_id)
+    statuses = [api.alice.delete(f"/v3/volumes/{volume_id}?cascade={word}").status for word in ("False", "x", "True")]
+    assert (statuses, manager.list_snapshots()) == ([409, 400, 202], [])

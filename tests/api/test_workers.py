@@ -20,7 +20,7 @@ from tests.api.test_moves import SLOW, with_data
 from tests.support.service import Client, Service, new_token
 from tests.support.site import eventually
 
-pytestmark = pytest.mark.servers
+pytestmark = [pytest.mark.servers, pytest.mark.slow]
 
 TWO = "[api]\nworkers = 2"
 #: The command, where opening a manager fails in a worker while the file `broken` is there.

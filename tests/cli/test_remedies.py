@@ -259,6 +259,15 @@ def interrupted_revert(s):
     interrupt("revert_volume", lambda: s.manager.revert_volume(s.web, snapshot))
 
 
+def reverted_in_part_after_the_backup(s):
+    snapshot = s.manager.create_snapshot(s.web)
+    back_up(s.site)
+    interrupt("revert_volume", lambda: s.manager.revert_volume(s.web, snapshot))
+    (scratch,) = {path.name for path in (s.site.folder / "a").glob("vol-*")} - {s.web.backend_name}
+    (s.site.folder / "a" / scratch).unlink()
+    admin.restore_ledger(s.site.config(), s.site.folder / "backup.db", replace=True)
+
+
 def cloned_without_tags_at_the_backup(s):
     s.manager = s.site.start(a=s.site.files("a"), b=s.site.files("b"), c=UNTAGGED | {"size_gb": 10})
     with at(Point.CHUNK_READ, lambda: back_up(s.site)):
@@ -307,6 +316,7 @@ CASES = {
         (snapshot_cut_down, "wrong_size", [("old", ["old", "old"])] * 2),
         (snapshot_taken_after_the_backup, "unknown", [("old", ["old", "old"])]),
         (interrupted_revert, "interrupted", [("old", ["old", "old"]), None]),
+        (reverted_in_part_after_the_backup, "marked_for_revert", [("old", ["old", "old"])]),
         (cloned_without_tags_at_the_backup, "unconfirmed_create", [OLD, OLD]),
     ]
 } | {
@@ -325,6 +335,7 @@ def run(shell, remedy):
     ("case", "choice"),
     [(case, choice) for case, (_, _, ends) in CASES.items() for choice, end in enumerate(ends) if end],
 )
+@pytest.mark.slow
 def test_a_remedy_settles_its_finding(shell, case, choice):
     fault, code, ends = CASES[case]
     fault(scene := Scene(shell.site))

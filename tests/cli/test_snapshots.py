@@ -51,3 +51,18 @@ def test_protection_types_and_the_trash(shell):
     shell.text("volume delete db --cascade")
     assert "Purged db" in shell.text("volume purge db")
     assert shell.json("pool list")[0]["claimed_gb"] == 0
+
+
+def test_the_trash_shows_in_a_refusal_and_keeps_a_drain_from_succeeding(shell):
+    shell.site.write({"delete_retention": 60}, a=100)
+    shell.text("volume create db --size 60")
+    assert "either" in shell.error("volume set db --protect --unprotect", status=2)
+    assert shell.json("volume delete db")["trashed"] is True
+    assert "purge the trash" in shell("volume create --size 60").err
+    assert "in the trash" in shell.text("pool drain a", status=1)
+
+
+def test_a_failed_snapshot_names_the_command_that_removes_it(cli):
+    cli.text("volume create db --size 1 --pool a")
+    cli.site.storage("a").fail("snapshot_volume")
+    assert "Deleted snapshot" in cli.text(cli("snapshot create db").err.split("`")[-2].removeprefix("capacity "))

@@ -42,6 +42,7 @@ def home(tmp_path, monkeypatch):
 
 
 @pages_with(commands)
+@pytest.mark.slow
 def test_commands_work(page, home):
     lines = commands(page)
     if any("| jq" in line for line in lines) and not shutil.which("jq"):

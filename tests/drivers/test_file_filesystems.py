@@ -34,6 +34,7 @@ def free_mb(driver):
 
 
 @pytest.mark.parametrize("thin", [False, True], ids=["thick", "thin"])
+@pytest.mark.slow
 def test_passes_the_conformance_kit(disk, thin):
     results = run_checks(start(disk / "pool", thin_provisioning=thin))
     assert shortcomings(results) == {}

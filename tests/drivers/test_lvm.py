@@ -39,6 +39,7 @@ def on_disk(lvm, extent, data=None):
         return os.pread(disk.fileno(), len(SECRET), offset)
 
 
+@pytest.mark.slow
 def test_the_contract_is_kept(driver, lvm):
     # The guest runs these, since it has thin pools and device-mapper.
     of_other_pools = """thin_volumes_take_what_is_written thin_available_is_in_binary_gb pools_have_ids_of_their_own

@@ -7,6 +7,7 @@ import os
 import shutil
 import struct
 import subprocess
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import mock
 import pytest
 
+from capacity import VolumeManager
 from capacity.drivers.lvm import LvmDriver
 from capacity.errors import AccessDenied, BackendError, VolumeInUse
 from capacity.testing import Hooks, make_driver
@@ -245,6 +247,18 @@ def _as_service_user(options):
     return seen
 
 
+def _share_as_service_user(config):
+    os.setgroups([])
+    os.setgid(4242)
+    os.setuid(4242)
+    with VolumeManager.from_config(config) as manager:
+        snapshot = manager.create_snapshot(volume := manager.create_volume(4 / 1024))
+        manager.delete_volume(manager.create_volume(8 / 1024, snapshot=snapshot))
+        status = manager.revert_volume(volume, snapshot).status
+        manager.delete_volume(volume, cascade=True)
+    return status
+
+
 @pytest.fixture(scope="module")
 def service_user(lvm):
     """Runs a function as a user who has the sample's rights, in the guest's own layer over /etc."""
@@ -268,6 +282,17 @@ def service_user(lvm):
 def test_an_ordinary_user_can_do_everything_with_the_sudoers_sample(service_user, driver, lvm):
     options = {"volume_group": "vg", "lvm_thin_pool": driver.conf.lvm_thin_pool}
     assert service_user(_as_service_user, options) == (True, True, 0)
+    assert list(lvm.sizes("vg")) == ["pool"]
+
+
+def test_an_ordinary_user_can_snapshot_clone_and_revert(service_user, driver, lvm):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chown(folder, 4242, 4242)
+        (config := Path(folder, "capacity.conf")).write_text(
+            f"[DEFAULT]\nenabled_backends = a\n[a]\nvolume_driver = lvm\nvolume_group = vg\n"
+            f"lvm_thin_pool = {driver.conf.lvm_thin_pool or ''}\nroot_helper = sudo -n {HELPER}\n"
+        )
+        assert service_user(_share_as_service_user, config) == "available"
     assert list(lvm.sizes("vg")) == ["pool"]
 
 

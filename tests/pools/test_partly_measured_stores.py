@@ -42,7 +42,9 @@ def test_a_trim_on_a_pool_that_is_not_asked_frees_nothing(disk, first):
 
 
 def test_room_comes_back_after_outside_use_though_a_pool_is_never_asked_again(site, disk):
-    disk("ab").create_volume(30 / 1024, pools="b")
+    # Closed, or its trailing report could measure both pools later.
+    with disk("ab") as both:
+        both.create_volume(30 / 1024, pools="b")
     only_a, other = disk("a"), Path(site.folder, "disk", "other")
     rooms = [room_mib(only_a)]
     other.write_bytes(bytes(20 << 20))

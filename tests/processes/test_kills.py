@@ -146,6 +146,7 @@ def test_a_kill_at_any_step_leaves_clean_books(any_site, operation):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.slow
 def test_a_pause_past_the_lease_at_any_step_leaves_clean_books(site, operation):
     assert interrupt_at_each_step(site, operation, signal.SIGSTOP) >= STEP_COUNTS[operation]
 

@@ -47,6 +47,7 @@ def churn(path, stop, log):
 
 @pytest.mark.servers
 @pytest.mark.parametrize("kind", [PostgreSQL, MariaDB])
+@pytest.mark.slow
 def test_a_database_that_crashes_under_load_loses_no_acknowledged_volume(site, kind):
     log, stop = site.folder / "acknowledged", CONTEXT.Event()
     log.touch()

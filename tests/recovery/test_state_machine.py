@@ -523,7 +523,7 @@ class Books(RuleBasedStateMachine):
 
 TestBooks = Books.TestCase
 TestBooks.settings = settings(
-    max_examples=int(os.environ.get("CAPACITY_EXAMPLES", 30)),
+    max_examples=int(os.environ.get("CAPACITY_EXAMPLES", 30 if os.environ.get("CAPACITY_SLOW_TESTS") else 5)),
     stateful_step_count=40,
     derandomize="CAPACITY_EXAMPLES" not in os.environ,
     database=None,

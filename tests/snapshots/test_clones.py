@@ -247,3 +247,43 @@ def test_a_retype_swaps_legs_in_place_or_moves(any_disks):
         manager.move_volume(volume, "a")
     manager.delete_type("quicker")
     assert any_disks.books() == {"a": 0, "b": 10}
+
+
+@pytest.mark.parametrize("call", ["move", "extend"])
+def test_a_retype_is_not_lost_to_a_rival_that_read_the_old_type(disks, call):
+    manager = disks.start(a={"size_gb": 100, "total_iops": 100}, b={"size_gb": 100, "total_iops": 10})
+    manager.create_type("gold", {"resources:iops_per_gb": "100"})
+    volume, other = disks.volume(1, pools="a"), disks.site.manager()
+    with at(Point.DECIDED, lambda: other.retype_volume(volume, "gold")), pytest.raises(errors.Conflict):
+        manager.move_volume(volume, "b") if call == "move" else manager.extend_volume(volume, 2)
+    assert disks.books() == {"a": 1, "b": 0}
+
+
+def test_a_refused_retype_says_why_its_own_pool_will_not_do(disks):
+    manager = disks.start(a={"size_gb": 100, "total_iops": 10})
+    manager.create_type("gold", {"resources:iops": "100"})
+    with pytest.raises(errors.NoValidPool, match=r"a: .*IOPS"):
+        manager.retype_volume(disks.volume(1), "gold")
+
+
+def test_a_repeat_may_spell_out_its_sources_size(disks):
+    manager = disks.start(a=100)
+    source = disks.volume(10)
+    for sizes in ((None, 10), (10, None)):
+        ids = {"volume_id": uuid.uuid4(), "source_volume": source}
+        first, second = (manager.create_volume(size, **ids) for size in sizes)
+        assert first == second
+        with pytest.raises(errors.Conflict, match="different request"):
+            manager.create_volume(11, **ids)
+
+
+def test_explain_suggests_no_size_below_the_sources(disks):
+    manager = disks.start(a=100)
+    large, small = disks.volume(50), disks.volume(10)
+    assert not any("ask for" in each for each in manager.explain(source_volume=large).suggestions)
+    assert "ask for 40 GB" in manager.explain(50, source_volume=small).suggestions[0]
+
+
+def test_a_bad_member_of_a_set_is_named(disks):
+    with pytest.raises(errors.InvalidRequest, match="volume 2 of the set: a size"):
+        disks.start(a=100).create_volumes([{"size_gb": 1}, {"size_gb": -1}])

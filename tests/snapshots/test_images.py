@@ -14,6 +14,7 @@ from capacity import errors
 from capacity.backends import images
 from capacity.hooks import Point
 from capacity.units import MIB
+from tests.support.drivers import Minimal, section
 from tests.support.faults import at
 from tests.support.site import claimed
 
@@ -162,3 +163,17 @@ def test_without_qemu_img_it_says_what_to_install(manager, original, monkeypatch
     monkeypatch.setenv("PATH", "")
     with pytest.raises(errors.AccessDenied, match=r"qemu-img.*qemu-utils"):
         manager.create_volume(image=original)
+
+
+@pytest.mark.parametrize(
+    ("words", "what"),
+    [("-O parallels", "Parallels"), ("-O vpc -o subformat=fixed", "VHD"), ("-O qcow", "version 1")],
+)
+def test_other_formats_are_not_taken_for_raw(manager, site, original, words, what):
+    qemu_img("convert", *words.split(), original, site.folder / "image")
+    assert_refused(manager, site, site.folder / "image", what)
+
+
+def test_a_pool_that_takes_no_copy_says_why(site, original):
+    with pytest.raises(errors.NoValidPool, match="a: can't take a copy: its driver has no open_volume"):
+        site.start(a=section(Minimal, total_capacity_gb=10)).create_volume(image=original)

@@ -128,3 +128,13 @@ def test_snapshots_come_back_after_a_lost_ledger(rig):
     assert [each.volume.id for each in manager.adopt_all("a")] == [volume.id, snapshot.id]
     assert cases.Rig.read(rig, manager.create_volume(snapshot=snapshot.id, pools="b")).startswith(b"old")
     assert rig.holds(manager.revert_volume(volume, snapshot), b"old")
+
+
+def test_a_full_pool_can_be_emptied_through_the_trash(rig, cluster, scratch):
+    manager = rig.start({"delete_retention": 3600})
+    volume = rig.volume(8, b"old")
+    cluster.run("ceph", "osd", "pool", "set-quota", scratch, "max_objects", 2)
+    eventually(lambda: b"full_quota" in cluster.run("ceph", "osd", "dump"))
+    manager.delete_volume(volume)
+    manager.purge_volume(volume)
+    assert cluster.json("rbd", "list", scratch) == []

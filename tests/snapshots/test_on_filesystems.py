@@ -221,3 +221,23 @@ def test_a_snapshot_that_would_leave_no_margin_for_its_records_is_refused(thick)
     with pytest.raises(errors.NoValidPool, match="records of shared blocks"):
         manager.create_snapshot(volume)
     assert manager.create_volume(gb(100), source_volume=volume).pool == "a"
+
+
+@pytest.mark.parametrize("kind", ["xfs"])
+def test_the_margin_is_kept_from_the_claim_on_and_after_a_rewrite(thick):
+    manager, other = thick.start(), thick.site.manager()
+    volume = thick.volume(100, noise(100, 1))
+    most_mb, rooms = mb(thick.pool().room_gb) - 100 - 2, []
+    with at(Point.DRIVER_CALLED, lambda: rooms.append(other.refresh()[0].room_gb), "snapshot_volume"):
+        manager.create_snapshot(volume)
+    thick.write(volume, noise(100, 2))
+    assert [most_mb - 1 <= mb(room_gb) <= most_mb for room_gb in (*rooms, thick.pool().room_gb)] == [True, True]
+
+
+@pytest.mark.parametrize("kind", ["xfs"])
+def test_a_sets_clones_are_copied_where_their_margins_would_not_fit_together(thick, disk):
+    manager = thick.start()
+    volume = thick.volume(50, b"old")
+    thick.volume(mb(thick.pool().room_gb) - 151)
+    clones = manager.create_volumes([{"source_volume": volume}] * 3)
+    assert thick.holds(clones[2], b"old") and not list((disk / "pool").glob(".capacity-shared-*"))

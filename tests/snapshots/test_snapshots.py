@@ -282,6 +282,7 @@ def test_a_volume_is_forgotten_with_its_snapshots(disks):
     snapshot = manager.create_snapshot(volume)
     manager.forget_volume(volume)
     assert (disks.books(), manager.get_pool("a").room_gb, manager.list_snapshots()) == ({"a": 0}, 80, [])
+    manager.delete_volume(manager.adopt_volume("a", volume.backend_name))
     assert manager.adopt_volume("a", snapshot.backend_name).noun == "volume"
 
 

@@ -155,7 +155,8 @@ def test_without_tags_only_an_operator_purges(disks):
     manager.delete_volume(volume := manager.create_volume(1))
     assert manager.audit() == []
     with clock_stepped(3700):
-        assert "is kept" in manager.reconcile()[0].error
+        (repair,) = manager.reconcile()
+        assert ("for you to purge" in repair.action, repair.error) == (True, None)
         assert [finding.code for finding in manager.audit()] == ["unconfirmed_purge"]
     manager.purge_volume(volume)
     assert disks.books() == {"a": 0}
