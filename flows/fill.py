@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from capacity import accounting
 from capacity.backends import calls, tags
 from capacity.config.values import Config
 from capacity.errors import (
@@ -25,7 +26,7 @@ from capacity.flows.common import engine
 from capacity.flows.common.claimer import Claimer
 from capacity.flows.common.runs import Run, Runs
 from capacity.flows.common.steps import AttemptsFailed, Retry, Step
-from capacity.ledger import claims, lifecycle, unused_claims, volumes
+from capacity.ledger import claims, lifecycle, proposals, unused_claims, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import RetryCreate
@@ -114,6 +115,8 @@ class Fill:
         filling = {"spec": asked.spec_on(pool), "parent_id": source and source.claim.id, "mark": run.owner.token}
         zone, row = pool.settings.availability_zone, source.row if source else None
         claim = self._db.write(unused_claims.use, held, new, zone, run.owner, row, **filling)
+        if "origin" in claim.spec and (margin_bytes := accounting.sharing_margin(pool, claim.size_bytes)):
+            self._db.write(proposals.keep_back, self._cache.record(held.pool), margin_bytes)
         self._events.record("use", claim)
         return Placed(claim, pool)
 

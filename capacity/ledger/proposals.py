@@ -56,7 +56,7 @@ class ProposedClaim(NamedTuple):
 
 
 def take(tx: sa.Connection, proposals: Sequence[ProposedClaim], lease_s: float) -> list[int]:
-    """Take all of them, or raise. Returns its numbers in the list of changes, unless those must be read back."""
+    """Take all of them, or raise. Returns the numbers that this got in the list of changes."""
     store_ids = {each.claim.store_id for each in proposals}
     if may_have_committed(tx):
         # The lock waits for the earlier run, should it still be committing.
@@ -71,11 +71,15 @@ def take(tx: sa.Connection, proposals: Sequence[ProposedClaim], lease_s: float) 
     # Last, because rivals wait for these rows from here to the commit.
     if not budgets.charge_if_room(tx, [(each.pool.id, each.pool.generation, each.legs) for each in proposals]):
         raise LostRace
-    # The limits go down now, as the report that first shows the margin would take them.
-    margins = [(each.pool, each.margin_bytes) for each in proposals if each.margin_bytes]
-    for pool, margin_bytes in margins:
-        budgets.lower_limits(tx, [pool.budget_ids[resource] for resource in STORE_RESOURCES], margin_bytes)
-    return [] if margins else numbers
+    for each in (each for each in proposals if each.margin_bytes):
+        keep_back(tx, each.pool, each.margin_bytes)
+    return numbers
+
+
+def keep_back(tx: sa.Connection, pool: PoolRecord, margin_bytes: int) -> None:
+    """Lower the limits now, as the report that first shows this margin would."""
+    changes.record(tx, [pool.state.store], totals_only=True)
+    budgets.lower_limits(tx, [pool.budget_ids[resource] for resource in STORE_RESOURCES], margin_bytes)
 
 
 def _change_volume(tx: sa.Connection, proposal: ProposedClaim, lease_s: float) -> None:

@@ -346,7 +346,7 @@ class VolumeManager:
     def forget_volume(self, volume: Volume | str, *, tenant: str | None = None, force: bool = False) -> Volume:
         """Take it off the books, with its snapshots. It stays on its backend, where it counts as someone else's.
 
-        Use `force` only if you know that no unanswered delete of it can still land. Returns its last record.
+        Use `force` only if you know that no unanswered delete or revert of it can still land. Returns its last record.
         """
         checks.flag("force", force)
         self._parts.forget.run(row := self._find_unblocked(volume, tenant, Among.ALL), force)

@@ -235,6 +235,16 @@ def test_the_margin_is_kept_from_the_claim_on_and_after_a_rewrite(thick):
 
 
 @pytest.mark.parametrize("kind", ["xfs"])
+def test_a_clone_on_a_held_claim_keeps_its_margin_too(thick):
+    manager, other = thick.start(), thick.site.manager()
+    volume, (claim,) = thick.volume(50, b"old"), manager.claim(gb(50))
+    most_gb, rooms = thick.pool().room_gb - gb(1), []
+    with at(Point.DRIVER_CALLED, lambda: rooms.append(other.refresh()[0].room_gb), "clone_volume"):
+        manager.create_volume(source_volume=volume, claim=claim)
+    assert rooms == [most_gb]
+
+
+@pytest.mark.parametrize("kind", ["xfs"])
 def test_a_sets_clones_are_copied_where_their_margins_would_not_fit_together(thick, disk):
     manager = thick.start()
     volume = thick.volume(50, b"old")
