@@ -1,7 +1,6 @@
 """An agent's life: report, say that it is alive, and serve until it is told to stop."""
 
 import logging
-import signal
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -14,6 +13,7 @@ from capacity.errors import CapacityError, ConfigError, LedgerError
 from capacity.ledger import pools
 from capacity.manager.wiring import Services
 from capacity.pools.cache import NOT_ASKED
+from capacity.signals import Stop
 
 LOG = logging.getLogger(__name__)
 
@@ -27,22 +27,20 @@ def run(config: Config) -> None:
         raise ConfigError(f"{config.place('DEFAULT', 'transport_url')}: an agent needs it")
     if not config.backends:
         raise ConfigError(f"{config.place('DEFAULT', 'enabled_backends')}: an agent needs at least one")
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    with closing(Services(config)) as services:
-        agent = _Agent(config, services, Bus(config, services.ledger_id), stop)
+    with closing(Stop()) as stop, closing(Services(config)) as services:
+        agent = _Agent(config, services, Bus(config, services.ledger_id))
         agent.start()
-        stop.wait()
+        while not stop.wait(1):
+            pass
         agent.finish()
 
 
 class _Agent:
-    def __init__(self, config: Config, services: Services, bus: Bus, stop: threading.Event) -> None:
+    def __init__(self, config: Config, services: Services, bus: Bus) -> None:
         self._config = config
         self._services = services
         self._bus = bus
-        self._stop = stop
+        self._stop = threading.Event()
         self._down_s: float = config.conf.service_down_time
         self._beat_s = self._down_s / _BEATS_PER_DOWN_TIME
         self._servers: dict[str, Any] = {}
@@ -56,6 +54,7 @@ class _Agent:
 
     def finish(self) -> None:
         LOG.info("stopping")
+        self._stop.set()
         # Soon silent, unless another agent serves the same backends.
         with suppress(LedgerError):
             self._beat(2 * self._beat_s)

@@ -10,7 +10,6 @@ from capacity.api import transport
 from capacity.api.app import make_app
 from capacity.api.counters import Counters
 from capacity.api.listener import Listener, load_tls
-from capacity.api.signals import Stop
 from capacity.api.tally import Tally
 from capacity.api.workers import Workers
 from capacity.auth.rules import Rules
@@ -19,6 +18,7 @@ from capacity.config import Config
 from capacity.manager import VolumeManager
 from capacity.manager.jobs import MAX_JOBS, Jobs
 from capacity.manager.process_slots import ProcessSlots
+from capacity.signals import Stop
 
 _SHARE_EVERY_S = 1
 

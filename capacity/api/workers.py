@@ -10,8 +10,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
-from capacity.api.signals import Stop
 from capacity.errors import CapacityError, describe
+from capacity.signals import Stop
 
 LOG = logging.getLogger(__name__)
 

@@ -1,3 +1,5 @@
+import ctypes
+import os
 import shlex
 import signal
 import sys
@@ -151,14 +153,16 @@ def test_serve_logs_where_it_listens_and_ends_on_sigterm(cli):
 
 
 @pytest.mark.servers
-def test_the_agent_logs_at_info_and_ends_on_sigterm(shell):
+def test_the_agent_logs_at_info_and_ends_on_a_sigterm_to_any_of_its_threads(shell):
     shell.site.write({"transport_url": "fake:/", "host": "one"}, a=1)
     with shell.start("agent") as process:
         try:
             line = next(line for line in process.stderr if "one@a" in line)
+            thread = min(int(each) for each in os.listdir(f"/proc/{process.pid}/task") if int(each) != process.pid)
+            assert ctypes.CDLL(None).tgkill(process.pid, thread, signal.SIGTERM) == 0
+            out, _ = process.communicate(timeout=120)
         finally:
-            process.terminate()
-        out, _ = process.communicate(timeout=120)
+            process.kill()
     assert " INFO " in line
     assert (process.returncode, out) == (0, "")
 

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGINT: the first asks the service to stop, and the second ends it."""
+"""SIGTERM and SIGINT: the first asks a service or an agent to stop, and the second ends it."""
 
 import os
 import queue
@@ -19,7 +19,10 @@ class Stop:
         self._before = {number: signal.signal(number, self._hear) for number in _SIGNALS}
 
     def wait(self, timeout_s: float) -> bool:
-        """Whether a stop has been asked for, by now or within that time."""
+        """Whether a stop has been asked for, by now or within that time.
+
+        Keep the time short: a signal that the kernel gives to another thread is heard only once this one wakes.
+        """
         if not self._asked:
             with suppress(queue.Empty):
                 self._wakeups.get(timeout=timeout_s)
