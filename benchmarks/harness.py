@@ -31,6 +31,7 @@ class Scale:
     operations: int = 100_000
     files: int = 10_000
     written_mb: int = 10240
+    mirrored_mb: int = 2048
     clients: int = 64
     rivals: tuple[int, ...] = (1, 2, 4)
     turns: int = 10
@@ -45,6 +46,7 @@ QUICK = Scale(
     operations=2000,
     files=1000,
     written_mb=256,
+    mirrored_mb=256,
     turns=2,
     turn_s=0.2,
 )

@@ -81,6 +81,12 @@ class Conflict(CapacityError):
     summary = None
 
 
+class VmNotRunning(Conflict):
+    """The hypervisor has no running VM by the holder's name."""
+
+    code = "vm_not_running"
+
+
 class VolumeInUse(CapacityError):
     """The volume is attached, open or has snapshots, and was not touched."""
 
@@ -99,6 +105,13 @@ class AccessDenied(BackendError):
     """This process lacks a program or a right. The backend stays up for other processes."""
 
     code = "access_denied"
+
+
+class HypervisorError(BackendError):
+    """The hypervisor failed, or can't be reached."""
+
+    code = "hypervisor_error"
+    summary = "The hypervisor failed."
 
 
 class CopyInstead(BackendError):

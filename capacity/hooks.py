@@ -15,6 +15,8 @@ class Point(StrEnum):
     #: Around a driver's call that succeeds. The detail is the method's name.
     DRIVER_CALLED = "driver called"
     DRIVER_ANSWERED = "driver answered"
+    #: After a hypervisor's call that succeeds. The detail is the method's name.
+    HYPERVISOR_ANSWERED = "hypervisor answered"
     #: A copy or a checksum has read a chunk of data.
     CHUNK_READ = "chunk read"
     #: In background threads. An observer that raises here skips that work once.

@@ -133,6 +133,21 @@ class BaseDriver(abc.ABC):
         """`kind`, `format` and whatever else a libvirt disk needs, as JSON values. Never a key."""
         raise NotImplementedError
 
+    def connect_volume(self, volume: BackendVolume, connector: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Map it to the host that the connector describes, and return that host's connection info, secrets and all.
+
+        A repeat changes nothing for a host that is using it. Never put a secret into an error.
+        """
+        raise NotImplementedError
+
+    def disconnect_volume(self, volume: BackendVolume, connector: Mapping[str, Any]) -> None:
+        """Remove that host's mapping, and no other. A mapping or a volume that is *known* to be absent is a success."""
+        raise NotImplementedError
+
+    def preallocate_volume(self, volume: BackendVolume) -> None:
+        """Give a thick volume back the space that a mirror's discards freed. It is open, and its data must stay."""
+        raise NotImplementedError
+
     def supports(self, method: str) -> bool:
         """Whether this driver has one of the optional methods."""
         return getattr(type(self), method) is not getattr(BaseDriver, method)

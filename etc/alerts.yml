@@ -61,7 +61,7 @@ groups:
           action: "`capacity reconcile` says why they can't be deleted."
 
       - alert: CapacityWorkStuck
-        expr: max by (state) (max_over_time(capacity_work_overdue{state=~"creating|filling|extending|copying|reverting|trashing|undeleting"}[3m])) > 0
+        expr: max by (state) (max_over_time(capacity_work_overdue{state=~"creating|filling|extending|copying|mirroring|pivoting|reverting|trashing|undeleting"}[3m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -9,6 +9,7 @@ from capacity.ledger import claims, lifecycle, volumes
 from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Database
 from capacity.model.states import ClaimKind, ClaimState, Operation
+from capacity.pools.connections import Connections
 from capacity.pools.storage import Storage
 from capacity.recovery.reconciler import Resumer
 
@@ -17,6 +18,7 @@ from capacity.recovery.reconciler import Resumer
 class Cleanup(Resumer):
     _db: Database
     _storage: Storage
+    _connections: Connections
 
     def run(self, claim: ClaimRow, owner: Owner, error: BaseException | None) -> None:
         """Give up on the copy that was being made. `error` is why, or None if its owner has gone."""
@@ -44,7 +46,8 @@ class Cleanup(Resumer):
             if row and row.operation is Operation.REVERT:
                 raise BackendError(f"{claim.backend_name} on {claim.pool} is kept until its volume's revert has ended")
         try:
-            space_kept = self._storage.delete_garbage(claim)
+            with self._connections.unmapped(claim, owner):
+                space_kept = self._storage.delete_garbage(claim)
         except LedgerError:
             raise
         except CapacityError:

@@ -26,6 +26,7 @@ from capacity.ledger.lifecycle import Deletion
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Status
 from capacity.model.states import ClaimKind, ClaimState
+from capacity.pools.connections import Connections
 from capacity.pools.inventory import Scanner
 from capacity.pools.storage import Storage
 from capacity.recovery.reconciler import Reconciler, Resumer
@@ -113,6 +114,7 @@ class DeleteResumer(Resumer):
 
     _db: Database
     _storage: Storage
+    _connections: Connections
     _scanner: Scanner
     _events: Events
 
@@ -149,7 +151,7 @@ class DeleteResumer(Resumer):
                 for each in self._db.read(claims.by_ids, [row.claim_id for row in snapshots if row.claim_id]):
                     self._storage.locate(each).raise_if_in_use()
                 self.delete_snapshots(str(claim.volume_id), owner)
-            return delete_data(self._db, self._storage, claim, owner, known_idle)
+            return self.delete_data(claim, owner, known_idle)
         except VolumeInUse:
             if restored := self._db.write(lifecycle.undo_delete, claim):
                 mark_cancelled(self._storage, restored)
@@ -172,22 +174,22 @@ class DeleteResumer(Resumer):
             self._events.record("delete", claim)
         return left
 
+    def delete_data(self, claim: ClaimRow, owner: Owner, known_idle: bool = False) -> bool:
+        """Delete a copy that has been the volume, and return whether the backend keeps its space.
 
-def delete_data(db: Database, storage: Storage, claim: ClaimRow, owner: Owner, known_idle: bool = False) -> bool:
-    """Delete a copy that has been the volume, and return whether the backend keeps its space.
-
-    The call is on record in the ledger until it has answered.
-    """
-    copy = storage.locate(claim)
-    # Where this can't tell, the driver's delete must itself refuse a volume in use.
-    if not known_idle:
-        copy.raise_if_in_use()
-    db.write(lifecycle.count_delete_call, claim, owner)
-    try:
-        return bool(storage.call(calls.DELETE, claim, copy))
-    except (VolumeInUse, BackendError, InvalidRequest) as error:
-        db.write(lifecycle.count_failed_delete, claim, untouched=isinstance(error, VolumeInUse))
-        raise
+        The call is on record in the ledger until it has answered.
+        """
+        copy = self._storage.locate(claim)
+        # Where this can't tell, the driver's delete must itself refuse a volume in use.
+        if not known_idle:
+            copy.raise_if_in_use()
+        with self._connections.unmapped(claim, owner):
+            self._db.write(lifecycle.count_delete_call, claim, owner)
+            try:
+                return bool(self._storage.call(calls.DELETE, claim, copy))
+            except (VolumeInUse, BackendError, InvalidRequest) as error:
+                self._db.write(lifecycle.count_failed_delete, claim, untouched=isinstance(error, VolumeInUse))
+                raise
 
 
 def mark_cancelled(storage: Storage, claim: ClaimRow) -> None:

@@ -1,6 +1,5 @@
-"""Move: claim the target, fence the source, claim its data, create, copy, verify, switch, remove the source."""
+"""Move an idle volume: claim the target, fence the source, claim its data, create, copy, verify, switch, remove."""
 
-import glob
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,50 +7,29 @@ from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 from capacity.backends import calls, copying, tags
-from capacity.errors import (
-    BackendError,
-    CapacityError,
-    Conflict,
-    InvalidRequest,
-    NoValidPool,
-    OutcomeUnknown,
-    VolumeInUse,
-    describe,
-)
-from capacity.flows.cleanup import Cleanup, cause_of
+from capacity.errors import BackendError, CapacityError, OutcomeUnknown, VolumeInUse, describe
+from capacity.flows.cleanup import Cleanup
 from capacity.flows.common import engine
 from capacity.flows.common.claimer import Claimer
-from capacity.flows.common.lookup import claim_of
-from capacity.flows.common.runs import Run, Runs
+from capacity.flows.common.runs import Run
 from capacity.flows.common.steps import Step
-from capacity.flows.delete import delete_data
-from capacity.ledger import claims, dependants, lifecycle, volumes
-from capacity.ledger.affinity import Affinity
+from capacity.flows.common.targets import Moving, Targets, Wanted, Way
+from capacity.flows.delete import DeleteResumer
+from capacity.ledger import claims, lifecycle, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import Database
-from capacity.ledger.proposals import BeginOperation
-from capacity.ledger.volumes import VolumeRow
-from capacity.model import CLAIM_TAG, BackendVolume, Request, Status, Verdict, Volume
+from capacity.ledger.lifecycle import Switch
+from capacity.model import CLAIM_TAG, BackendVolume
 from capacity.model.states import ClaimState, Operation
-from capacity.placement.placer import Placed, reasons
-from capacity.placement.request import ClaimRequest
+from capacity.placement.placer import Placed
 from capacity.pools.cache import PoolCache
-from capacity.pools.copier import Copier, NoRoomForData, Progress, Reading
+from capacity.pools.copier import Copier, Reading
 from capacity.pools.inventory import is_resized
-from capacity.pools.reporter import Reporter
 from capacity.pools.storage import Storage
 from capacity.recovery.reconciler import Resumer
-from capacity.scheduler.filters import matches
 from capacity.trace.events import Events
 
 LOG = logging.getLogger(__name__)
-
-
-class MoveOptions(NamedTuple):
-    #: The operator knows that nothing has the volume open, where its driver can't tell.
-    assume_idle: bool
-    rate_limit_mb: float | None
-    progress: Progress | None
 
 
 class _Retiring(NamedTuple):
@@ -62,81 +40,30 @@ class _Retiring(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Move:
+class Move(Way):
     _db: Database
     _cache: PoolCache
-    _reporter: Reporter
     _storage: Storage
     _copier: Copier
     _events: Events
-    _runs: Runs
     _claimer: Claimer
-    _cleanup: Cleanup
+    _targets: Targets
     _resumer: "MoveResumer"
 
-    def run(
-        self, row: VolumeRow, target: str | None, options: MoveOptions, by_hand: bool = False, cant_stay: str = ""
-    ) -> Volume:
-        """To the named pool, or to the best other one. A pool named `by_hand` needn't be on the volume's host.
+    def check(self, wanted: Wanted) -> Moving:
+        source = self._targets.source_of(wanted.row, Operation.MOVE)
+        host = self._cache.record(source.pool).state.bound_host(wanted.row.spec.get("host"))
+        moving = self._targets.ask(wanted, source, None if wanted.by_hand else host, self._copier.no_copy_reasons)
+        self._storage.locate(source).require_unused(wanted.options.assume_idle)
+        return moving
 
-        `cant_stay` is for a retype: why its pool doesn't suit the type in `row.spec`, which the switch gives it.
-        """
-        volume, retype = row.volume, bool(cant_stay)
-        self._reporter.ensure_fresh([name.partition("#")[0] for name in (volume.pool, target) if name])
-        if target is None:
-            # Until a backend has answered, nothing is known of whether it can take a copy.
-            self._reporter.ensure_contact()
-        elif self._cache.record(target).state.name == volume.pool and volume.status is not Status.MOVING:
-            return volume
-        volumes.require_idle(volume, Operation.MOVE)
-        self._db.read(dependants.require_no_snapshots, volume, "moved")
-        self._db.read(dependants.require_unread, row, "moved")
-        source = claim_of(self._db, row)
-        request, too_full = self._request(row, source, target, by_hand), list[Verdict]()
-        while True:
-            change = BeginOperation(row, Operation.MOVE, retype)
-            try:
-                asked = ClaimRequest(request, Affinity(volume.id), ClaimState.COPYING, volume.id, change)
-                self._flow(source, asked._replace(left_out={source.pool: cant_stay} if retype else {}), options, retype)
-                return self._db.read(volumes.find, volume.id, None).volume
-            except Superseded:
-                raise Conflict(f"the move of volume {volume.id} stalled past its lease, and was taken over") from None
-            except NoRoomForData as refusal:
-                too_full += refusal.verdicts
-                request = request._replace(excluded=(*request.excluded, refusal.verdicts[0].pool))
-                if target is not None:
-                    break
-            except NoValidPool as refusal:
-                if not too_full:
-                    raise
-                tried = {verdict.pool for verdict in too_full}
-                too_full += [verdict for verdict in refusal.verdicts if verdict.pool not in tried]
-                break
-        raise NoValidPool(f"no pool can take volume {volume.id}: {reasons(too_full)}", verdicts=too_full)
+    def claim_data(self, run: Run, moving: Moving, placed: Placed) -> int:
+        """It needs no fence: a copy that finds more data than this is given up."""
+        return self._claim_data(run, moving, self._reading(moving, placed, None))
 
-    def _request(self, row: VolumeRow, source: ClaimRow, target: str | None, by_hand: bool) -> Request:
-        volume, pools = row.volume, self._cache.states()
-        no_copy = self._copier.no_copy_reasons(
-            pool for pool in pools if target is None or pool.name in (source.pool, target)
-        )
-        for name in (source.pool, target):
-            if name in no_copy:
-                text = f"volume {volume.id} can't be moved: {name}: {no_copy[name]}"
-                raise InvalidRequest(text, public="It can't be moved.")
-        request = ClaimRequest.from_spec(row.spec, volume.tenant, volume.size_bytes, volume.id).request
-        patterns = None if target is None else (glob.escape(target),)
-        # A name also matches the same section on other hosts.
-        namesakes = [pool.name for pool in pools if patterns and pool.name != target and matches(pool, patterns)]
-        excluded = (source.pool, *no_copy, *namesakes)
-        return request._replace(pools=patterns, excluded=excluded, host=None if by_hand else request.host)
-
-    # The flow
-
-    def _flow(self, source: ClaimRow, asked: ClaimRequest, options: MoveOptions, retype: bool) -> None:
-        """Returns once the volume is on its target, even if the source still awaits its removal."""
-        self._storage.locate(source).require_unused(options.assume_idle)
+    def transfer(self, run: Run, moving: Moving) -> None:
         steps = [
-            Step(self._claim_target, provides="placed", revert=self._clean_up),
+            Step(self._targets.claim, provides="placed", revert=self._targets.give_up),
             Step(self._fence_source, provides="fenced", revert=self._lift_fence),
             Step(self._claim_data, provides="data_bytes"),
             Step(self._create_target, provides="target", revert=self._record_location),
@@ -145,45 +72,32 @@ class Move:
             Step(self._tag_as_finished, provides="finished", revert=self._record_location),
             Step(self._switch, provides="retiring"),
         ]
-        with self._runs.begin() as run, ExitStack() as fence:
-            retiring: _Retiring = engine.run(
-                "move", steps, run=run, source=source, asked=asked, options=options, fence=fence, retype=retype
-            )
-            # Nothing is undone from here on: removing the source is only ever tried again.
-            try:
+        with ExitStack() as fence:
+            retiring: _Retiring = engine.run("move", steps, run=run, moving=moving, source=moving.source, fence=fence)
+            with self._resumer.or_left_for_reconcile(retiring.claim):
                 unchanged = retiring.intact and retiring.intact()
                 fence.close()
                 (self._resumer.delete_source if unchanged else self._resumer.remove_source)(retiring.claim, run.owner)
-            except (CapacityError, Superseded) as error:
-                LOG.warning(
-                    "the old copy of %s on %s is left for reconcile: %s", source.volume_id, source.pool, describe(error)
-                )
-                with engine.best_effort(f"the old copy of {source.volume_id}"):
-                    self._db.write(claims.set_leases, [run.owner.token], 0)
 
-    def _claim_target(self, run: Run, asked: ClaimRequest) -> Placed:
-        (placed,) = self._claimer.place([asked], run.owner)
-        run.report_on(placed.claim.pool)
-        return placed
+    def _fence_source(self, moving: Moving, fence: ExitStack, placed: Placed) -> Reading:
+        copy = self._storage.locate(moving.source)
+        if moving.placed:
+            # It has waited for its turn, perhaps for hours.
+            copy.require_unused(moving.wanted.options.assume_idle)
+        return self._reading(moving, placed, fence.enter_context(copying.fenced(copy)))
 
-    def _clean_up(self, run: Run, result: Placed | None, error: Exception) -> None:
-        # The cleanup begins with a swap from `copying`, so a switch that did commit is never undone.
-        if result:
-            self._events.record_failure(result.decision_id, cause_of(result.claim, error))
-            with engine.best_effort(f"the cleanup of {result.claim.backend_name} on {result.claim.pool}"):
-                self._cleanup.run(result.claim, run.owner, error)
-
-    def _fence_source(self, source: ClaimRow, options: MoveOptions, fence: ExitStack, placed: Placed) -> Reading:
-        copy = self._storage.locate(source)
-        intact = fence.enter_context(copying.fenced(copy))
-        subject = f"volume {source.volume_id}"
+    def _reading(self, moving: Moving, placed: Placed, intact: Callable[[], bool] | None) -> Reading:
+        copy, subject = self._storage.locate(moving.source), f"volume {moving.source.volume_id}"
+        options = moving.wanted.options
         return Reading(copy, subject, placed.claim, placed.pool, intact, True, options.progress, options.rate_limit_mb)
 
     def _lift_fence(self, source: ClaimRow, fence: ExitStack) -> None:
         with engine.best_effort(f"the failed move of {source.volume_id}"):
             fence.close()
 
-    def _claim_data(self, run: Run, fenced: Reading) -> int:
+    def _claim_data(self, run: Run, moving: Moving, fenced: Reading) -> int:
+        if moving.data_bytes is not None:
+            return moving.data_bytes
         return self._copier.claim_data(fenced, run.owner, self._claimer.look_again)
 
     def _create_target(self, placed: Placed) -> ClaimRow:
@@ -205,12 +119,11 @@ class Move:
         """Before the switch, since from then on the target may be the live copy."""
         return self._storage.write_tags(target)
 
-    def _switch(
-        self, run: Run, source: ClaimRow, fenced: Reading, finished: ClaimRow, digest: str, retype: bool
-    ) -> _Retiring:
+    def _switch(self, run: Run, moving: Moving, fenced: Reading, finished: ClaimRow, digest: str) -> _Retiring:
         fenced.require_no_writer()
-        zone = fenced.pool.settings.availability_zone
-        retiring = self._db.write(lifecycle.switch, source, finished, zone, digest, run.owner, retype)
+        source = moving.source
+        how = Switch(self._cache.cached_record(source.pool).state, fenced.pool, bool(moving.wanted.cant_stay), digest)
+        retiring = self._db.write(lifecycle.switch, source, finished, run.owner, how)
         run.report_on(source.pool)
         self._events.record("move", finished, source=source.pool)
         return _Retiring(retiring, fenced.intact)
@@ -227,6 +140,18 @@ class MoveResumer(Resumer):
     _cache: PoolCache
     _storage: Storage
     _cleanup: Cleanup
+    _deleting: DeleteResumer
+
+    @contextmanager
+    def or_left_for_reconcile(self, source: ClaimRow) -> Iterator[None]:
+        """For the source's removal. Nothing is undone after the switch: that is only ever tried again."""
+        try:
+            yield
+        except (CapacityError, Superseded) as error:
+            text = "the old copy of %s on %s is left for reconcile: %s"
+            LOG.warning(text, source.volume_id, source.pool, describe(error))
+            with engine.best_effort(f"the old copy of {source.volume_id}"):
+                self._db.write(claims.defer_to_reconcile, source)
 
     def resume(self, claim: ClaimRow, owner: Owner) -> None:
         (self._remove_target if claim.state is ClaimState.COPYING else self.remove_source)(claim, owner)
@@ -247,6 +172,11 @@ class MoveResumer(Resumer):
         """Finish a move whose source may have been written to since the switch."""
         if found := self._find(source):
             target = self._copy_that_stays(source)
+            if source.mark:
+                # After a live move there is nothing to compare it with: its VM wrote to it up to the pivot.
+                if source.disputed or self._is_resized(source, found):
+                    self._dispute(source)
+                return self.delete_source(source, owner)
             with self._reading(source):
                 if self._is_resized(source, found):
                     unchanged = False
@@ -257,14 +187,16 @@ class MoveResumer(Resumer):
                     unchanged = self._is_copy(source, target, finished=True)
                 if not unchanged:
                     self._dispute(source)
-        self.delete_source(source, owner)
+        return self.delete_source(source, owner)
 
     def delete_source(self, source: ClaimRow, owner: Owner) -> None:
         """Only for one that is known to be unchanged."""
         try:
-            space_kept = delete_data(self._db, self._storage, source, owner)
-        except (VolumeInUse, BackendError, OutcomeUnknown):
-            self._db.write(claims.defer_to_reconcile, source)
+            space_kept = self._deleting.delete_data(source, owner)
+        except (VolumeInUse, BackendError, OutcomeUnknown) as error:
+            # Without a digest, nothing would show later whether whoever has it open has written to it.
+            doubt = source.disputed or (bool(source.mark) and isinstance(error, VolumeInUse))
+            self._db.write(claims.defer_to_reconcile, source, disputed=doubt)
             raise
         self._db.write(claims.release, source, space_kept)
 
@@ -320,7 +252,8 @@ class MoveResumer(Resumer):
 
 
 def _disputed(claim: ClaimRow) -> BackendError:
-    return BackendError(f"{_named(claim)} was written to after it was copied, and is kept; see `capacity audit`")
+    fault = "may have been in use since the move" if claim.mark else "was written to after it was copied"
+    return BackendError(f"{_named(claim)} {fault}, and is kept; see `capacity audit`")
 
 
 def _named(claim: ClaimRow) -> str:

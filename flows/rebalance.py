@@ -1,12 +1,13 @@
-"""Many moves: all of a pool's volumes, or those of a plan. Each is a move of its own, so nothing here is resumed."""
+"""Many moves: all of a pool's volumes, or those of a plan. Each move resumes by itself, so nothing here does."""
 
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from capacity.config.values import Config
 from capacity.errors import (
@@ -21,11 +22,13 @@ from capacity.errors import (
     QuotaExceeded,
     VolumeInUse,
 )
-from capacity.flows.move import Move, MoveOptions
-from capacity.ledger import affinity, pools, volumes
+from capacity.flows.common.mirror_targets import holder_host
+from capacity.flows.common.targets import MoveOptions, Wanted
+from capacity.flows.mover import Mover
+from capacity.ledger import affinity, attachments, pools, volumes
 from capacity.ledger.affinity import Affinity
 from capacity.ledger.database import Database
-from capacity.ledger.volumes import Among
+from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import MoveResult, PoolStatus, Request, Volume
 from capacity.model.load import Load
 from capacity.placement.request import ClaimRequest
@@ -48,19 +51,25 @@ class Rebalance:
     _follow_ups: FollowUps
     _reconciler: Reconciler
     _copier: Copier
-    _move: Move
+    _mover: Mover
 
     def drain(self, pool: str, options: MoveOptions) -> list[MoveResult]:
         self._reporter.ensure_fresh([pool.partition("#")[0]])
         record = self._cache.record(pool)
         self._db.write(pools.set_disabled, record, True)
         self._reconciler.run([record.state.backend])
-        # Largest first, while there is most room.
         listed = (
             self._db.read(volumes.page, {}, None, None, [pool], among=each) for each in (Among.VOLUMES, Among.TRASH)
         )
-        found = sorted(itertools.chain(*listed), key=lambda volume: -volume.size_bytes)
-        return [self._move_one(each.id, pool, each.size_gb, options) for each in found]
+        groups = _tied(list(itertools.chain(*listed)), self._db.read(affinity.everything)[0])
+        results: list[MoveResult] = []
+        # Largest first, while there is most room.
+        for first, *others in sorted(groups, key=lambda group: -sum(volume.size_bytes for volume in group)):
+            if others:
+                results += self._move_group([first, *others], pool, options)
+            else:
+                results.append(self._move_one(first.id, pool, first.size_gb, options))
+        return results
 
     def apply(self, plan: Plan, options: MoveOptions) -> list[MoveResult]:
         """In order, since a move may need the room that an earlier one leaves."""
@@ -78,20 +87,37 @@ class Rebalance:
         allocated = self._allocations(thin) if with_allocations else {}
         partners, where = self._db.read(affinity.everything)
 
+        holders, by_name = self._db.read(attachments.everything), {pool.name: pool for pool in states}
+
         @functools.cache
         def request_for(tenant: str, spec: str) -> Request:
             # `pools` chose where it began, and doesn't bind it.
             return ClaimRequest.from_spec(json.loads(spec), tenant, 0, None).request._replace(pools=None)
 
+        @functools.cache
+        def request_on(tenant: str, spec: str, host: str | None) -> Request:
+            return request_for(tenant, spec)._replace(host=host)
+
         placed = []
         for volume_id, pool, size_bytes, tenant, name, spec, pinned in self._db.read(volumes.placed):
             request, apart = request_for(tenant, spec), tuple[str, ...]()
+            if (request.host or volume_id in holders) and pool in by_name:
+                host = by_name[pool].bound_host(request.host)
+                for holder in holders.get(volume_id, ()):
+                    host = holder_host(holder, by_name[pool]) or host or self._config.conf.host
+                    pinned = pinned or self._why_held(len(holders[volume_id]))
+                request = request_on(tenant, spec, host)
             if rules := partners.get(volume_id):
                 request = request._replace(**affinity.combine(Affinity(), rules, where)._asdict())
                 apart = tuple(other for other, together in rules.items() if not together)
             written, policy = allocated.get((pool, name)), self._config.policy_for(tenant)
             placed.append(PlacedVolume(volume_id, pool, size_bytes, written, request, policy, pinned, apart))
         return PlannerInput(states, placed, no_copy, loads)
+
+    def _why_held(self, holders: int) -> str | None:
+        if self._config.hypervisor is None:
+            return "attached; detach it, or set [DEFAULT] hypervisor"
+        return "attached to several holders; detach all but one" if holders > 1 else None
 
     def _allocations(self, names: Iterable[str]) -> dict[tuple[str, str], int | None]:
         found = {}
@@ -113,24 +139,42 @@ class Rebalance:
     ) -> MoveResult:
         target = planned[1].target if planned else None
         result = partial(MoveResult, volume_id, source, target, size_gb)
-        # An interrupted move of it may have gone to any pool.
-        self._reconciler.unblock(volume_id)
-        if (row := self._db.read(volumes.get, volume_id)) is None:
-            return result("skipped", "it no longer exists")
-        if row.volume.pool != source:
-            return result("skipped", "it is there already" if row.volume.pool == target else f"it has left {source}")
-        if row.volume.trashed_at:
-            return result("skipped", "it is in the trash; purge it, or undelete it so that it can move")
+        if isinstance(row := self._still_there(volume_id, source, target), str):
+            return result("skipped", row)
         try:
             if planned and (reason := self._why_outdated(row.volume, *planned)):
                 return result("skipped", reason)
-            return MoveResult(volume_id, source, self._move.run(row, target, options).pool, size_gb, "moved")
-        except LedgerError:
-            raise
-        except (VolumeInUse, NoValidPool, Conflict, InvalidRequest, NotFound, QuotaExceeded) as error:
-            return result("skipped", str(error))
+            return MoveResult(volume_id, source, self._mover.one(Wanted(row, target, options)).pool, size_gb, "moved")
         except CapacityError as error:
-            return result("failed", str(error))
+            return result(_outcome(error), str(error))
+
+    def _move_group(self, group: Sequence[Volume], source: str, options: MoveOptions) -> Iterator[MoveResult]:
+        rows = []
+        for volume in group:
+            if isinstance(row := self._still_there(volume.id, source, None), str):
+                yield MoveResult(volume.id, source, None, volume.size_gb, "skipped", row)
+            else:
+                rows.append(row)
+        try:
+            results = self._mover.group(rows, options) if rows else []
+            why = "its group has moved, so drain the pool again for it to follow"
+        except CapacityError as error:
+            results, why = [error] * len(rows), f"it is one of {len(group)} volumes that must share a pool"
+        for row, result in zip(rows, results, strict=True):
+            if isinstance(result, Volume):
+                yield MoveResult(result.id, source, result.pool, row.volume.size_gb, "moved")
+            else:
+                yield MoveResult(row.volume.id, source, None, row.volume.size_gb, _outcome(result), f"{why}: {result}")
+
+    def _still_there(self, volume_id: str, source: str, target: str | None) -> VolumeRow | str:
+        """The volume, or why it is not to be moved."""
+        # An interrupted move of it may have gone to any pool.
+        self._reconciler.unblock(volume_id)
+        if (row := self._db.read(volumes.get, volume_id)) is None:
+            return "it no longer exists"
+        if row.volume.pool != source:
+            return "it is there already" if row.volume.pool == target else f"it has left {source}"
+        return "it is in the trash; purge it, or undelete it so that it can move" if row.volume.trashed_at else row
 
     def _why_outdated(self, volume: Volume, plan: Plan, move: values.Move) -> str | None:
         from capacity.rebalance.recheck import still_helps
@@ -141,3 +185,21 @@ class Rebalance:
         if not still_helps({pool.name: pool for pool in self._cache.states()}, plan, move):
             return "the pools have changed, and this move would no longer even them out"
         return None
+
+
+def _outcome(error: CapacityError) -> Literal["skipped", "failed"]:
+    """Without the ledger, no other move could be made either."""
+    if isinstance(error, LedgerError):
+        raise error
+    refused = VolumeInUse, NoValidPool, Conflict, InvalidRequest, NotFound, QuotaExceeded
+    return "skipped" if isinstance(error, refused) else "failed"
+
+
+def _tied(found: Sequence[Volume], partners: Mapping[str, Mapping[str, bool]]) -> Iterator[list[Volume]]:
+    """In groups that must share a pool, directly or through each other. Most are of one."""
+    left = {volume.id: volume for volume in found}
+    for volume in (each for each in found if each.id in left):
+        group = [left.pop(volume.id)]
+        for member in group:
+            group += [left.pop(key) for key, tied in partners.get(member.id, {}).items() if tied and key in left]
+        yield group

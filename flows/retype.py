@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from capacity import accounting
 from capacity.flows.common.claimer import Claimer
 from capacity.flows.common.lookup import Lookup, claim_of
-from capacity.flows.move import Move, MoveOptions
+from capacity.flows.common.targets import MoveOptions, Wanted
+from capacity.flows.mover import Mover
 from capacity.ledger import lifecycle, retypes, volumes
 from capacity.ledger.claims import LostRace
 from capacity.ledger.database import Database
@@ -27,7 +28,7 @@ class Retype:
     _lookup: Lookup
     _placer: Placer
     _claimer: Claimer
-    _move: Move
+    _mover: Mover
 
     def run(self, row: VolumeRow, volume_type: str, options: MoveOptions) -> Volume:
         if row.volume.status not in (Status.AVAILABLE, Status.IN_USE):
@@ -38,7 +39,7 @@ class Retype:
         if isinstance(volume := self._in_place(typed, claim.pool), str):
             self._claimer.look_again([claim.backend], [claim.tenant])
             if isinstance(volume := self._in_place(typed, claim.pool), str):
-                volume = self._move.run(typed, None, options, cant_stay=volume)
+                volume = self._mover.one(Wanted(typed, None, options, cant_stay=volume))
         self._events.record("retype", claim._replace(pool=str(volume.pool)), extra_specs=dict(specs))
         return volume
 

@@ -19,7 +19,7 @@ from capacity.model import BackendVolume, Status, Volume
 from capacity.model.backend import FULL_BECAUSE
 from capacity.model.states import ClaimState, Operation
 from capacity.pools.storage import Storage
-from capacity.recovery.reconciler import Reconciler, Resumer
+from capacity.recovery.reconciler import Chore, Reconciler, Resumer
 
 
 @dataclass(eq=False, repr=False)
@@ -134,21 +134,25 @@ class Trash:
 
 
 @dataclass(eq=False, repr=False)
-class TrashResumer(Resumer):
+class TrashResumer(Resumer, Chore):
     _config: Config
     _db: Database
     _storage: Storage
     _deleting: DeleteResumer
 
+    repair = "purge a volume from the trash"
+
     def due(self) -> list[ClaimRow]:
         return self._db.read(trash.due, self._config.conf.delete_retention)
 
-    def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
-        if claim.state is ClaimState.ACTIVE and not self._storage.can_mark(claim):
+    def do(self, claim: ClaimRow, owner: Owner) -> str | None:
+        if not self._storage.can_mark(claim):
             return "leave a volume in the trash, for you to purge"
-        if claim.state is ClaimState.ACTIVE:
-            self.purge(claim, owner)
-        elif claim.state is ClaimState.UNDELETING:
+        self.purge(claim, owner)
+        return None
+
+    def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
+        if claim.state is ClaimState.UNDELETING:
             self.finish_undelete(claim)
         elif self._is_marked(claim, self._storage.listed(claim)):
             self._db.write(trash.confirm, claim, self._config.conf.delete_retention)

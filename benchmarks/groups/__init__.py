@@ -1,6 +1,6 @@
 """The measurements. Each group is a function from a bench to its rows and the raw figures behind them."""
 
-from benchmarks.groups import footprint, rebalancing, rivals, service, snapshots, speed
+from benchmarks.groups import footprint, live_moves, rebalancing, rivals, service, snapshots, speed
 
 #: By the name that --only takes: the table's heading, and the function.
 GROUPS = {
@@ -15,5 +15,6 @@ GROUPS = {
     "command": ("The command", footprint.command),
     "files": ("The file driver", speed.files),
     "snapshots": ("Snapshots and clones", snapshots.on_xfs),
+    "live-move": ("A live move", live_moves.beside_libvirt),
     "service": ("The service", service.under_load),
 }

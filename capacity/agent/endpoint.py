@@ -8,7 +8,7 @@ from capacity.backends import calls, tags
 from capacity.backends.backend import Backend
 from capacity.backends.remote import COPY, to_wire
 from capacity.errors import BackendError, CapacityError
-from capacity.ledger import claims, reverts
+from capacity.ledger import claims, connections, reverts
 from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.reports import pool_name
@@ -53,6 +53,20 @@ class Endpoint:
     def on_volume(self, _context: object, call: str, volume: dict[str, Any]) -> Reply:
         return self._reply(lambda: self._on_volume(call, BackendVolume(**volume)))
 
+    def on_connection(self, _context: object, call: str, volume: dict[str, Any], connector: dict[str, Any]) -> Reply:
+        return self._reply(lambda: self._on_connection(call, BackendVolume(**volume), connector))
+
+    def _on_connection(self, method: str, asked: BackendVolume, connector: dict[str, Any]) -> Any:
+        """A late disconnect would cut a new holder off, and a late connect would leave a mapping off the record."""
+        _, pool = self._reporter.backend_for(pool_name(self._backend.name, asked.pool))
+        call: calls.Call[..., Any] = calls.CONNECT if method == calls.CONNECT.name else calls.DISCONNECT
+        for claim in self._db.read(claims.on_pool, pool.id, asked.backend_name):
+            found = self._db.read(connections.get, connections.key(claim, connector))
+            as_asked = found and (found.state == connections.State.NEEDED) == (call is calls.CONNECT)
+            if as_asked and method == call.name and method in claim.state.rule.calls:
+                return self._storage.call(call, claim, None, connector)
+        raise BackendError(f"the ledger does not back {method} of {asked.backend_name}, so it was not done")
+
     def _on_volume(self, method: str, asked: BackendVolume) -> Any:
         backend, pool = self._reporter.backend_for(pool_name(self._backend.name, asked.pool))
         known, call = self._db.read(claims.on_pool, pool.id, asked.backend_name), calls.BY_NAME.get(method)
@@ -64,7 +78,9 @@ class Endpoint:
         claim = next((each for each in known if each.state.rule.content in (Content.DATA, Content.GARBAGE)), None)
         if method == COPY and claim and claim.state in (ClaimState.FILLING, ClaimState.SCRATCH):
             return self._copy(claim)
-        if not (call and claim and _is_allowed(method, claim, known, asked.size_bytes)):
+        if call in (calls.CONNECT, calls.DISCONNECT) or not (
+            call and claim and _is_allowed(method, claim, known, asked.size_bytes)
+        ):
             return _already_done(method, claim, asked)
         if call is calls.CREATE:
             return self._storage.create(claim).location

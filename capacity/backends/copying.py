@@ -72,6 +72,26 @@ def data_bytes(source: Copy, tick: Tick, step_bytes: int) -> int:
     return total
 
 
+def mapped_bytes(source: Copy, step_bytes: int) -> int | None:
+    """As `data_bytes`, for a mirror, which skips holes but copies stored zeros. None if the stream shows no holes."""
+    total, offset, size = 0, 0, source.volume.size_bytes
+    with opened(source) as reader:
+        try:
+            while offset < size:
+                start = reader.seek(offset, os.SEEK_DATA)
+                offset = round_up(reader.seek(start, os.SEEK_HOLE), step_bytes)
+                total += offset - start // step_bytes * step_bytes
+        except (OSError, ValueError, AttributeError) as error:
+            if getattr(error, "errno", None) != errno.ENXIO:
+                return None
+    return total
+
+
+def is_blank(copy: Copy) -> bool:
+    with opened(copy) as reader:
+        return next(_chunks(copy, reader, lambda *_: None, exact=False), None) is None
+
+
 def is_copy(part: Copy, whole: Copy, finished: bool) -> bool:
     """Whether `part` is what a copy of `whole` leaves. One that isn't `finished` may turn to zeros at any point."""
     with opened(part) as part_reader, opened(whole) as whole_reader:

@@ -125,6 +125,10 @@ class RemoteBackend(Backend):
         self.greet()
         if call is calls.LIST:
             return [BackendVolume(**fields) for fields in self._bus.call(self.name, call.name, pool=args[0])]
+        if call in (calls.CONNECT, calls.DISCONNECT):
+            return self._bus.call(
+                self.name, "on_connection", call=call.name, volume=to_wire(args[0]), connector=args[1]
+            )
         # The agent takes a second volume, if the call has one, from the ledger.
         return self._bus.call(self.name, "on_volume", call=call.name, volume=to_wire(args[0]))
 

@@ -1,8 +1,10 @@
 """Arguments and options. Each is checked as it is read, so bad input never gets as far as the ledger."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -76,6 +78,13 @@ def _pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise InvalidRequest('write a JSON object, like {"initiator": "iqn.2027-01.example:node1"}')
+
+
 def _time(text: str) -> datetime:
     try:
         if ago := _AGO.fullmatch(text):
@@ -98,6 +107,7 @@ QUOTA_GB = Checked("size", _quota_gb)
 QUOTA_COUNT = Checked("n", _quota_count)
 COUNT = click.IntRange(1, _MAX_COUNT)
 PAIR = Checked("key=value", _pair)
+JSON_OBJECT = Checked("json", _json_object)
 TIME = Checked("time", _time)
 PATH = Checked("path", _path)
 NAME = Checked("name", partial(checks.text, "it"))

@@ -7,7 +7,20 @@ from contextlib import closing
 import click
 
 from capacity import errors
-from capacity.cli import admin, catalog, explain, ledger, moves, pools, recovery, services, snapshots, traces, volumes
+from capacity.cli import (
+    admin,
+    catalog,
+    explain,
+    ledger,
+    live_moves,
+    moves,
+    pools,
+    recovery,
+    services,
+    snapshots,
+    traces,
+    volumes,
+)
 from capacity.cli.session import Exit, Group, Session, common_options
 
 LOG = logging.getLogger(__name__)
@@ -30,7 +43,7 @@ root = Group(
     context_settings={"help_option_names": ["-h", "--help"]},
     commands=[
         *(admin.init, admin.config, admin.driver, ledger.db, admin.token),
-        *(volumes.volume, snapshots.snapshot, pools.pool, catalog.type_, catalog.quota),
+        *(volumes.volume, snapshots.snapshot, live_moves.move, pools.pool, catalog.type_, catalog.quota),
         *(explain.explain, traces.trace, moves.rebalance, recovery.audit, recovery.reconcile),
         *(services.serve, services.agent),
     ],

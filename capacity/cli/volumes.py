@@ -10,7 +10,7 @@ from capacity.cli.formats import NOTHING
 from capacity.cli.params import NAME, Pairs
 from capacity.cli.screen import Cell, Screen
 from capacity.cli.session import Exit, Group, Session
-from capacity.model import Adoption, Snapshot, Status, Volume
+from capacity.model import Adoption, Affinities, Attachment, Snapshot, Status, Volume
 
 volume = Group("volume", help="Create, change, move and delete volumes.", epilog="A VOLUME is an id or a name.")
 
@@ -46,6 +46,7 @@ def create(session: Session, metadata: Pairs, **request: Any) -> None:
 @click.option("--status", type=click.Choice(list(map(str, Status))), metavar="STATUS", help=f"{', '.join(Status)}.")
 @click.option("--name", type=NAME, help="Only those of this name.")
 @click.option("--metadata", type=params.PAIR, multiple=True, help="Only those with this pair. Repeatable.")
+@click.option("--holder", type=NAME, help="Only those attached to this holder.")
 @click.option("--limit", type=params.COUNT, metavar="N", help="At most so many.")
 @click.option("--marker", type=params.UUID, help="Go on after the volume with this id.")
 def list_(session: Session, metadata: Pairs, **filters: Any) -> None:
@@ -57,11 +58,15 @@ def list_(session: Session, metadata: Pairs, **filters: Any) -> None:
 @volume.command()
 @params.volume
 @click.option("--connection-info", is_flag=True, help="Also ask its backend how to connect to it.")
-def show(session: Session, volume: str, tenant: str | None, connection_info: bool) -> None:
+@click.option("--holder", type=NAME, help="How this holder connects to it. The answer may hold a secret.")
+def show(session: Session, volume: str, tenant: str | None, connection_info: bool, holder: str | None) -> None:
     """Show all that is on record of a volume."""
-    found = session.manager.get_volume(volume, tenant=tenant)
-    more = {"connection_info": session.manager.connection_info(found)} if connection_info else {}
-    session.show(data.attributes(found) | more, lambda screen, _: details(screen, found, more.get("connection_info")))
+    manager = session.manager
+    found = manager.get_volume(volume, tenant=tenant)
+    more: dict[str, Any] = {"holders": manager.list_attachments(found), "affinity": manager.get_affinity(found)}
+    if connection_info or holder:
+        more["connection_info"] = manager.connection_info(found, holder=holder)
+    session.show(data.attributes(found) | more, lambda screen, _: details(screen, found, **more))
 
 
 @volume.command("set")
@@ -169,7 +174,7 @@ def purge(session: Session, volume: str, tenant: str | None) -> None:
 def move(session: Session, volume: str, tenant: str | None, pool: str | None, **how: Any) -> None:
     """Move a volume to POOL, or to the best other pool.
 
-    The copy is verified before the original is deleted.
+    The copy is verified before the original is deleted. One that is attached is mirrored by the hypervisor, if set.
     """
     found = session.manager.get_volume(volume, tenant=tenant)
     with moves.progress_bar(session.err) as progress:
@@ -241,20 +246,37 @@ def forget(session: Session, volume: str, tenant: str | None, force: bool) -> No
 @volume.command()
 @params.volume
 @click.argument("holder", type=NAME)
-def attach(session: Session, volume: str, tenant: str | None, holder: str) -> None:
-    """Mark a volume as in use by HOLDER.
+@click.option("--exclusive", is_flag=True, help="Let it have no other holder.")
+@click.option("--host", type=params.LABEL, help="Where HOLDER runs.")
+@click.option("--connector", type=params.JSON_OBJECT, help="What its driver needs to map it to that host.")
+def attach(session: Session, volume: str, holder: str, **how: Any) -> None:
+    """Mark a volume as in use by HOLDER, such as a VM's name.
 
-    It can't be deleted or moved until every holder has detached.
+    It can't be deleted until every holder has detached, and moves only under its running VM.
     """
-    session.show(session.manager.attach_volume(volume, holder, tenant=tenant), _holders)
+    session.show(session.manager.attach_volume(volume, holder, **how), _holders)
 
 
 @volume.command()
 @params.volume
 @click.argument("holder", type=NAME)
 def detach(session: Session, volume: str, tenant: str | None, holder: str) -> None:
-    """Remove HOLDER's mark from a volume."""
+    """Remove HOLDER's mark from a volume, and any mapping that only it needed."""
     session.show(session.manager.detach_volume(volume, holder, tenant=tenant), _holders)
+
+
+@volume.command()
+@params.volume
+@click.argument("other", type=NAME, required=False)
+def untie(session: Session, volume: str, tenant: str | None, other: str | None) -> None:
+    """Remove a volume's --same-pool-as and --different-pool-from rules.
+
+    With OTHER, only the rule between those two volumes.
+    """
+    found = session.manager.get_volume(volume, tenant=tenant)
+    left = session.manager.remove_affinity(found, other)
+    rules = formats.count(len(left.same_pool_as) + len(left.different_pool_from), "rule")
+    session.show(left, f"Volume {named(found)} has {rules} left.")
 
 
 def named(volume: Volume) -> str:
@@ -293,7 +315,17 @@ def _table(screen: Screen, volumes: Sequence[Volume]) -> None:
     screen.table(list(columns), zip(*columns.values(), strict=True))
 
 
-def details(screen: Screen, volume: Volume, connection: Mapping[str, Any] | None = None) -> None:
+def _held(each: Attachment) -> str:
+    return each.holder + (f" on {each.host}" if each.host else "") + (", exclusively" if each.exclusive else "")
+
+
+def details(
+    screen: Screen,
+    volume: Volume,
+    holders: Sequence[Attachment] = (),
+    affinity: Affinities | None = None,
+    connection_info: Mapping[str, Any] | None = None,
+) -> None:
     screen.fields(
         [
             ("id", volume.id),
@@ -305,14 +337,16 @@ def details(screen: Screen, volume: Volume, connection: Mapping[str, Any] | None
             ("protected", "yes" if volume.protected else None),
             ("made from", volume.snapshot_id or volume.source_volume_id),
             ("causes", list(volume.causes)),
-            ("attached to", list(volume.attachments)),
+            ("attached to", list(map(_held, holders)) or list(volume.attachments)),
+            ("same pool as", list(affinity.same_pool_as) if affinity else None),
+            ("different pool from", list(affinity.different_pool_from) if affinity else None),
             ("tenant", volume.tenant),
             ("type", volume.volume_type),
             ("pool", volume.pool),
             ("zone", volume.availability_zone),
             ("backend name", volume.backend_name),
             ("location", volume.location),
-            ("connection", formats.pairs(connection or {})),
+            ("connection", formats.pairs(connection_info or {})),
             ("metadata", formats.pairs(volume.metadata)),
             ("created", formats.when(volume.created_at)),
             ("updated", formats.when(volume.updated_at)),

@@ -14,8 +14,8 @@ from capacity.config import cinder, kinds
 from capacity.config.options import (
     BACKEND_DEFAULTS,
     BACKEND_OPTIONS,
-    COLLECTOR_PREFIX,
-    POLICY_PREFIX,
+    HYPERVISOR_PREFIX,
+    PREFIXES,
     RESERVED_SECTIONS,
 )
 from capacity.config.reader import Reader, spellings, with_plugin_options
@@ -81,7 +81,7 @@ def _check_enabled(reader: Reader, name: str) -> None:
 
 
 def _is_reserved(key: str) -> bool:
-    return key in RESERVED_SECTIONS or key.startswith((POLICY_PREFIX, COLLECTOR_PREFIX))
+    return key in RESERVED_SECTIONS or key.startswith(PREFIXES)
 
 
 def _is_typo(word: str, known: Iterable[str]) -> bool:
@@ -94,10 +94,14 @@ def _check_other_sections(reader: Reader, enabled: set[str]) -> None:
     for key, section in reader.sections.items():
         if key in enabled or _is_reserved(key) or not section.entries:
             continue
-        # Only what comes before the name can be a misspelt `policy` or `collector`.
+        # Only what comes before the name can be a misspelt prefix.
         head, *tail = re.split("[ _.:-]", key, maxsplit=1)
-        prefixes = [each for each in (POLICY_PREFIX, COLLECTOR_PREFIX) if plugins.meant(head, [each.rstrip(":")])]
+        prefixes = [each for each in PREFIXES if plugins.meant(head, [each.rstrip(":")])]
         ours = [*RESERVED_SECTIONS, *(prefix + "".join(tail) for prefix in prefixes)]
+        if key == (reader.conf.hypervisor or "").lower() and not section.get("volume_driver"):
+            # As Nova has it.
+            reader.complain(section.name, "", f"unknown section; did you mean {HYPERVISOR_PREFIX}{key}?")
+            continue
         if section.get("volume_driver"):
             is_backend = not _is_typo(key, [BACKEND_DEFAULTS])
         else:

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from capacity.config.problems import Problems
 from capacity.config.reader import Reader, url_path, with_plugin_options
 from capacity.config.values import Config
 from capacity.errors import ConfigError
+from capacity.hypervisors.base import BaseHypervisor
 from capacity.rebalance.values import DEFAULT_THRESHOLD, DEFAULT_WEIGHT
 
 LEDGER_FILE = "ledger.db"
@@ -73,6 +75,7 @@ def _config(reader: Reader, read_uptime_us: int) -> Config:
         database_url=_database_url(reader),
         backends=backends,
         collectors=_read_collectors(reader),
+        hypervisor=_read_hypervisor(reader),
         policies=policies.by_name,
         default_policy=policies.default,
         tenant_policies=policies.by_tenant,
@@ -147,31 +150,45 @@ def _check_tls(reader: Reader) -> None:
 
 
 def _read_collectors(reader: Reader) -> dict[str, tuple[type[Any], Any]]:
-    _check_collector_sections(reader)
-    collectors = {}
-    for name in reader.conf.enabled_collectors:
+    names = reader.conf.enabled_collectors
+    return _read_plugins(
+        reader, options.COLLECTOR_PREFIX, "enabled_collectors", names, object, options.COLLECTOR_OPTIONS
+    )
+
+
+def _read_hypervisor(reader: Reader) -> tuple[type[BaseHypervisor], Any] | None:
+    name = reader.conf.hypervisor
+    found = _read_plugins(reader, options.HYPERVISOR_PREFIX, "hypervisor", [name] if name else [], BaseHypervisor, ())
+    return found.get(name)
+
+
+def _read_plugins(
+    reader: Reader, prefix: str, option: str, names: Sequence[str], base: type[Any], common: Sequence[cfg.Opt]
+) -> dict[str, tuple[type[Any], Any]]:
+    """The class and the section of each plugin that the option of [DEFAULT] names."""
+    kind, found = prefix.rstrip(":"), {}
+    _check_plugin_sections(reader, kind, {name.lower() for name in names})
+    for name in names:
         try:
-            cls = plugins.load("capacity.collectors", name, object)
-            opts = with_plugin_options(options.COLLECTOR_OPTIONS, cls)
+            cls = plugins.load(f"capacity.{kind}s", name, base)
+            opts = with_plugin_options(common, cls)
         except ConfigError as error:
-            reader.problems.add(reader.error("DEFAULT", "enabled_collectors", str(error)))
+            reader.problems.add(reader.error("DEFAULT", option, str(error)))
             continue
-        section = options.COLLECTOR_PREFIX + name
-        conf = reader.read(section, opts, section)
-        if reader.has_read(section, opts):
-            collectors[name] = (cls, conf)
-    return collectors
+        conf = reader.read(prefix + name, opts, prefix + name)
+        if reader.has_read(prefix + name, opts):
+            found[name] = (cls, conf)
+    return found
 
 
-def _check_collector_sections(reader: Reader) -> None:
-    enabled = {name.lower() for name in reader.conf.enabled_collectors}
+def _check_plugin_sections(reader: Reader, kind: str, enabled: set[str]) -> None:
     for key, section in reader.sections.items():
-        name = key.removeprefix(options.COLLECTOR_PREFIX)
+        name = key.removeprefix(f"{kind}:")
         if name == key or name in enabled or "." in name:
             continue
-        installed = plugins.names("capacity.collectors")
+        installed = plugins.names(f"capacity.{kind}s")
         if name not in map(str.lower, installed):
-            reader.complain(section.name, "", f"unknown collector{plugins.did_you_mean(name, installed)}")
+            reader.complain(section.name, "", f"unknown {kind}{plugins.did_you_mean(name, installed)}")
 
 
 def _read_foreign(reader: Reader, name: str) -> dict[str, str]:

@@ -61,6 +61,11 @@ DEFAULT_OPTIONS: tuple[cfg.Opt, ...] = (
         help="Seconds for which a deleted volume stays in the trash, where it keeps its space and can be undeleted. "
         "With 0, a delete is for good.",
     ),
+    cfg.StrOpt(
+        "hypervisor",
+        help="The plugin that moves attached volumes under their running VMs, and tells a guest of an extend: "
+        "libvirt, or the dotted path of a class. Its options are in [hypervisor:NAME].",
+    ),
     cfg.IntOpt(
         "scheduler_max_attempts",
         default=3,
@@ -288,4 +293,6 @@ FOREIGN_SECTIONS = ("oslo_messaging_rabbit", "oslo_policy")
 BACKEND_DEFAULTS = "backend_defaults"
 POLICY_PREFIX = "policy:"
 COLLECTOR_PREFIX = "collector:"
+HYPERVISOR_PREFIX = "hypervisor:"
+PREFIXES = (POLICY_PREFIX, COLLECTOR_PREFIX, HYPERVISOR_PREFIX)
 RESERVED_SECTIONS = ("default", BACKEND_DEFAULTS, *SECTIONS, *FOREIGN_SECTIONS)

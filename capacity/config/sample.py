@@ -8,6 +8,7 @@ from capacity import plugins
 from capacity.config import options
 from capacity.config.reader import with_plugin_options
 from capacity.drivers.base import BaseDriver
+from capacity.hypervisors.libvirt import LibvirtHypervisor
 
 DRIVERS = ("file", "lvm", "rbd")
 COLLECTORS = ("capacity", "prometheus")
@@ -28,6 +29,9 @@ def list_opts() -> list[Group]:
         ),
         *map(_driver_group, DRIVERS),
         *map(_collector_group, COLLECTORS),
+        _group(
+            f"{options.HYPERVISOR_PREFIX}libvirt", "Read if hypervisor is libvirt.", list(LibvirtHypervisor.options)
+        ),
         _group(
             f"{options.POLICY_PREFIX}example",
             "A placement policy. Write one such section for each, with its name in place of example.",

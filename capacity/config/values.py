@@ -8,6 +8,7 @@ from typing import Any
 from oslo_config import cfg
 
 from capacity.drivers.base import BaseDriver
+from capacity.hypervisors.base import BaseHypervisor
 from capacity.model import Policy, PoolSettings
 
 
@@ -38,6 +39,8 @@ class Config:
     backends: Mapping[str, BackendConfig]
     #: The enabled ones' classes and sections, by name.
     collectors: Mapping[str, tuple[type[Any], Any]] = field(repr=False)
+    #: Its class and section, if one is set.
+    hypervisor: tuple[type[BaseHypervisor], Any] | None = field(repr=False)
     #: By name, the built-in ones included.
     policies: Mapping[str, Policy]
     default_policy: Policy

@@ -11,6 +11,7 @@ from capacity.ledger import (
     budgets,
     changes,
     claims,
+    connections,
     dependants,
     lifecycle,
     order,
@@ -27,7 +28,7 @@ from capacity.ledger.volumes import NewVolume, VolumeRow
 from capacity.model import Snapshot, Volume
 from capacity.model.backend import OMITS_SNAPSHOTS
 from capacity.model.pool import TENANT_RESOURCES
-from capacity.model.states import ClaimKind, ClaimState, Content, Operation
+from capacity.model.states import ClaimKind, ClaimState, Content
 
 
 def require_unclaimed(
@@ -39,7 +40,7 @@ def require_unclaimed(
             continue
         if claim.state.rule.content is Content.GARBAGE:
             raise Conflict(f"{backend_name} on {claim.pool} is awaiting cleanup, so it can't be adopted")
-        if claim.state.rule.resumed_by is Operation.MOVE:
+        if claim.state.rule.move_target or claim.state is ClaimState.RETIRING:
             raise Conflict(f"{backend_name} on {claim.pool} is a copy in a move of volume {claim.volume_id}")
         raise Conflict(f"{backend_name} on {claim.pool} already belongs to volume {claim.volume_id}")
     if backend_name in claims.released_since(tx, pool_id, listed_round):
@@ -125,6 +126,10 @@ def forget(tx: sa.Connection, volume_id: str, force: bool) -> list[ClaimRow]:
     volumes.require_unprotected(row.volume, "forgotten")
     for each in (row, *volumes.snapshots_of(tx, volume_id)):
         dependants.require_unread(tx, each, "forgotten")
+    if not force and any(each.state == connections.State.UNNEEDED for each in connections.of_volume(tx, volume_id)):
+        raise Conflict(
+            f"volume {volume_id} may still be mapped to a host; run `capacity reconcile`, or unmap it and use --force"
+        )
     ended = remove_volume(tx, row)
     if not force:
         require_no_open_call(ended)
@@ -145,8 +150,9 @@ def remove_volume(tx: sa.Connection, row: VolumeRow) -> list[ClaimRow]:
     """Remove the records of a volume and its snapshots, and end their claims. Leftovers are still cleaned up."""
     ended = claims.copies_of(tx, row.volume.id, with_growth=True)
     for claim in ended:
-        if claim.in_progress:
+        if claim.is_busy:
             raise volumes.busy(row.volume, "forgotten")
+        connections.drop(tx, claim)
         end(tx, claim, ClaimState.FORGOTTEN if claim.id == row.claim_id else ClaimState.ORPHANED)
     _orphan_scratch_copies(tx, row.volume.id)
     budgets.give_back(tx, row.volume.id)

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from capacity.ledger.claims import LostRace
 from capacity.ledger.database import chunks
 from capacity.ledger.schema import affinities, claims, pools, volumes
+from capacity.model import Affinities
 from capacity.model.states import ClaimState
 
 _OF_ONE = (affinities.c.subject == sa.bindparam("one")) | (affinities.c.other == sa.bindparam("one"))
@@ -20,6 +21,8 @@ class Affinity(NamedTuple):
     subject: str | None = None
     same_pool_as: tuple[str, ...] = ()
     different_pool_from: tuple[str, ...] = ()
+    #: The volumes that are claimed on one pool with it, in one transaction. Where they are now doesn't bind it.
+    moving_with: frozenset[str] = frozenset()
 
 
 class Rule(NamedTuple):
@@ -77,6 +80,18 @@ def everything(tx: sa.Connection) -> tuple[dict[str, dict[str, bool]], dict[str,
     return partners, _pools_of(tx, partners)
 
 
+def of_volume(tx: sa.Connection, volume_id: str) -> Affinities:
+    stored = sorted(_stored(tx, Affinity(volume_id)).items())
+    return Affinities(*(tuple(other for other, together in stored if together is want) for want in (True, False)))
+
+
+def remove(tx: sa.Connection, volume_id: str, other_id: str | None) -> Affinities:
+    """Its rule with that volume, or all its rules. Returns those that are left."""
+    pair = sa.true() if other_id is None else (affinities.c.subject == other_id) | (affinities.c.other == other_id)
+    tx.execute(_DROP.where(pair), {"one": volume_id})
+    return of_volume(tx, volume_id)
+
+
 def hand_over(tx: sa.Connection, claim_id: str, volume_id: str) -> None:
     tx.execute(sa.update(affinities).where(affinities.c.subject == claim_id).values(subject=volume_id))
 
@@ -91,7 +106,8 @@ def _stored(tx: sa.Connection, affinity: Affinity) -> dict[str, bool]:
     rows = tx.execute(sa.select(affinities).where(_OF_ONE), {"one": affinity.subject})
     found = {(other if subject == affinity.subject else subject): together for subject, other, together in rows}
     # An earlier attempt's choice among these doesn't bind the next one.
-    return {other: together for other, together in found.items() if other not in affinity.same_pool_as}
+    unbound = {*affinity.same_pool_as, *affinity.moving_with}
+    return {other: together for other, together in found.items() if other not in unbound}
 
 
 def _pools_of(tx: sa.Connection, ids: Collection[str]) -> dict[str, set[str]]:

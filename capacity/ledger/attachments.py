@@ -1,28 +1,77 @@
 """Who has a volume attached: a row for each holder."""
 
 import uuid
+from dataclasses import asdict
 
 import sqlalchemy as sa
 
-from capacity.errors import InvalidRequest
-from capacity.ledger import volumes
+from capacity.errors import Conflict, InvalidRequest, NotFound, VolumeInUse
+from capacity.ledger import connections, volumes
 from capacity.ledger.schema import attachments
-from capacity.model import Volume
+from capacity.model import Attachment, Volume
 
 MAX_HOLDERS = 256
 
+_SELECT = sa.select(
+    attachments.c.volume_id, attachments.c.holder, attachments.c.host, attachments.c.exclusive, attachments.c.connector
+)
 
-def attach(tx: sa.Connection, volume_id: str, holder: str) -> Volume:
-    row = volumes.lock(tx, volume_id)
+
+def attach(tx: sa.Connection, volume_id: str, asked: Attachment) -> bool:
+    """Returns whether the holder is new. A repeat may add what the first call left out, but can change nothing."""
+    row, others = volumes.lock(tx, volume_id), {each.holder: each for each in of_volume(tx, volume_id)}
+    if had := others.pop(asked.holder, None):
+        asked = _merged(volume_id, had, asked)
+    if asked == had:
+        return False
     volumes.require_usable(row, "attached")
-    if holder not in row.volume.attachments:
-        if len(row.volume.attachments) >= MAX_HOLDERS:
-            raise InvalidRequest(f"a volume can have at most {MAX_HOLDERS} holders")
-        tx.execute(sa.insert(attachments).values(id=str(uuid.uuid4()), volume_id=volume_id, holder=holder))
-    return volumes.require(tx, volume_id).volume
+    if others and (asked.exclusive or any(each.exclusive for each in others.values())):
+        how = "can't be attached exclusively while it is attached" if asked.exclusive else "is attached exclusively"
+        text = f"volume {volume_id} {how} to {', '.join(others)}"
+        raise VolumeInUse(text, public=text)
+    if len(others) >= MAX_HOLDERS:
+        raise InvalidRequest(f"a volume can have at most {MAX_HOLDERS} holders")
+    _remove(tx, volume_id, asked.holder)
+    tx.execute(sa.insert(attachments).values(id=str(uuid.uuid4()), volume_id=volume_id, **asdict(asked)))
+    return had is None
 
 
 def detach(tx: sa.Connection, volume_id: str, holder: str) -> Volume:
+    """The connections that only this holder needed are left to be disconnected."""
     volumes.lock(tx, volume_id)
-    tx.execute(sa.delete(attachments).where(attachments.c.volume_id == volume_id, attachments.c.holder == holder))
+    _remove(tx, volume_id, holder)
+    connections.give_up_unneeded(tx, volume_id, [each.connector for each in of_volume(tx, volume_id)])
     return volumes.require(tx, volume_id).volume
+
+
+def of_volume(tx: sa.Connection, volume_id: str) -> list[Attachment]:
+    rows = tx.execute(_SELECT.where(attachments.c.volume_id == volume_id))
+    return sorted((Attachment(*row[1:]) for row in rows), key=lambda each: each.holder)
+
+
+def require(tx: sa.Connection, volume_id: str, holder: str) -> Attachment:
+    for each in of_volume(tx, volume_id):
+        if each.holder == holder:
+            return each
+    raise NotFound(f"volume {volume_id} is not attached to {holder!r}")
+
+
+def everything(tx: sa.Connection) -> dict[str, list[Attachment]]:
+    """By volume."""
+    found: dict[str, list[Attachment]] = {}
+    for volume_id, *fields in tx.execute(_SELECT):
+        found.setdefault(volume_id, []).append(Attachment(*fields))
+    return found
+
+
+def _merged(volume_id: str, had: Attachment, asked: Attachment) -> Attachment:
+    """The same name from another host may be a second instance of the VM, which `exclusive` is there to stop."""
+    for word, old, new in (("host", had.host, asked.host), ("connector", had.connector, asked.connector)):
+        if old is not None and new not in (None, old):
+            raise Conflict(f"volume {volume_id} is attached to {had.holder} with another {word}; detach it first")
+    connector = asked.connector if had.connector is None else had.connector
+    return Attachment(had.holder, had.host or asked.host, had.exclusive or asked.exclusive, connector)
+
+
+def _remove(tx: sa.Connection, volume_id: str, holder: str) -> None:
+    tx.execute(sa.delete(attachments).where(attachments.c.volume_id == volume_id, attachments.c.holder == holder))

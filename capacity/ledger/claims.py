@@ -12,7 +12,7 @@ from capacity.errors import LedgerError
 from capacity.ledger import budgets, changes, order
 from capacity.ledger.database import Row, chunks, may_have_committed
 from capacity.ledger.prepared import Prepared
-from capacity.ledger.schema import NEWEST_ROUND, NOT_ENDED, NOW, claims, pools, to_text, to_us, volumes
+from capacity.ledger.schema import NEWEST_ROUND, NOT_ENDED, NOW, claims, connections, pools, to_text, to_us, volumes
 from capacity.ledger.view import PoolRecord
 from capacity.model.states import LEASED, MAKING, PRUNED, READING, ClaimKind, ClaimState, Content, Operation, may_follow
 
@@ -63,6 +63,7 @@ class ClaimRow(NamedTuple):
     open_deletes: int = 0
     delete_ids: str | None = None
     mark: str | None = None
+    mirror: Mapping[str, Any] | None = None
 
     @property
     def backend(self) -> str:
@@ -72,6 +73,11 @@ class ClaimRow(NamedTuple):
     def in_progress(self) -> bool:
         """Whether someone may be at work on it now."""
         return self.state.rule.leased and not self.expired
+
+    @property
+    def is_busy(self) -> bool:
+        """That, or it is the target of a move that only its caller may end."""
+        return self.in_progress or self.state is ClaimState.HANDED_OVER
 
     @property
     def may_be_erased(self) -> bool:
@@ -116,7 +122,10 @@ def new(
 
 def insert(tx: sa.Connection, new_claims: Iterable[ClaimRow], lease_s: float, ended_round: int) -> None:
     same = {"lease_us": to_us(lease_s), "ended_round": ended_round, "deletes": 0, "sent_bytes": 0, "copied_round": None}
-    rows = [c._asdict() | same | {"spec": to_text(c.spec), "location": to_text(c.location)} for c in new_claims]
+    rows = [
+        c._asdict() | same | {"spec": to_text(c.spec), "location": to_text(c.location), "mirror": to_text(c.mirror)}
+        for c in new_claims
+    ]
     _INSERT.run(tx, rows)
 
 
@@ -148,10 +157,11 @@ def _transition(was: ClaimState, state: ClaimState) -> sa.Update:
     if not may_follow(was, state):
         raise LedgerError(f"a claim can't go from {was} to {state}: the ledger is damaged, or this is a bug")
     owner = sa.func.coalesce(claims.c.owner, "") == sa.bindparam("token")
+    ended_round = NOT_ENDED if state.rule.leased or state.rule.move_target else NEWEST_ROUND
     return (
         sa.update(claims)
         .where(claims.c.id == sa.bindparam("claim"), claims.c.state == was.value, owner)
-        .values(state=state.value, lease_until_us=_LEASE, ended_round=NOT_ENDED if state.rule.leased else NEWEST_ROUND)
+        .values(state=state.value, lease_until_us=_LEASE, ended_round=ended_round)
     )
 
 
@@ -212,6 +222,7 @@ def set_leases(tx: sa.Connection, tokens: Collection[str], lease_s: float) -> No
     tx.execute(sa.update(claims).where(claims.c.state.in_(LEASED), claims.c.owner.in_(tokens)).values(until))
     creating = volumes.c.operation == Operation.CREATE
     tx.execute(sa.update(volumes).where(creating, volumes.c.owner.in_(tokens)).values(until))
+    tx.execute(sa.update(connections).where(connections.c.owner.in_(tokens)).values(until))
 
 
 def join_delete_ids(*lists: str | None) -> str:
@@ -272,7 +283,11 @@ def released_since(tx: sa.Connection, pool_id: int, round_number: int) -> set[st
 
 def unfinished(tx: sa.Connection) -> list[ClaimRow]:
     """Those with a lease, run out or not."""
-    return _where(tx, claims.c.state.in_(LEASED))
+    return in_states(tx, LEASED)
+
+
+def in_states(tx: sa.Connection, states: Collection[ClaimState]) -> list[ClaimRow]:
+    return _where(tx, claims.c.state.in_(states))
 
 
 def expired(tx: sa.Connection) -> list[ClaimRow]:

@@ -13,7 +13,7 @@ from capacity.ledger.schema import NOW, to_us
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.schema import volumes as volume_table
 from capacity.ledger.volumes import VolumeRow
-from capacity.model import Status, Volume
+from capacity.model import PoolState, Status, Volume
 from capacity.model.pool import TENANT_RESOURCES
 from capacity.model.states import ClaimState, Operation
 from capacity.model.volume import PARTICIPLES
@@ -61,7 +61,8 @@ def confirm_filled(tx: sa.Connection, filled: Sequence[ClaimRow]) -> list[Volume
 
 def mark_for_cleanup(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: str, may_land: bool) -> ClaimRow:
     """Give up on the copy that a create or a move was making. It stays counted until it is known to be gone."""
-    if claims.swap(tx, claim, ClaimState.CLEANUP, owner.lease_s, tombstone=claim.tombstone or may_land):
+    values: dict[str, Any] = {"owner": owner.token, "tombstone": claim.tombstone or may_land, "disputed": False}
+    if claims.swap(tx, claim, ClaimState.CLEANUP, owner.lease_s, **values):
         # The tenant pays for the next attempt's space instead. The volume counts as one of its own even in error.
         budgets.hand_over_count(tx, claim.id, str(claim.volume_id))
         budgets.give_back(tx, claim.id, TENANT_RESOURCES)
@@ -70,7 +71,7 @@ def mark_for_cleanup(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: st
             volumes.change(tx, claim.volume_id, {}, claim_id=None, causes=volumes.with_cause(row.volume, cause))
         else:
             volumes.change(tx, claim.volume_id, {}, operation=None)
-    if (marked := claims.get(tx, claim.id)) is None or marked.owner != claim.owner:
+    if (marked := claims.get(tx, claim.id)) is None or marked.owner != owner.token:
         raise Superseded
     return marked
 
@@ -118,8 +119,10 @@ def begin(tx: sa.Connection, seen: VolumeRow, operation: Operation, retypes: boo
         raise Conflict(f"volume {seen.volume.id} has just been extended or moved by someone else")
     if now.spec != seen.spec and not retypes:
         raise Conflict(f"volume {seen.volume.id} has just been retyped by someone else")
+    if operation is Operation.LIVE_MOVE and now.volume.attachments != seen.volume.attachments:
+        raise Conflict(f"volume {seen.volume.id} has just been attached or detached by someone else")
     dependants.require_unread(tx, now, PARTICIPLES[operation])
-    if operation is Operation.MOVE:
+    if operation is not Operation.EXTEND:
         dependants.require_no_snapshots(tx, now.volume, "moved")
     volumes.change(tx, seen.volume.id, {}, operation=operation)
 
@@ -175,19 +178,33 @@ def drop_growth(tx: sa.Connection, growth: ClaimRow) -> None:
         volumes.change(tx, growth.volume_id, {}, operation=None)
 
 
-def switch(
-    tx: sa.Connection, source: ClaimRow, target: ClaimRow, zone: str | None, digest: str, owner: Owner, retype: bool
-) -> ClaimRow:
+class Switch(NamedTuple):
+    """What a move's switch needs besides its two claims."""
+
+    source_pool: PoolState
+    target_pool: PoolState
+    #: The volume takes the type that the target was claimed with.
+    retype: bool
+    #: Of the source's data. A live move has none, since its VM writes on.
+    digest: str | None = None
+
+
+def switch(tx: sa.Connection, source: ClaimRow, target: ClaimRow, owner: Owner, how: Switch) -> ClaimRow:
     """Make a move's target the copy on record. Returns the source, now to be removed."""
-    if claims.swap(tx, target, ClaimState.ACTIVE, location=target.location):
-        claims.swap(tx, source, ClaimState.RETIRING, owner.lease_s, owner=owner.token, digest=digest)
+    retiring: dict[str, Any] = {"owner": owner.token, "digest": how.digest, "mark": None if how.digest else target.id}
+    mirror = None if how.digest else {"committed": True}
+    if claims.swap(tx, target, ClaimState.ACTIVE, location=target.location, mirror=mirror, disputed=False):
+        claims.swap(tx, source, ClaimState.RETIRING, owner.lease_s, **retiring)
         move_space.count_as_written(tx, target)
         budgets.join_legs(tx, target.id, budgets.pop_legs(tx, source.id, TENANT_RESOURCES))
-        values = {"claim_id": target.id, "size_bytes": target.size_bytes, "availability_zone": zone}
+        row, zone = volumes.lock(tx, str(target.volume_id)), how.target_pool.settings.availability_zone
+        if host := how.target_pool.bound_host(how.source_pool.bound_host(row.spec.get("host"))):
+            row = row._replace(spec={**row.spec, "host": host})
+        values = {"claim_id": target.id, "size_bytes": target.size_bytes, "availability_zone": zone, "spec": row.spec}
         volumes.change(tx, target.volume_id, {}, operation=None, **values)
-        if retype:
-            set_type(tx, volumes.require(tx, str(target.volume_id)), target.spec)
-    return source._replace(state=ClaimState.RETIRING, owner=owner.token, digest=digest)
+        if how.retype:
+            set_type(tx, row, target.spec)
+    return source._replace(state=ClaimState.RETIRING, **retiring)
 
 
 class Deletion(NamedTuple):

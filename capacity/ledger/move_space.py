@@ -13,7 +13,7 @@ from capacity.model import Resource
 from capacity.model.states import ClaimState, states_where
 
 #: In these, a claim's `copy_bytes` is its leg on the store's disk budget. Later, the reports count that data.
-STATES_WITH_LEG = (*states_where(lambda rule: rule.unfinished), ClaimState.CLEANUP)
+STATES_WITH_LEG = (*states_where(lambda rule: rule.unfinished or rule.move_target), ClaimState.CLEANUP)
 
 
 class NoPhysicalRoom(Exception):

@@ -13,6 +13,7 @@ from capacity.ledger import (
     budgets,
     changes,
     claims,
+    connections,
     move_space,
     report_limits,
     settings,
@@ -27,7 +28,7 @@ from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.view import PoolRecord, read_pools
 from capacity.model import Resource
 from capacity.model.pool import STORE_RESOURCES
-from capacity.model.states import COUNTED, ClaimKind, ClaimState, Operation
+from capacity.model.states import COUNTED, MIRRORED, ClaimKind
 
 # A stamp from the future was made before the clock was set back, and says nothing.
 _BACKENDS = sa.select(
@@ -138,11 +139,19 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
             f"{name} still holds {len(live)} volumes or claims, with snapshots and the trash; drain it or, if it is "
             "gone for good, forget it with --force"
         )
+    for move in claims.in_states(tx, MIRRORED):
+        # Its VM may be on either copy, so the other must not be dropped from the books, nor taken for the volume.
+        if move.volume_id in (claim.volume_id for claim in live):
+            raise Conflict(
+                f"volume {move.volume_id} is in a live move; first end that with `capacity move commit --force "
+                f"{move.id}` or `capacity move abort --force {move.id}`"
+            )
     for claim in live:
         if claim.owner and claim.in_progress:
             raise Conflict(f"work on volume {claim.volume_id} is under way on {name}")
-        if claim.state is ClaimState.COPYING:
-            volumes.change(tx, claim.volume_id, {"operation": Operation.MOVE}, operation=None)
+        connections.drop(tx, claim)
+        if claim.state.rule.move_target:
+            volumes.change(tx, claim.volume_id, {}, operation=None)
         elif claim.volume_id and volumes.change(tx, claim.volume_id, {"claim_id": claim.id}):
             adoption.remove_volume(tx, volumes.lock(tx, claim.volume_id))
             lost += [claim.volume_id] if claim.kind == ClaimKind.VOLUME else []

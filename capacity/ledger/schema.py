@@ -209,8 +209,12 @@ claims = _table(
     sa.Column("copied_round", sa.BigInteger),  # the newest round when it had written all
     _number("open_deletes", sa.Integer),  # delete calls that have not answered, and so may still land
     sa.Column("delete_ids", sa.String(128)),  # of the last deletes that were asked for, joined by dots
-    # The id of its revert, or of the delete that put it in the trash, as tagged; or of the set that it is made in.
+    # The id of its revert, or of the delete that put it in the trash, as tagged; of the set that it is made in; or of
+    # the live move that has replaced it.
     sa.Column("mark", _ID),
+    # Of a live move's target: the `holder` and `host` whose VM the hypervisor mirrors, or the connection `info` that
+    # was handed over; and after the switch only `committed`.
+    sa.Column("mirror", Json),
     sa.Index("claims_state", "state", "ended_round"),
     sa.Index("claims_volume", "volume_id"),
     sa.Index("claims_name", "pool_id", "backend_name"),
@@ -266,7 +270,27 @@ attachments = _table(
     sa.Column("id", _ID, primary_key=True),
     _required("volume_id", _ID),
     _required("holder", Json),
+    sa.Column("host", _NAME),
+    sa.Column("exclusive", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("connector", Json),
     sa.Index("attachments_volume", "volume_id"),
+)
+
+# A copy that may be mapped to a host: on record from before the driver's connect until after its disconnect.
+# It goes by the copy's name, since an adoption gives the same copy a new claim.
+connections = _table(
+    "connections",
+    sa.Column("id", _ID, primary_key=True),  # a digest of the next three
+    _required("pool_id", sa.Integer),
+    _required("backend_name", _NAME),
+    _required("connector", Json),
+    _required("volume_id", _ID),
+    _required("state", _WORD),
+    sa.Column("owner", _ID),  # whose call is under way
+    _required("lease_until_us", sa.BigInteger),  # no other call is made before then
+    _required("tombstone_until_us", sa.BigInteger),  # a connect may land until then
+    sa.Index("connections_name", "pool_id", "backend_name"),
+    sa.Index("connections_volume", "volume_id"),
 )
 
 # `subject` is a volume, or a claim that has none yet; `other` is a volume.

@@ -183,11 +183,15 @@ def require_detached(volume: Volume, verb: str) -> None:
 
 
 def require_idle(volume: Volume, operation: Operation) -> None:
-    """Raise unless that operation can begin. Only an extend can while the volume is attached."""
-    if operation is not Operation.EXTEND:
+    """Raise unless that operation can begin. Only an extend or a live move can while the volume is attached."""
+    if operation not in (Operation.EXTEND, Operation.LIVE_MOVE):
         require_detached(volume, PARTICIPLES[operation])
     if volume.status not in (Status.AVAILABLE, Status.IN_USE):
         raise busy(volume, PARTICIPLES[operation])
+    if operation is Operation.LIVE_MOVE and len(volume.attachments) > 1:
+        holders = ", ".join(volume.attachments)
+        text = f"volume {volume.id} can't be moved while it has several holders ({holders}); detach all but one"
+        raise VolumeInUse(text, public=text)
 
 
 def require_usable(row: VolumeRow, verb: str) -> None:
@@ -246,6 +250,7 @@ def page(
     backends: Collection[str] = (),
     status: str | None = None,
     among: Among = Among.VOLUMES,
+    holder: str | None = None,
     **equal: str | None,
 ) -> list[Volume]:
     """Oldest first, from after the volume `marker`. With pools or backends, only those on any of them."""
@@ -257,6 +262,8 @@ def page(
     found: list[Volume] = []
     size = _PAGE if metadata or limit is None else min(limit, _PAGE)
     query = _matching(among, **equal).where(sa.true() if status is None else _HAS_STATUS[status])
+    if holder is not None:
+        query = query.where(volumes.c.id.in_(sa.select(attachments.c.volume_id).where(attachments.c.holder == holder)))
     if pool_names or backends:
         query = query.where(pools.c.name.in_(pool_names) | pools.c.backend.in_(backends))
     for row in _rows(tx, query, after, size):
@@ -274,14 +281,13 @@ def stalled(tx: sa.Connection) -> list[VolumeRow]:
 
 
 def placed(tx: sa.Connection) -> Sequence[Row]:
-    """What a plan needs of every volume on a pool: id, pool, size, tenant, backend name, spec, and why it must stay."""
+    """For a plan, each volume's id, pool, size, tenant, backend name, spec, and what but a holder makes it stay."""
     columns = (volumes.c.id, pools.c.name, volumes.c.size_bytes, volumes.c.tenant, claims.c.backend_name)
     others = volumes.alias()
     parents = sa.select(others.c.parent_id).where(others.c.parent_id.is_not(None), others.c.claim_id.is_not(None))
     stays = sa.case(
         (volumes.c.trashed_us.is_not(None), "in the trash"),
         *((volumes.c.operation == operation, status.value) for operation, status in STATUS_DURING.items()),
-        (_ATTACHED, "attached"),
         (volumes.c.id.in_(parents), "has snapshots"),
     )
     query = sa.select(*columns, sa.type_coerce(volumes.c.spec, sa.Text), stays).select_from(_JOINED)

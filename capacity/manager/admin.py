@@ -8,6 +8,7 @@ from pathlib import Path
 from capacity import plugins, state_files
 from capacity.backends.backend import LocalBackend
 from capacity.backends.remote import Bus
+from capacity.backends.vms import Vms
 from capacity.collectors.runner import Collectors
 from capacity.config import Config, placement_rules
 from capacity.drivers.base import BaseDriver
@@ -57,6 +58,10 @@ def check_config(config: Config) -> list[str]:
 
     with noting():
         Collectors.check_config(config)
+    try:
+        Vms(config).check()
+    except CapacityError as error:
+        problems.append(f"{config.place('DEFAULT', 'hypervisor')}: {error}")
     for each in config.backends.values():
         backend = LocalBackend(each, config.state_path)
         with noting(), backend.translated():

@@ -7,12 +7,10 @@ from typing import Any, Self, Unpack, cast
 
 from capacity import config as configuration
 from capacity import units
-from capacity.backends import calls
 from capacity.collectors.runner import Collectors
 from capacity.errors import Conflict, InvalidRequest
-from capacity.flows.common.lookup import claim_of
-from capacity.flows.move import MoveOptions
-from capacity.ledger import attachments, budgets, claims, view, volume_types, volumes
+from capacity.flows.common.targets import MoveOptions, Wanted
+from capacity.ledger import affinity, attachments, budgets, claims, live_moves, view, volume_types, volumes
 from capacity.ledger.lifecycle import Deletion
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.manager import inputs
@@ -20,9 +18,12 @@ from capacity.manager.inputs import CreateKeywords, PlacementKeywords
 from capacity.manager.wiring import Operations
 from capacity.model import (
     Adoption,
+    Affinities,
+    Attachment,
     Claim,
     Explanation,
     Finding,
+    Move,
     MoveResult,
     Pool,
     Quota,
@@ -162,6 +163,7 @@ class VolumeManager:
         status: str | None = None,
         name: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        holder: str | None = None,
         limit: int | None = None,
         marker: str | None = None,
     ) -> list[Volume]:
@@ -179,6 +181,7 @@ class VolumeManager:
             tenant=checks.scope(tenant),
             **({} if pool is None else self._parts.lookup.pools_named(checks.text("a pool", pool))),
             status=status,
+            holder=None if holder is None else checks.text("a holder", holder),
             among=Among.TRASH if status == Status.TRASHED else Among.VOLUMES,
             name=None if name is None else checks.text("a name", name, may_be_empty=True),
         )
@@ -295,24 +298,48 @@ class VolumeManager:
         source = self._find(snapshot, tenant, Among.SNAPSHOTS, parent_id=row.volume.id)
         return self._parts.revert.run(row, source, how.assume_idle, how.progress)
 
-    def attach_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
-        """Mark it as in use, so that it can't be deleted or moved until every holder has detached."""
-        holder = checks.text("a holder", holder)
-        return self._parts.db.write(attachments.attach, self._find_unblocked(volume, tenant).volume.id, holder)
+    def attach_volume(
+        self,
+        volume: Volume | str,
+        holder: str,
+        *,
+        exclusive: bool = False,
+        host: str | None = None,
+        connector: Mapping[str, Any] | None = None,
+        tenant: str | None = None,
+    ) -> Volume:
+        """Mark it as in use by a holder on that host. With a `connector`, a driver that needs to maps it there."""
+        asked = inputs.attachment(holder, exclusive, host, connector)
+        return self._parts.attach.attach(self._find_unblocked(volume, tenant), asked)
 
     def detach_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
-        holder = checks.text("a holder", holder)
-        return self._parts.db.write(attachments.detach, self._find(volume, tenant).volume.id, holder)
+        """A mapping that no other holder shares is removed."""
+        return self._parts.attach.detach(self._find(volume, tenant).volume.id, checks.text("a holder", holder))
 
-    def connection_info(self, volume: Volume | str, *, tenant: str | None = None) -> dict[str, Any]:
-        """What a libvirt disk needs. Attach first: until then, a move can make it untrue."""
-        row = self._find_unblocked(volume, tenant)
-        volumes.require_usable(row, "connected to")
-        claim = claim_of(self._parts.db, row)
-        with self.shares.slot(claim.backend):
-            copy = self._parts.storage.locate(claim)
-            copy.backend.require(calls.CONNECTION_INFO, "say how to connect")
-            return dict(self._parts.storage.call(calls.CONNECTION_INFO, claim, copy))
+    def list_attachments(self, volume: Volume | str, *, tenant: str | None = None) -> list[Attachment]:
+        return self._parts.db.read(attachments.of_volume, self._find(volume, tenant).volume.id)
+
+    def connection_info(
+        self, volume: Volume | str, *, holder: str | None = None, tenant: str | None = None
+    ) -> dict[str, Any]:
+        """What a libvirt disk needs. Attach first: until then, a move can make it untrue.
+
+        For a `holder` whose connector it is mapped to, it is that host's, and may hold a secret.
+        """
+        holder = None if holder is None else checks.text("a holder", holder)
+        return dict(self._parts.attach.connection_info(self._find_unblocked(volume, tenant), holder))
+
+    def get_affinity(self, volume: Volume | str, *, tenant: str | None = None) -> Affinities:
+        """Its `same_pool_as` and `different_pool_from` rules, whichever volume of each pair asked for them."""
+        return self._parts.db.read(affinity.of_volume, self._find(volume, tenant).volume.id)
+
+    def remove_affinity(
+        self, volume: Volume | str, other: Volume | str | None = None, *, tenant: str | None = None
+    ) -> Affinities:
+        """Its rule with that other volume, or all its rules. Returns those that are left."""
+        own = self._find(volume, tenant).volume
+        other_id = None if other is None else self._find(other, own.tenant, Among.ALL).volume.id
+        return self._parts.db.write(affinity.remove, own.id, other_id)
 
     def adopt_volume(
         self,
@@ -362,13 +389,32 @@ class VolumeManager:
         rate_limit_mb: float | None = None,
         progress: Progress | None = None,
     ) -> Volume:
-        """Copy it to that pool, or the best other one, verify the copy, and switch over.
+        """Copy it to that pool, or the best other one, and switch over. The hypervisor mirrors one that is attached.
 
-        Where its driver can't tell whether it is open, it moves only with `assume_idle`.
+        Where its driver can't tell whether a detached one is open, it moves only with `assume_idle`.
         """
         options = self._move_options(assume_idle, rate_limit_mb, progress)
-        target = None if pool is None else checks.text("a pool", pool)
-        return self._parts.move.run(self._find_unblocked(volume, tenant), target, options, by_hand=pool is not None)
+        return self._parts.mover.one(self._wanted(volume, pool, tenant)._replace(options=options))
+
+    def begin_move(self, volume: Volume | str, pool: str | None = None, *, tenant: str | None = None) -> Move:
+        """Make an empty target for the caller to mirror onto. Only `commit_move` or `abort_move` ends it."""
+        return self._parts.handover.begin(self._wanted(volume, pool, tenant))
+
+    def commit_move(self, move: Move | str, *, tenant: str | None = None, force: bool = False) -> Volume:
+        """Make the target the volume, and delete the source, which must be closed. It can be repeated.
+
+        `force` goes on where the source can't be checked, or the target seems to lack the data.
+        """
+        reference = checks.reference("a move", move)
+        return self._parts.handover.commit(reference, checks.scope(tenant), checks.flag("force", force))
+
+    def abort_move(self, move: Move | str, *, tenant: str | None = None, force: bool = False) -> None:
+        """Delete the target, which must be closed. It can be repeated. `force` goes on where that can't be checked."""
+        self._parts.handover.abort(checks.reference("a move", move), checks.scope(tenant), checks.flag("force", force))
+
+    def list_moves(self, *, tenant: str | None = None) -> list[Move]:
+        """Those that wait for a commit or an abort, oldest first."""
+        return self._parts.db.read(live_moves.waiting, checks.scope(tenant))
 
     def drain_pool(
         self,
@@ -522,6 +568,10 @@ class VolumeManager:
         if row.operation not in (None, Operation.CREATE, Operation.DELETE) and reconciler.unblock(row.volume.id):
             return self._find(row.volume, tenant, among)
         return row
+
+    def _wanted(self, volume: Volume | str, pool: str | None, tenant: str | None) -> Wanted:
+        target = None if pool is None else checks.text("a pool", pool)
+        return Wanted(self._find_unblocked(volume, tenant), target, by_hand=pool is not None)
 
     def _move_options(self, assume_idle: bool, rate_limit_mb: float | None, progress: Progress | None) -> MoveOptions:
         options = inputs.move_options(assume_idle, rate_limit_mb, progress)

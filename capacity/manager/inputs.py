@@ -1,5 +1,6 @@
 """Turns what callers pass in into what the operations take, before anything is changed."""
 
+import json
 import os
 import uuid
 from collections.abc import Collection, Mapping, Sequence
@@ -8,16 +9,29 @@ from typing import Any, TypedDict
 from capacity import units
 from capacity.errors import InvalidRequest
 from capacity.flows.common.lookup import Arguments
-from capacity.flows.move import MoveOptions
+from capacity.flows.common.targets import MoveOptions
 from capacity.ledger.volumes import NewVolume
-from capacity.model import Resource, Snapshot, Volume
-from capacity.model.checks import MAX_VALUE_CHARS, flag, optional, pairs, reference, references, scope, volume_id, whole
+from capacity.model import Attachment, Resource, Snapshot, Volume
+from capacity.model.checks import (
+    MAX_VALUE_CHARS,
+    flag,
+    label,
+    optional,
+    pairs,
+    reference,
+    references,
+    scope,
+    text,
+    volume_id,
+    whole,
+)
 from capacity.model.pool import TENANT_COUNTS
 from capacity.plugins import did_you_mean
 from capacity.pools.copier import Progress
 from capacity.rebalance.values import Plan
 
 MAX_CLAIMS = 1000
+MAX_CONNECTOR_CHARS = 16384
 #: As a quota, no limit.
 UNLIMITED = -1
 _SOURCES = ("snapshot", "source_volume", "image", "snapshot_of")
@@ -156,6 +170,27 @@ def batch(size_gb: object, count: int, keywords: Mapping[str, Any]) -> list[Argu
 
 def new_volume(name: object, about: object, metadata: object) -> NewVolume:
     return NewVolume("", optional("a name", name), description(about), pairs("metadata", metadata))
+
+
+def attachment(holder: object, exclusive: object, host: object, connector: object) -> Attachment:
+    where = None if host is None else label("a host", host)
+    return Attachment(text("a holder", holder), where, flag("exclusive", exclusive), _connector(connector))
+
+
+def _connector(value: object) -> dict[str, Any] | None:
+    """As the ledger will hand it back."""
+    if value is None:
+        return None
+    fault = InvalidRequest(f"a connector must be a mapping of JSON values, of at most {MAX_CONNECTOR_CHARS} characters")
+    if not isinstance(value, Mapping):
+        raise fault
+    try:
+        stored = json.dumps(dict(value), allow_nan=False, sort_keys=True)
+    except (TypeError, ValueError, RecursionError):
+        raise fault from None
+    if len(stored) > MAX_CONNECTOR_CHARS:
+        raise fault
+    return dict(json.loads(stored))
 
 
 def move_options(assume_idle: bool, rate_limit_mb: float | None, progress: Progress | None) -> MoveOptions:

@@ -5,25 +5,32 @@ from pathlib import Path
 from capacity.backends.registry import Registry
 from capacity.backends.remote import Bus
 from capacity.backends.shares import ThreadShares
+from capacity.backends.vms import Vms
 from capacity.config import placement_rules
 from capacity.config.values import Config
 from capacity.flows.adopt import Adopt
+from capacity.flows.attach import Attach, Disconnect
 from capacity.flows.claim import Claims
 from capacity.flows.cleanup import Cleanup
 from capacity.flows.common.claimer import Claimer
 from capacity.flows.common.lookup import Lookup
+from capacity.flows.common.mirror_targets import MirrorTargets
 from capacity.flows.common.recorder import Recorder
 from capacity.flows.common.repeats import Repeats
 from capacity.flows.common.runs import Runs
 from capacity.flows.common.sources import Sources
+from capacity.flows.common.targets import Targets
 from capacity.flows.create import Create, CreateResumer
 from capacity.flows.create_set import CreateSet
 from capacity.flows.delete import Delete, DeleteResumer
 from capacity.flows.extend import Extend, ExtendResumer
 from capacity.flows.fill import Fill, FillResumer
 from capacity.flows.forget import Forget
+from capacity.flows.handover import Handover
 from capacity.flows.keep import Keep
+from capacity.flows.live_move import LiveMove, LiveMoveResumer
 from capacity.flows.move import Move, MoveResumer
+from capacity.flows.mover import Mover
 from capacity.flows.rebalance import Rebalance
 from capacity.flows.retype import Retype
 from capacity.flows.revert import Revert, RevertResumer
@@ -35,6 +42,7 @@ from capacity.manager.pools import Pools
 from capacity.model.states import Operation
 from capacity.placement.placer import Placer
 from capacity.pools.cache import PoolCache
+from capacity.pools.connections import Connections
 from capacity.pools.copier import Copier
 from capacity.pools.follow_ups import FollowUps
 from capacity.pools.inventory import Scanner
@@ -82,6 +90,7 @@ class Operations(Services):
     """Those, and all that a manager does with them."""
 
     def __init__(self, config: Config, threads: int | None) -> None:
+        vms = Vms(config)
         super().__init__(config, use_agents=True, threads=threads)
         db, cache, registry, reporter, storage = self.db, self.cache, self.registry, self.reporter, self.storage
         copier, follow_ups, shares, trace = self.copier, self.follow_ups, self.shares, config.conf.trace
@@ -91,14 +100,15 @@ class Operations(Services):
         self._leases = Leases(db, config.conf.claim_lease)
         self.placer = Placer(config, db, cache, reporter, self._trace)
         self.lookup = lookup = Lookup(config, db, cache, reporter)
-        events = Events(self._trace)
+        events, connections = Events(self._trace), Connections(db, storage)
         scanner = Scanner(config, db, cache, reporter, storage)
 
         # The resumers come first: a flow may need `reconcile`, but no resumer needs a flow.
-        cleanup = Cleanup(db, storage)
-        extending = ExtendResumer(db, storage, events)
-        deleting = DeleteResumer(db, storage, scanner, events)
-        moving = MoveResumer(db, cache, storage, cleanup)
+        cleanup = Cleanup(db, storage, connections)
+        extending = ExtendResumer(db, storage, connections, vms, events)
+        deleting = DeleteResumer(db, storage, connections, scanner, events)
+        moving = MoveResumer(db, cache, storage, cleanup, deleting)
+        mirroring = LiveMoveResumer(db, cache, storage, connections, vms, follow_ups, events, cleanup, moving)
         reverting = RevertResumer(db, storage, cleanup)
         trashing = TrashResumer(config, db, storage, deleting)
         filling = FillResumer(db, storage, events, cleanup)
@@ -108,10 +118,13 @@ class Operations(Services):
             Operation.TRASH: trashing,
             Operation.EXTEND: extending,
             Operation.MOVE: moving,
+            Operation.LIVE_MOVE: mirroring,
             Operation.DELETE: deleting,
             Operation.CLEANUP: cleanup,
         }
-        self.reconciler = reconciler = Reconciler(db, self._leases, storage, follow_ups, shares, events, resumers)
+        chores = [trashing, Disconnect(db, connections)]
+        reconciler = Reconciler(db, self._leases, storage, follow_ups, shares, events, resumers, chores)
+        self.reconciler = reconciler
         self.pools = Pools(config, db, cache, reporter, follow_ups, reconciler)
         self.auditor = Auditor(self.ledger_id, config, db, cache, reporter, scanner)
 
@@ -127,9 +140,15 @@ class Operations(Services):
         self.revert = Revert(db, storage, copier, runs, claimer, reverting)
         self.extend = Extend(db, cache, storage, shares, runs, claimer, reconciler, extending)
         self.delete = Delete(db, storage, scanner, runs, cleanup, reconciler, deleting)
-        self.move = Move(db, cache, reporter, storage, copier, events, runs, claimer, cleanup, moving)
-        self.rebalance = Rebalance(config, db, cache, reporter, follow_ups, reconciler, copier, self.move)
-        self.retype = Retype(db, cache, reporter, events, lookup, self.placer, claimer, self.move)
+        self.attach = Attach(db, storage, connections, runs)
+        targets = Targets(db, cache, reporter, events, claimer, cleanup)
+        mirror_targets = MirrorTargets(config, db, cache, registry, storage, copier, claimer, targets)
+        idle = Move(db, cache, storage, copier, events, claimer, targets, moving)
+        live = LiveMove(db, cache, storage, vms, runs, mirror_targets, mirroring)
+        self.mover = Mover(db, runs, targets, idle, live)
+        self.handover = Handover(db, storage, runs, targets, mirror_targets, cleanup, moving, mirroring)
+        self.rebalance = Rebalance(config, db, cache, reporter, follow_ups, reconciler, copier, self.mover)
+        self.retype = Retype(db, cache, reporter, events, lookup, self.placer, claimer, self.mover)
         self.trash = Trash(config, db, storage, runs, reconciler, self.delete, trashing)
         self.adopt = Adopt(db, cache, registry, reporter, follow_ups, storage, scanner, lookup, recorder)
         self.keep = Keep(db, reporter, follow_ups, storage, scanner, recorder, self.delete)

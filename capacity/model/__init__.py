@@ -13,8 +13,11 @@ from capacity.model.decision import Decision, Explanation, Policy, Request, Verd
 from capacity.model.pool import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Resource
 from capacity.model.volume import (
     Adoption,
+    Affinities,
+    Attachment,
     Claim,
     Finding,
+    Move,
     MoveResult,
     Quota,
     Remedy,
@@ -34,6 +37,8 @@ __all__ = [
     "TENANT_TAG",
     "VOLUME_TAG",
     "Adoption",
+    "Affinities",
+    "Attachment",
     "BackendVolume",
     "Budget",
     "CapacityInfo",
@@ -42,6 +47,7 @@ __all__ = [
     "Explanation",
     "Figures",
     "Finding",
+    "Move",
     "MoveResult",
     "Policy",
     "Pool",

@@ -26,6 +26,8 @@ FULL_BECAUSE = "full_because"
 GROWTH_NEEDS_TWICE = "growth_needs_twice"
 #: The capability of a pool whose driver keeps back this percentage of a snapshot's or clone's size besides.
 SHARING_MARGIN = "sharing_margin_percent"
+#: The capability of a thin pool on which the zeros that QEMU mirrors for a source's holes take no space.
+SPARSE_MIRRORS = "sparse_mirrors"
 #: The capability that carries `CapacityInfo.omits_snapshots`.
 OMITS_SNAPSHOTS = "omits_snapshots"
 

@@ -115,6 +115,10 @@ class PoolState(NamedTuple):
     def shared(self) -> bool:
         return self.host is None or self.capabilities.get("shared") is True
 
+    def bound_host(self, asked_for: str | None) -> str | None:
+        """The host to which a volume here is bound. One that was moved off the host that it asked for stays off."""
+        return asked_for if asked_for is None or self.shared else self.host
+
 
 @dataclass(frozen=True, slots=True)
 class Pool:

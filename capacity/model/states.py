@@ -26,6 +26,9 @@ class ClaimState(StrEnum):
     UNDELETING = "undeleting"  # the trash mark is being cleared
     EXTENDING = "extending"  # the growth of its parent, which is active
     COPYING = "copying"  # a move's target, before the switch
+    MIRRORING = "mirroring"  # a live move's target, which no VM has been told to switch to
+    PIVOTING = "pivoting"  # the same, once its VM may have switched
+    HANDED_OVER = "handed_over"  # a live move's target that is its caller's to fill, and to commit or abort
     RETIRING = "retiring"  # a move's source, after the switch
     DELETING = "deleting"
     CLEANUP = "cleanup"  # what a failed call may have left on the backend
@@ -46,6 +49,7 @@ class Operation(StrEnum):
     CREATE = "create"
     EXTEND = "extend"
     MOVE = "move"
+    LIVE_MOVE = "live_move"
     REVERT = "revert"
     TRASH = "trash"
     DELETE = "delete"
@@ -74,7 +78,7 @@ class Rule(NamedTuple):
     counted: bool = False
     #: It has a lease, and `reconcile` takes it up once that has run out.
     leased: bool = False
-    #: The operation that `reconcile` hands it to, and what that repair is called. Only `held` has none.
+    #: The operation that `reconcile` hands it to, and what that repair is called. `held` has a lease, but none.
     resumed_by: Operation | None = None
     repair: str = ""
     #: While it lasts, its volume's row has that operation, so a caller who waits for the volume may resume it.
@@ -86,6 +90,8 @@ class Rule(NamedTuple):
     places_volume: bool = False
     #: What is made in this state is tagged as unfinished, until all its data is there.
     unfinished: bool = False
+    #: It is to take the place of its volume's copy on record. Data may still be on its way to it.
+    move_target: bool = False
     #: It reads its parent, which must stay as it is meanwhile.
     reads_parent: bool = False
     #: Its row is dropped once no report can have been under way while it counted, unless it is a tombstone.
@@ -96,7 +102,8 @@ class Rule(NamedTuple):
 _S = ClaimState
 _CREATE, _EXTEND, _DELETE = "create_volume", "extend_volume", "delete_volume"
 _SNAPSHOT, _CLONE, _REVERT = "snapshot_volume", "clone_volume", "revert_volume"
-_ACCESS = ("is_in_use", "connection_info", "adopt_volume")
+_ACCESS = ("is_in_use", "connection_info", "adopt_volume", "disconnect_volume")
+_CONNECT, _PREALLOCATE = "connect_volume", "preallocate_volume"
 
 RULES: Mapping[ClaimState, Rule] = {
     _S.HELD: Rule(
@@ -122,7 +129,7 @@ RULES: Mapping[ClaimState, Rule] = {
     _S.ACTIVE: Rule(
         next=(_S.REVERTING, _S.TRASHING, _S.UNDELETING, _S.RETIRING, _S.DELETING, _S.FORGOTTEN, _S.ORPHANED),
         counted=True,
-        content=Content.DATA, calls=_ACCESS, places_volume=True,
+        content=Content.DATA, calls=(_CONNECT, *_ACCESS), places_volume=True,
     ),
     _S.REVERTING: Rule(
         next=(_S.ACTIVE, _S.CLEANUP, _S.FORGOTTEN, _S.ORPHANED),
@@ -147,7 +154,23 @@ RULES: Mapping[ClaimState, Rule] = {
     _S.COPYING: Rule(
         next=(_S.ACTIVE, _S.CLEANUP, _S.ORPHANED),
         counted=True, leased=True, resumed_by=Operation.MOVE, repair="undo a move", blocks_volume=True,
-        content=Content.DATA, calls=(_CREATE, *_ACCESS), places_volume=True, unfinished=True,
+        content=Content.DATA, calls=(_CREATE, *_ACCESS), places_volume=True, unfinished=True, move_target=True,
+    ),
+    _S.MIRRORING: Rule(
+        next=(_S.PIVOTING, _S.HANDED_OVER, _S.ACTIVE, _S.CLEANUP, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.LIVE_MOVE, repair="undo a live move", blocks_volume=True,
+        content=Content.DATA, calls=(_CREATE, _CONNECT, _PREALLOCATE, *_ACCESS), places_volume=True,
+        unfinished=True, move_target=True,
+    ),
+    _S.PIVOTING: Rule(
+        next=(_S.ACTIVE, _S.CLEANUP, _S.ORPHANED),
+        counted=True, leased=True, resumed_by=Operation.LIVE_MOVE, repair="finish a live move", blocks_volume=True,
+        content=Content.DATA, calls=(_CONNECT, _PREALLOCATE, *_ACCESS), places_volume=True, move_target=True,
+    ),
+    _S.HANDED_OVER: Rule(
+        next=(_S.ACTIVE, _S.CLEANUP),
+        counted=True,
+        content=Content.DATA, calls=(_CONNECT, _PREALLOCATE, *_ACCESS), places_volume=True, move_target=True,
     ),
     _S.RETIRING: Rule(
         next=(_S.RELEASED, _S.RETAINED, _S.CLEANUP, _S.ORPHANED),
@@ -185,6 +208,8 @@ REMOVING = states_where(lambda rule: rule.counted and _DELETE in rule.calls)
 #: The states in which its owner may be about to create it, or may have.
 MAKING = states_where(lambda rule: _CREATE in rule.calls)
 READING = states_where(lambda rule: rule.reads_parent)
+#: The states of a live move's target.
+MIRRORED = states_where(lambda rule: rule.move_target and rule.resumed_by is not Operation.MOVE)
 
 
 def may_follow(was: ClaimState, state: ClaimState) -> bool:

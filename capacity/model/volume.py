@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from capacity.model.states import Operation
 from capacity.units import to_gb
@@ -36,6 +36,7 @@ PARTICIPLES = {
     Operation.CREATE: "created",
     Operation.EXTEND: "extended",
     Operation.MOVE: "moved",
+    Operation.LIVE_MOVE: "moved",
     Operation.REVERT: "reverted",
     Operation.TRASH: "deleted",
     Operation.DELETE: "deleted",
@@ -44,6 +45,7 @@ STATUS_DURING = {
     Operation.CREATE: Status.CREATING,
     Operation.EXTEND: Status.EXTENDING,
     Operation.MOVE: Status.MOVING,
+    Operation.LIVE_MOVE: Status.MOVING,
     Operation.REVERT: Status.REVERTING,
     Operation.TRASH: Status.DELETING,
     Operation.DELETE: Status.DELETING,
@@ -92,6 +94,42 @@ class Snapshot(Volume):
     volume_id: str = ""
 
     noun: ClassVar[str] = "snapshot"
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    holder: str
+    #: Where the holder runs.
+    host: str | None = None
+    #: The volume can have no other holder.
+    exclusive: bool = False
+    #: What a driver needs to map the volume to that host.
+    connector: Mapping[str, Any] | None = field(default=None, hash=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Affinities:
+    """The ids of the volumes that one volume must share its pool with, and of those that it must not."""
+
+    same_pool_as: tuple[str, ...]
+    different_pool_from: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """A live move that waits for `commit_move` or `abort_move`."""
+
+    id: str
+    volume_id: str
+    #: Pools.
+    source: str
+    target: str
+    #: `handed_over` from `begin_move`, or `mirroring` or `pivoting` if it was interrupted.
+    state: str
+    #: The volume's size, rounded up to the target's step.
+    target_bytes: int
+    #: Of the target. Only what `begin_move` returns can hold a secret.
+    connection_info: Mapping[str, Any] = field(hash=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

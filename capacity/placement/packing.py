@@ -1,10 +1,11 @@
 """Finds pools for several requests at once, where taking each one's favourite leaves a later one without."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from capacity import accounting
-from capacity.model import Policy, PoolState, Request
+from capacity.model import Policy, PoolState, Request, Verdict, VerdictKind
 from capacity.pools.cache import PoolCache
 
 if TYPE_CHECKING:
@@ -45,6 +46,24 @@ def search(scheduler: "Scheduler", cache: PoolCache, asks: Sequence[tuple[Reques
     finally:
         for _, before in reversed(taken):
             _put(scheduler, before)
+
+
+def on_one_pool(
+    scheduler: "Scheduler", asks: Sequence[tuple[Request, Policy]]
+) -> tuple[list[Request], dict[str, Verdict]]:
+    """The requests, bound to the first one's best pool that takes them all; and the verdicts on those passed over."""
+    (first, policy), refused = asks[0], dict[str, Verdict]()
+    while name := scheduler.decide(first := first._replace(excluded=(*asks[0][0].excluded, *refused)), policy).pool:
+        pool = scheduler.pools[name]
+        for request, its_policy in asks:
+            if (verdict := scheduler.judge(request, its_policy, pool)).kind is not VerdictKind.FITS:
+                refused[name] = replace(verdict, reason=f"for the whole group, {verdict.reason}")
+                break
+            amounts = {resource: leg.amount for resource, leg in accounting.legs_of(pool, request).items()}
+            (pool,) = accounting.charge([pool], name, amounts)
+        else:
+            return [first, *(request._replace(together_on=(name,)) for request, _ in asks[1:])], refused
+    return [first, *(request for request, _ in asks[1:])], refused
 
 
 def _put(scheduler: "Scheduler", pools: Sequence[PoolState]) -> None:

@@ -189,11 +189,7 @@ class Placer:
         self._cache.sync()
         scheduler = self._synced_scheduler()
         requests = [waits.without_busy(self._request(each, shard)) for each in asked]
-        passes, verdicts = self._decide(scheduler, asked, requests)
-        if verdicts is not None and len(asked) > 1:
-            with_policies = [(request, self._config.policy_for(request.tenant)) for request in requests]
-            if packed := packing.search(scheduler, self._cache, with_policies):
-                passes, verdicts = self._decide(scheduler, asked, packed)
+        passes, verdicts = self._decide_all(scheduler, asked, requests)
         if verdicts is not None:
             if final and not waits.busy:
                 self._trace_passes(passes, "refused")
@@ -267,6 +263,22 @@ class Placer:
         if any(asked.affinity):
             request = request._replace(**self._db.read(affinity.rule, asked.affinity)._asdict())
         return request
+
+    def _decide_all(
+        self, scheduler: "Scheduler", asked: Sequence[ClaimRequest], requests: Sequence[Request]
+    ) -> tuple[list[_Pass], list[Verdict] | None]:
+        """As `_decide`, but it looks for pools that leave room for the later requests."""
+        if len(asked) == 1:
+            return self._decide(scheduler, asked, requests)
+        with_policies = [(request, self._config.policy_for(request.tenant)) for request in requests]
+        if asked[0].affinity.moving_with:
+            bound, refused = packing.on_one_pool(scheduler, with_policies)
+            passes, verdicts = self._decide(scheduler, asked, bound)
+            return passes, verdicts and [refused.get(each.pool, each) for each in verdicts]
+        passes, verdicts = self._decide(scheduler, asked, requests)
+        if verdicts is not None and (packed := packing.search(scheduler, self._cache, with_policies)):
+            return self._decide(scheduler, asked, packed)
+        return passes, verdicts
 
     def _decide(
         self, scheduler: "Scheduler", asked: Sequence[ClaimRequest], requests: Sequence[Request]
@@ -359,6 +371,8 @@ def _refusal(
 ) -> NoValidPool:
     size, batch = show_gb(asked.request.size_bytes), f" once {position - 1} of the {count} claims are placed"
     text = f"no pool can take {size} GB{batch if position > 1 else ''}"
+    if asked.affinity.moving_with:
+        text = f"no pool can take the {count} volumes that must share one"
     if asked.request.space_only:
         text = f"{_SPACE_ONLY[asked.state, asked.kind]} takes {size} GB on its volume's pool"
     verdicts = asked.with_own_reasons(verdicts)

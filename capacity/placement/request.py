@@ -43,6 +43,8 @@ class ClaimRequest(NamedTuple):
     image: Image | None = None
     #: The id of the set that it is made in.
     mark: str | None = None
+    #: For a live move, what its claim records of it.
+    mirror: Mapping[str, Any] | None = None
     #: Why pools are among the request's `excluded`, where there is more to say than the filter knows.
     left_out: Mapping[str, str] = {}
 
@@ -62,12 +64,12 @@ class ClaimRequest(NamedTuple):
             return "scratch"
         if self.source:
             return "snapshot" if self.kind is ClaimKind.SNAPSHOT else "clone"
-        return str(self.state.rule.resumed_by or "claim")
+        return "move" if self.state.rule.move_target else str(self.state.rule.resumed_by or "claim")
 
     @property
     def paid_bytes(self) -> int:
         """What its tenant is charged for already."""
-        return self.request.size_bytes if self.state is ClaimState.COPYING else 0
+        return self.request.size_bytes if self.state.rule.move_target else 0
 
     @property
     def least_bytes(self) -> int:
@@ -113,7 +115,9 @@ class ClaimRequest(NamedTuple):
         size_bytes = legs[Resource.SPACE].amount
         claim = claims.new(pool, self.state, self.request.tenant, size_bytes, self.spec_on(pool.state), self.kind)
         parent_id = source.claim.id if source else None
-        claim = claim._replace(volume_id=self.volume_id, owner=owner, parent_id=parent_id, mark=self.mark)
+        claim = claim._replace(
+            volume_id=self.volume_id, owner=owner, parent_id=parent_id, mark=self.mark, mirror=self.mirror
+        )
         row = source.row if source else None
         margin = accounting.sharing_margin(pool.state, size_bytes) if "origin" in claim.spec else 0
         return ProposedClaim(claim, pool, budget_legs(pool, legs), self.volume_change, self.affinity, row, margin)

@@ -139,21 +139,23 @@ class Copier:
         """Returns the physical space that the copy may take on a thin target."""
         if not reading.claims_data:
             return 0
-        pool, target = reading.pool, reading.target
-        data_bytes = copying.data_bytes(reading.source, reading.tick(0), pool.figures.step_bytes)
+        data_bytes = copying.data_bytes(reading.source, reading.tick(0), reading.pool.figures.step_bytes)
+        return self.claim_bytes(reading.target, data_bytes, owner, look_again)
+
+    def claim_bytes(self, target: ClaimRow, data_bytes: int, owner: Owner, look_again: LookAgain) -> int:
         # The count may have taken hours, and other guests have gone on writing.
         with suppress(BackendBusy):
-            self._reporter.refresh([pool.backend])
+            self._reporter.refresh([target.backend])
         with suppress(move_space.NoPhysicalRoom):
             self._db.write(move_space.claim_data, target, data_bytes, owner)
             return data_bytes
-        look_again([pool.backend], [target.tenant])
+        look_again([target.backend], [target.tenant])
         try:
             self._db.write(move_space.claim_data, target, data_bytes, owner)
         except move_space.NoPhysicalRoom as full:
             reason = f"its data needs {show_gb(data_bytes)} GB, and {show_gb(full.room_bytes)} is physically free"
-            verdict = Verdict(pool.name, VerdictKind.FULL, reason=reason)
-            raise NoRoomForData(f"{pool.name}: {reason}", verdicts=[verdict]) from None
+            verdict = Verdict(target.pool, VerdictKind.FULL, reason=reason)
+            raise NoRoomForData(f"{target.pool}: {reason}", verdicts=[verdict]) from None
         return data_bytes
 
     def copy(self, reading: Reading, target: ClaimRow, owner: Owner, data_bytes: int) -> str:

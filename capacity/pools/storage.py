@@ -41,11 +41,11 @@ class Storage:
         place = claim.backend_name, pool.driver_key, claim.size_bytes, claim.location
         return BackendVolume(*place, specs, marks, pool.identity, origin=claim.spec.get("origin"))
 
-    def call(self, call: Call[[BackendVolume], R], claim: ClaimRow, copy: Copy | None = None) -> R:
+    def call(self, call: Call[..., R], claim: ClaimRow, copy: Copy | None = None, *more: object) -> R:
         """Make a driver call that the claim's state allows. `copy` is for a caller that has located it already."""
         _require_allowed(call, claim)
         backend, volume = copy or self.locate(claim)
-        return backend.call(call, volume)
+        return backend.call(call, volume, *more)
 
     def supports(self, call: Call[Any, Any], claim: ClaimRow) -> bool:
         return self.locate(claim).backend.supports(call)

@@ -7,13 +7,13 @@ from typing import Literal
 from capacity.backends import tags
 from capacity.backends.tags import TagMatch
 from capacity.config.values import Config
-from capacity.ledger import checks, claims, trash, volumes
+from capacity.ledger import attachments, checks, claims, connections, trash, volumes
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import BackendVolume, Finding, Remedy, Volume
-from capacity.model.states import ClaimState, Operation, states_where
+from capacity.model.states import MIRRORED, ClaimState, Operation, states_where
 from capacity.pools.cache import PoolCache
 from capacity.pools.inventory import Inventory, PoolInventory, Scanner, Stray
 from capacity.pools.reporter import Reporter
@@ -21,7 +21,7 @@ from capacity.recovery import remedies
 from capacity.recovery.remedies import RECONCILE, command, finding
 from capacity.units import MIB, round_up, show_gb
 
-_MOVING = states_where(lambda rule: rule.resumed_by is Operation.MOVE)
+_MOVING = states_where(lambda rule: rule.resumed_by in (Operation.MOVE, Operation.LIVE_MOVE))
 _RECOUNT = Remedy("To work the totals out again from the claims", (command("db recount"),))
 
 
@@ -74,6 +74,9 @@ class _Audit:
         moves = [
             self._stalled_move(claim) for claim in overdue if claim.state in _MOVING and self._is_unreported(claim)
         ]
+        for claim in db.read(claims.in_states, [ClaimState.HANDED_OVER]):
+            row = db.read(volumes.get, str(claim.volume_id))
+            moves += [self._live_move(claim, row)] if row and self._inventory.absent & {claim.id, row.claim_id} else []
         for each in self._inventory.pools.values():
             # Another host's pool is for that host to audit.
             if each.error and each.has_volumes and not each.elsewhere:
@@ -83,6 +86,9 @@ class _Audit:
         yield from (
             self._overdue(claim) for claim in overdue if claim.state not in _MOVING and self._is_unreported(claim)
         )
+        for claim in db.read(connections.overdue, [connections.State.UNNEEDED]):
+            text = f"{_listed([(claim.pool, claim.backend_name)])} may be mapped to a host that no longer has a holder"
+            yield _about(claim, "leftover_mapping", "warning", text, [RECONCILE])
         for claim in db.read(trash.due, self._retention_s):
             if self._is_unreported(claim) and not self._inventory.pools[claim.pool].can_mark:
                 yield from self._unmarked_trash(claim)
@@ -93,7 +99,7 @@ class _Audit:
     def _elsewhere(self, row: VolumeRow, strays: Sequence[Stray]) -> Iterator[Finding]:
         """A volume on record, of which a pool holds a copy that is not on record."""
         volume, on_record = row.volume, self._db.read(claims.copies_of, row.volume.id)
-        if row.between_attempts or any(claim.in_progress for claim in on_record):
+        if row.between_attempts or any(claim.is_busy for claim in on_record):
             return
         there = [claim for claim in on_record if claim.id not in self._inventory.absent]
         if there or len(strays) > 1:
@@ -129,9 +135,10 @@ class _Audit:
     ) -> list[Remedy]:
         deleting = {(claim.pool, claim.backend_name) for claim in on_record if claim.may_be_erased}
         seen = sum(not self._inventory.pools[pool].error for pool, _ in places)
+        held = self._db.read(attachments.of_volume, volume.id)
         ending = " and delete the other" + "s" * (seen > 2) if seen > 1 else ""
         return [
-            remedies.keep(f"To keep {name} on {pool}{ending}", volume, pool, name, (pool, name) in deleting)
+            remedies.keep(f"To keep {name} on {pool}{ending}", volume, pool, name, (pool, name) in deleting, held)
             for pool, name in places
         ]
 
@@ -172,7 +179,8 @@ class _Audit:
         choices = [remedies.forget("If it was deleted, or can't be put back", volume)]
         for stray in self._inventory.strays.get(volume.id, []):
             if stray.tag_match is TagMatch.COPY and tags.is_tenants(stray.found.tags, volume.tenant):
-                choices.append(remedies.keep(f"If it is now {_listed([stray.place])}", volume, *stray.place))
+                held = self._db.read(attachments.of_volume, volume.id)
+                choices.append(remedies.keep(f"If it is now {_listed([stray.place])}", volume, *stray.place, held=held))
         text = f"{_named(volume)} is not on {claim.pool}{self._unchecked()}"
         snapshots = self._db.read(volumes.snapshots_of, volume.id)
         if left := [row.volume.id for row in snapshots if row.claim_id and row.claim_id not in self._inventory.absent]:
@@ -255,6 +263,8 @@ class _Audit:
         place, row = (claim.pool, claim.backend_name), self._db.read(volumes.get, str(claim.volume_id))
         if row is None:
             return self._overdue(claim)
+        if claim.state in MIRRORED:
+            return self._live_move(claim, row)
         volume = row.volume
         both = [(str(volume.pool), str(volume.backend_name)), place]
         if claim.id not in self._inventory.absent and row.claim_id in self._inventory.absent:
@@ -263,7 +273,8 @@ class _Audit:
             self._reported.add(both[0])
             return _about(claim, "only_copy", "error", text, self._choices(volume, [place], [claim]))
         if claim.id not in self._inventory.absent and (claim.disputed or claim.id in self._mistagged):
-            what = "differs from the copy on record" if claim.disputed else "has other tags"
+            doubt = "was in use after the switch" if claim.mark else "differs from the copy on record"
+            what = doubt if claim.disputed else "has other tags"
             likely = (
                 "If the ledger was restored from a backup, this is the copy that has been in use"
                 if claim.state is ClaimState.COPYING
@@ -277,6 +288,32 @@ class _Audit:
             return _about(claim, "stalled_move", "warning", text, [RECONCILE])
         # Without a listing, `reconcile` can't tell a copy that is absent from one that it can't open.
         return _about(claim, "stalled_move", "warning", text, [RECONCILE, self._choices(volume, both, [claim])[0]])
+
+    def _live_move(self, claim: ClaimRow, row: VolumeRow) -> Finding:
+        volume, absent = row.volume, self._inventory.absent
+        self._reported.add(source := (str(volume.pool), str(volume.backend_name)))
+        old, new = _listed([source]), _listed([(claim.pool, claim.backend_name)])
+        commit = command("move commit" + " --force" * (claim.id in self._inventory.unfinished), claim.id)
+        if claim.id in absent:
+            text = f"{new}, the target of a move of {_named(volume)}, is not there"
+            abort = Remedy("To end the move", (command("move abort", claim.id),))
+            return _about(claim, "stalled_move", "warning", text, [RECONCILE if claim.state.rule.leased else abort])
+        if row.claim_id in absent:
+            text = f"{new}, the target of a move, is the only copy of {_named(volume)}, and is kept"
+            text += "; it was never finished" if claim.id in self._inventory.unfinished else ""
+            return _about(claim, "only_copy", "error", text, [Remedy("To make it the volume", (commit,))])
+        if not claim.disputed:
+            return _about(claim, "stalled_move", "warning", f"a live move of {_named(volume)} left {new}", [RECONCILE])
+        text = f"{_named(volume)} was in a live move, and nothing shows which copy its VM wrote to last. "
+        if claim.id in self._inventory.unfinished:
+            text += "The new one was never seen to be complete"
+        else:
+            text += "The new one has every write, unless the mirror had failed or the VM has run on the old one since"
+        choices = [
+            Remedy(f"To keep the new copy, {new}, and delete the old one", (commit,)),
+            Remedy(f"To keep the old copy, {old}, and delete the new one", (command("move abort", claim.id),)),
+        ]
+        return _about(claim, "undecided_move", "error", text, choices)
 
     def _is_unreported(self, claim: ClaimRow) -> bool:
         return (claim.pool, claim.backend_name) not in self._reported

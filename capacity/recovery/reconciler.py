@@ -14,7 +14,7 @@ from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from capacity import background
 from capacity.backends.shares import ThreadShares
@@ -48,13 +48,33 @@ class Resumer(abc.ABC):
     def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
         """`owner` has taken the claim over. Returns what was done, if not the repair that the table names."""
 
-    def due(self) -> list[ClaimRow]:
-        """Claims without a lease whose time has come. `resume` gets them as they are."""
-        return []
-
     def resume_without_claim(self, row: VolumeRow) -> str | None:
         """For a volume that was left in this operation with no claim. Returns what was done, if anything."""
         return None
+
+
+class Chore(abc.ABC):
+    """Work on a claim's copy that falls due although the claim has no lease."""
+
+    #: What the repair is called.
+    repair: ClassVar[str]
+
+    @abc.abstractmethod
+    def due(self) -> list[ClaimRow]: ...
+
+    @abc.abstractmethod
+    def do(self, claim: ClaimRow, owner: Owner) -> str | None:
+        """Returns what was done, if not `repair`. Empty text is nothing worth a mention."""
+
+
+class _Due(NamedTuple):
+    claim: ClaimRow
+    #: None where its lease has run out.
+    chore: Chore | None = None
+
+    @property
+    def repair(self) -> str:
+        return self.chore.repair if self.chore else self.claim.state.rule.repair
 
 
 class _Run(NamedTuple):
@@ -72,6 +92,7 @@ class Reconciler:
     _shares: ThreadShares
     _events: Events
     _resumers: Mapping[Operation, Resumer]
+    _chores: Sequence[Chore]
 
     def __post_init__(self) -> None:
         assert self._resumers.keys() == set(Operation), "every operation needs a resumer"
@@ -100,16 +121,16 @@ class Reconciler:
         """Take up the work of these tenants and on these backends, and wait for it for a few seconds at most."""
         now_s = time.monotonic()
         self.release_expired()
-        # One with a digest would have to be read whole, and a disputed one, unless a revert, waits for an operator.
-        quick = [c for c in self._due() if not (c.digest or c.disputed) or c.state is ClaimState.REVERTING]
-        due = [claim for claim in quick if claim.tenant in tenants or claim.backend in backends]
+        due = [
+            d for d in self._due() if _is_quick(d.claim) and (d.claim.tenant in tenants or d.claim.backend in backends)
+        ]
         late = [
             c
             for c in self._db.read(claims.tombstones)
             if c.backend in backends and now_s > self._sweep_from_s[c.backend]
         ]
-        self._start(*([c for c in some if now_s >= self._resting_until_s[c.backend]] for some in (due, late)))
-        needed = {*backends, *(claim.backend for claim in due)}
+        self._start(due, late, lambda backend: now_s >= self._resting_until_s[backend])
+        needed = {*backends, *(each.claim.backend for each in due)}
         for each in (each for each in self._running() if each.backend in needed):
             if (left_s := each.began_s + REFUSAL_WAIT_S - time.monotonic()) > 0:
                 with suppress(BackendBusy), self._shares.slot(each.backend):
@@ -131,7 +152,7 @@ class Reconciler:
         for claim in self._db.read(claims.of_volume, volume_id):
             if claim.expired and claim.state.rule.blocks_volume:
                 with self._shares.slot(claim.backend):
-                    repairs += self._finish([claim], [])
+                    repairs += self._finish([_Due(claim)], [])
         return repairs + list(self._resume_without_claims(volume_id))
 
     def unpin(self, row: VolumeRow) -> None:
@@ -144,7 +165,7 @@ class Reconciler:
                 and claim.volume_id != row.volume.id
             ):
                 with self._shares.slot(claim.backend):
-                    self._finish([claim], [])
+                    self._finish([_Due(claim)], [])
 
     def wait(self, volume_id: str, busy: Callable[[Volume], bool]) -> Volume | None:
         """Wait for another owner's result, or take the work back if that owner goes too. None if it is gone."""
@@ -167,24 +188,27 @@ class Reconciler:
         self._closed = True
         futures.wait([each.done for each in self._running()], _CLOSE_S)
 
-    def _due(self) -> list[ClaimRow]:
+    def _due(self) -> list[_Due]:
         """Leftovers last, since the operation that left one may still need it."""
-        found = [*self._db.read(claims.overdue), *self._resumers[Operation.TRASH].due()]
-        return sorted(found, key=lambda claim: claim.state.rule.content is Content.GARBAGE)
+        found = [_Due(claim) for claim in self._db.read(claims.overdue)]
+        found += [_Due(claim, chore) for chore in self._chores for claim in chore.due()]
+        return sorted(found, key=lambda each: each.claim.state.rule.content is Content.GARBAGE)
 
     def _running(self) -> list[_Run]:
         return [each for each in self._runs if not each.done.done()]
 
     def _start_all(self, backends: Collection[str] | None = None) -> list[_Run]:
-        found = self._due(), self._db.read(claims.tombstones)
-        return self._start(*([c for c in some if backends is None or c.backend in backends] for some in found))
+        return self._start(
+            self._due(), self._db.read(claims.tombstones), lambda name: backends is None or name in backends
+        )
 
-    def _start(self, due: Sequence[ClaimRow], tombstones: Sequence[ClaimRow]) -> list[_Run]:
+    def _start(self, due: Sequence[_Due], tombstones: Sequence[ClaimRow], wanted: Callable[[str], bool]) -> list[_Run]:
         started, now_s = [], time.monotonic()
         with self._lock:
             running = self._running()
-            for backend in sorted({claim.backend for claim in (*due, *tombstones)}):
-                own, late = ([claim for claim in some if claim.backend == backend] for some in (due, tombstones))
+            for backend in filter(wanted, sorted({c.backend for c in (*(each.claim for each in due), *tombstones)})):
+                own = [each for each in due if each.claim.backend == backend]
+                late = [claim for claim in tombstones if claim.backend == backend]
                 others = sum(each.backend == backend for each in running)
                 if others >= _MAX_RUNS_PER_BACKEND:
                     work = partial(_turned_down, own, f"{backend} has not answered {others} earlier calls")
@@ -194,7 +218,7 @@ class Reconciler:
             self._runs = running + started
         return started
 
-    def _finish_in_background(self, backend: str, due: Sequence[ClaimRow], late: Sequence[ClaimRow]) -> list[Repair]:
+    def _finish_in_background(self, backend: str, due: Sequence[_Due], late: Sequence[ClaimRow]) -> list[Repair]:
         began_s = time.monotonic()
         if late:
             self._sweep_from_s[backend] = began_s + self._leases.lease_s
@@ -208,18 +232,17 @@ class Reconciler:
             self._resting_until_s[backend] = began_s + 10 * spent_s
         return repairs
 
-    def _finish(self, due: Sequence[ClaimRow], tombstones: Sequence[ClaimRow]) -> list[Repair]:
+    def _finish(self, due: Sequence[_Due], tombstones: Sequence[ClaimRow]) -> list[Repair]:
         repairs = []
         # A pool that is down or times out is tried once, not once for each of its claims.
         down: dict[str, str] = {}
         with self._follow_ups.after_block() as report_on:
-            for claim in due:
+            for each in due:
                 with suppress(Superseded):
-                    repairs.append(self._try(_repair(claim), partial(self._resume, claim, report_on), claim, down))
+                    repairs.append(self._try(each.repair, partial(self._resume, each, report_on), each.claim, down))
             for claim in tombstones:
-                swept = self._try("remove a late copy", partial(self._sweep, claim, report_on), claim, down)
-                repairs += [swept] if swept.error else []
-        return repairs
+                repairs.append(self._try("remove a late copy", partial(self._sweep, claim, report_on), claim, down))
+        return [repair for repair in repairs if repair.action]
 
     def _try(self, action: str, work: Callable[[], str | None], claim: ClaimRow, down: dict[str, str]) -> Repair:
         """Do work on a claim if its pool is up."""
@@ -233,7 +256,7 @@ class Reconciler:
         if claim.pool in down:
             return Repair(action, claim.pool, claim.volume_id, down[claim.pool])
         try:
-            return Repair(work() or action, claim.pool, claim.volume_id)
+            return Repair(action if (done := work()) is None else done, claim.pool, claim.volume_id)
         except LedgerError:
             raise
         except CapacityError as error:
@@ -241,20 +264,21 @@ class Reconciler:
                 down[claim.pool] = describe(error)
             return Repair(action, claim.pool, claim.volume_id, describe(error))
 
-    def _resume(self, claim: ClaimRow, report_on: ReportOn) -> str | None:
-        resumer = self._resumers[claim.state.rule.resumed_by or Operation.TRASH]
+    def _resume(self, due: _Due, report_on: ReportOn) -> str | None:
         with self._leases.operation() as owner:
-            if claim.state.rule.leased:
-                claim = self._db.write(claims.take_over_with_set, claim, owner)
+            claim = due.claim if due.chore else self._db.write(claims.take_over_with_set, due.claim, owner)
             report_on(claim.pool)
-            return resumer.resume(claim, owner)
+            if due.chore:
+                return due.chore.do(claim, owner)
+            assert claim.state.rule.resumed_by
+            return self._resumers[claim.state.rule.resumed_by].resume(claim, owner)
 
-    def _sweep(self, claim: ClaimRow, report_on: ReportOn) -> None:
+    def _sweep(self, claim: ClaimRow, report_on: ReportOn) -> str:
         """Delete again a name under which a create may have landed late."""
         # A sweep has no lease that would keep a second one off a name on which the first hangs.
         with self._lock:
             if claim.id in self._sweeping:
-                return
+                return ""
             self._sweeping.add(claim.id)
         try:
             self._storage.delete_garbage(claim)
@@ -262,6 +286,7 @@ class Reconciler:
             self._sweeping.discard(claim.id)
         report_on(claim.pool)
         self._db.write(claims.drop_old_tombstone, claim.id)
+        return ""
 
     def _resume_without_claims(self, volume_id: str | None = None) -> Iterator[Repair]:
         for row in self._db.read(volumes.stalled):
@@ -271,9 +296,10 @@ class Reconciler:
                         yield Repair(action, None, row.volume.id)
 
 
-def _repair(claim: ClaimRow) -> str:
-    return claim.state.rule.repair or "purge a volume from the trash"
+def _is_quick(claim: ClaimRow) -> bool:
+    """One with a digest would have to be read whole, and a disputed one, unless a revert, waits for an operator."""
+    return not (claim.digest or claim.disputed) or claim.state is ClaimState.REVERTING
 
 
-def _turned_down(due: Sequence[ClaimRow], reason: str) -> list[Repair]:
-    return [Repair(_repair(claim), claim.pool, claim.volume_id, reason) for claim in due]
+def _turned_down(due: Sequence[_Due], reason: str) -> list[Repair]:
+    return [Repair(each.repair, each.claim.pool, each.claim.volume_id, reason) for each in due]

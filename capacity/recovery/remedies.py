@@ -1,10 +1,11 @@
 """The commands that resolve `audit`'s findings."""
 
+import json
 import shlex
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from capacity.model import Finding, Remedy, Snapshot, Volume
+from capacity.model import Attachment, Finding, Remedy, Snapshot, Volume
 
 
 def command(words: str, *names: str) -> str:
@@ -23,7 +24,7 @@ def adopt(purpose: str, pool: str, backend_name: str) -> Remedy:
 def forget(purpose: str, volume: Volume, force: bool = False) -> Remedy:
     words = "volume forget --force" if force else "volume forget"
     unprotect = [command("volume set --unprotect", volume.id)] if volume.protected else []
-    return Remedy(_forced(purpose, force), (*unprotect, *_for_holders("detach", volume), command(words, volume.id)))
+    return Remedy(_forced(purpose, force), (*unprotect, *_detach(volume), command(words, volume.id)))
 
 
 def delete(purpose: str, volume: Volume) -> Remedy:
@@ -32,11 +33,14 @@ def delete(purpose: str, volume: Volume) -> Remedy:
     return Remedy(purpose, (command("volume purge" if volume.trashed_at else "volume delete", volume.id),))
 
 
-def keep(purpose: str, volume: Volume, pool: str, backend_name: str, force: bool = False) -> Remedy:
+def keep(
+    purpose: str, volume: Volume, pool: str, backend_name: str, force: bool = False, held: Sequence[Attachment] = ()
+) -> Remedy:
+    """`held` has the attachments that another copy must get back."""
     keeping = command("volume keep --force" if force else "volume keep", volume.id, pool, backend_name)
     if (pool, backend_name) == (volume.pool, volume.backend_name):
         return Remedy(_forced(purpose, force), (keeping,))
-    return Remedy(_forced(purpose, force), (*_for_holders("detach", volume), keeping, *_for_holders("attach", volume)))
+    return Remedy(_forced(purpose, force), (*_detach(volume), keeping, *(_attach(volume, each) for each in held)))
 
 
 def finding(
@@ -56,8 +60,14 @@ def _in_turn(commands: Iterable[str]) -> str:
     return " and then ".join(f"`{each}`" for each in commands)
 
 
-def _for_holders(verb: str, volume: Volume) -> list[str]:
-    return [command(f"volume {verb}", volume.id, holder) for holder in volume.attachments]
+def _detach(volume: Volume) -> list[str]:
+    return [command("volume detach", volume.id, holder) for holder in volume.attachments]
+
+
+def _attach(volume: Volume, held: Attachment) -> str:
+    words = ["--exclusive"] * held.exclusive + ([f"--host={held.host}"] if held.host else [])
+    words += [] if held.connector is None else [f"--connector={json.dumps(held.connector)}"]
+    return command(shlex.join(["volume", "attach", *words]), volume.id, held.holder)
 
 
 def _forced(purpose: str, force: bool) -> str:

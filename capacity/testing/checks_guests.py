@@ -172,6 +172,12 @@ def no_secret_is_handed_out(trial: Trial) -> None:
                 expect(not found, f"{what} has the value of the option {option}; {contract}")
 
 
+def secrets_in(answer: object) -> list[str]:
+    """The values that stand under a secret's name."""
+    named = ((key, text) for key, text in _texts(answer) if not key.endswith("uuid"))
+    return [text for key, text in named if _SECRET_NAME.fullmatch(key) and len(text) >= _LONG_SECRET_CHARS]
+
+
 def _secrets(driver: BaseDriver) -> Iterator[tuple[str, str]]:
     """Each secret, with its option."""
     for option in driver.options:

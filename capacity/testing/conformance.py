@@ -9,7 +9,15 @@ from typing import Literal
 
 from capacity.drivers.base import BaseDriver
 from capacity.errors import describe
-from capacity.testing import checks_calls, checks_figures, checks_guests, checks_outages, checks_pools, checks_snapshots
+from capacity.testing import (
+    checks_calls,
+    checks_figures,
+    checks_guests,
+    checks_live,
+    checks_outages,
+    checks_pools,
+    checks_snapshots,
+)
 from capacity.testing.hooks import Hooks
 from capacity.testing.trial import Broken, FiguresOff, Skipped, Trial, Unchecked, reports
 
@@ -54,6 +62,10 @@ CHECKS: Mapping[str, Callable[[Trial], None]] = {
         checks_guests.open_volume_survives_other_calls,
         checks_guests.open_volume_is_not_fenced,
         checks_guests.fence_stops_or_notices_a_writer,
+        checks_live.mapping_calls_can_be_repeated,
+        checks_live.each_host_has_its_own_mapping,
+        checks_live.only_connect_gives_its_secrets,
+        checks_live.preallocation_keeps_the_data,
         checks_snapshots.snapshot_keeps_its_data,
         checks_snapshots.snapshot_counts_once,
         checks_snapshots.clone_stands_alone,

@@ -1,8 +1,9 @@
 """What a driver's author gives the kit, for the checks that the driver's own methods can't set up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 from capacity.drivers.base import BaseDriver
 from capacity.model import BackendVolume
@@ -20,3 +21,7 @@ class Hooks:
     cut_off: Callable[[], AbstractContextManager[object]] | None = None
     #: Drivers of other pools, set up, best on the same disks. The kit only reads them.
     neighbours: Sequence[BaseDriver] = ()
+    #: For `connect_volume`: those of two hosts that the kit may map its own volumes to.
+    connectors: Sequence[Mapping[str, Any]] = ()
+    #: Whether the storage has the volume mapped to that connector's host.
+    is_mapped: Callable[[BackendVolume, Mapping[str, Any]], bool] | None = None

@@ -16,7 +16,7 @@ from oslo_config import cfg
 from capacity.drivers.base import BaseDriver, PathOpt, Report
 from capacity.errors import BackendError, ConfigError, VolumeInUse
 from capacity.model import BackendVolume, CapacityInfo
-from capacity.testing.simulated_backend import ERRORS, SHARING_CALLS, SimulatedBackend, wait_until
+from capacity.testing.simulated_backend import ERRORS, MAPPING_CALLS, SHARING_CALLS, SimulatedBackend, wait_until
 from capacity.testing.simulated_state import StateFile
 from capacity.testing.simulated_storage import CHUNK_BYTES, Storage
 from capacity.units import GIB, MAX_POOL_BYTES, MIB
@@ -46,6 +46,7 @@ class SimulatedDriver(BaseDriver):
             choices=["native", "unreported", "none"],
             help="With `unreported`, a thin pool leaves them out of provisioned. With `none`, the core must copy.",
         ),
+        cfg.BoolOpt("maps_volumes", default=False, help="Volumes must be mapped to a host, as on an iSCSI array."),
     ]
 
     @cached_property
@@ -78,6 +79,8 @@ class SimulatedDriver(BaseDriver):
         self._state.close()
 
     def supports(self, method: str) -> bool:
+        if method in MAPPING_CALLS:
+            return bool(self.conf.maps_volumes)
         return super().supports(method) and (method not in SHARING_CALLS or self.conf.snapshots != "none")
 
     def get_capacity_info(self) -> Report:
@@ -133,6 +136,18 @@ class SimulatedDriver(BaseDriver):
         self._look_up("connection_info", volume)
         return {"kind": "simulated", "format": "raw", "pool": volume.pool, "name": volume.backend_name}
 
+    def preallocate_volume(self, volume: BackendVolume) -> None:
+        """Its thick volumes never lose their space, so it only has to be there."""
+        self._look_up("preallocate_volume", volume)
+
+    def connect_volume(self, volume: BackendVolume, connector: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self._call(
+            "connect_volume", lambda storage: storage.connect_volume(volume, connector), volume, connector
+        )
+
+    def disconnect_volume(self, volume: BackendVolume, connector: Mapping[str, Any]) -> None:
+        self._call("disconnect_volume", lambda storage: storage.disconnect_volume(volume, connector), volume, connector)
+
     @contextmanager
     def open_volume(self, volume: BackendVolume, mode: Literal["rb", "wb"]) -> Iterator[IO[bytes]]:
         self._look_up("open_volume", volume)
@@ -160,7 +175,7 @@ class SimulatedDriver(BaseDriver):
     def _look_up(self, call: str, volume: BackendVolume) -> Any:
         return self._call(call, lambda storage: storage.require(volume), volume)
 
-    def _call(self, call: str, work: Callable[[Storage], T], *volumes: BackendVolume) -> T:
+    def _call(self, call: str, work: Callable[[Storage], T], *arguments: Any) -> T:
         with self._storage() as storage:
             key = (storage.section, call)
             storage.one("INSERT INTO calls VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET count = count + 1", *key)
@@ -170,16 +185,16 @@ class SimulatedDriver(BaseDriver):
                 *key * 2,
             ):
                 return work(storage)
-        return self._scripted_call(call, work, *volumes)
+        return self._scripted_call(call, work, *arguments)
 
-    def _scripted_call(self, call: str, work: Callable[[Storage], T], *volumes: BackendVolume) -> T:
+    def _scripted_call(self, call: str, work: Callable[[Storage], T], *arguments: Any) -> T:
         self._pass_gate(call, "before")
         with self._storage() as storage:
-            fault = _take_fault(storage, call, None, volumes[0].pool if volumes else None)
+            fault = _take_fault(storage, call, None, arguments[0].pool if arguments else None)
             if not fault or fault["moment"] == "after":
                 result = work(storage)
-            elif fault["moment"] == "late" and volumes:
-                storage.one("INSERT INTO late VALUES (NULL, ?, ?, ?)", storage.section, call, _as_json(volumes))
+            elif fault["moment"] == "late" and arguments:
+                storage.one("INSERT INTO late VALUES (NULL, ?, ?, ?)", storage.section, call, _as_json(arguments))
         self._pass_gate(call, "after")
         if fault:
             raise ERRORS[fault["error"]](f"simulated {fault['error']} in {call}")
@@ -211,9 +226,12 @@ def _take_fault(storage: Storage, call: str, *pools: str | None) -> Any:
     return fault
 
 
-def _as_json(volumes: Sequence[BackendVolume]) -> str:
-    names = ("backend_name", "pool", "size_bytes", "location", "pool_id", "origin")
-    return json.dumps([{name: getattr(each, name) for name in names} | {"tags": dict(each.tags)} for each in volumes])
+def _as_json(arguments: Sequence[BackendVolume | Mapping[str, Any]]) -> str:
+    def fields(volume: BackendVolume) -> dict[str, Any]:
+        names = ("backend_name", "pool", "size_bytes", "location", "pool_id", "origin")
+        return {name: getattr(volume, name) for name in names} | {"tags": dict(volume.tags)}
+
+    return json.dumps([fields(each) if isinstance(each, BackendVolume) else {"connector": each} for each in arguments])
 
 
 class _Stream(io.RawIOBase):

@@ -23,10 +23,12 @@ ERRORS: Mapping[str, type[Exception]] = {
     "in_use": VolumeInUse,
 }
 SHARING_CALLS = ("snapshot_volume", "clone_volume", "revert_volume")
-CHANGING_CALLS = ("create_volume", "extend_volume", "delete_volume", "adopt_volume", *SHARING_CALLS)
+MAPPING_CALLS = ("connect_volume", "disconnect_volume")
+CHANGING_CALLS = ("create_volume", "extend_volume", "delete_volume", "adopt_volume", *SHARING_CALLS, *MAPPING_CALLS)
 CALLS = (
     *CHANGING_CALLS,
     *("setup", "get_capacity_info", "list_volumes", "is_in_use", "open_volume", "fence_volume", "connection_info"),
+    "preallocate_volume",
 )
 
 
@@ -95,7 +97,9 @@ class SimulatedBackend:
             for row in late:
                 # Nobody is left to hear that a late call was refused.
                 with suppress(CapacityError):
-                    getattr(storage, row["call"])(*(BackendVolume(**each) for each in json.loads(row["volume"])))
+                    stored = json.loads(row["volume"])
+                    arguments = (each["connector"] if "connector" in each else BackendVolume(**each) for each in stored)
+                    getattr(storage, row["call"])(*arguments)
             return len(late)
 
     @property
@@ -140,6 +144,12 @@ class SimulatedBackend:
         with self._storage() as storage:
             query = "UPDATE volumes SET in_use = ?, touches = touches + ? WHERE id = ?"
             storage.db.execute(query, (in_use, bool(in_use), _named(storage, name, pool)["id"]))
+
+    def mappings(self, name: str, pool: str | None = None) -> list[dict[str, Any]]:
+        """The connectors that it is mapped to."""
+        with self._storage() as storage:
+            query = "SELECT connector FROM mappings WHERE volume = ? ORDER BY connector"
+            return [json.loads(text) for (text,) in storage.db.execute(query, (_named(storage, name, pool)["id"],))]
 
     def set_pool_id(self, pool_id: str | None) -> None:
         """Other storage appears under this section. None brings the first back."""

@@ -44,6 +44,12 @@ CREATE INDEX shares_by_family ON shares (family);
 PRAGMA user_version = 2;
 COMMIT;
 """
+_MAPPING = """
+BEGIN;
+CREATE TABLE mappings (volume INT, connector TEXT, password TEXT, PRIMARY KEY (volume, connector));
+PRAGMA user_version = 3;
+COMMIT;
+"""
 
 
 class StateFile:
@@ -91,7 +97,7 @@ class StateFile:
             db = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
             db.row_factory = sqlite3.Row
             db.execute("PRAGMA synchronous = OFF")
-            for script in (_SCHEMA, _SHARING)[db.execute("PRAGMA user_version").fetchone()[0] :]:
+            for script in (_SCHEMA, _SHARING, _MAPPING)[db.execute("PRAGMA user_version").fetchone()[0] :]:
                 db.executescript(script)
             return db
         finally:

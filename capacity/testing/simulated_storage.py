@@ -199,7 +199,26 @@ class Storage:
             row = self._require_own(volume)
             if row["in_use"]:
                 raise VolumeInUse(f"{volume.backend_name} is open")
+            if self.one("SELECT 1 FROM mappings WHERE volume = ?", row["id"]):
+                raise VolumeInUse(f"{volume.backend_name} is mapped to a host")
             self.remove(row)
+
+    def connect_volume(self, volume: BackendVolume, connector: Mapping[str, Any]) -> dict[str, Any]:
+        key = self._require_own(volume)["id"], json.dumps(connector, sort_keys=True)
+        self.db.execute("INSERT OR IGNORE INTO mappings VALUES (?, ?, hex(randomblob(12)))", key)
+        (password,) = self.one("SELECT password FROM mappings WHERE volume = ? AND connector = ?", *key)
+        return {
+            "kind": "simulated",
+            "format": "raw",
+            "pool": volume.pool,
+            "name": volume.backend_name,
+            "password": password,
+        }
+
+    def disconnect_volume(self, volume: BackendVolume, connector: Mapping[str, Any]) -> None:
+        if row := self._find(volume):
+            key = row["id"], json.dumps(connector, sort_keys=True)
+            self.db.execute("DELETE FROM mappings WHERE volume = ? AND connector = ?", key)
 
     def adopt_volume(self, volume: BackendVolume) -> str:
         row = self.require(volume)
@@ -221,7 +240,8 @@ class Storage:
             if heir and (inherited := min(row["written"], heir["borrowed"])):
                 self._hand_over(row["id"], heir["volume"], inherited)
         self.db.execute("DELETE FROM volumes WHERE id = ?", (row["id"],))
-        self.db.execute("DELETE FROM chunks WHERE volume = ?", (row["id"],))
+        for table in ("chunks", "mappings"):
+            self.db.execute(f"DELETE FROM {table} WHERE volume = ?", (row["id"],))
         self._count(row["pool"], -row["size"], inherited - row["written"])
 
     def use(self, row: sqlite3.Row, more_bytes: int) -> None:

@@ -17,7 +17,7 @@ from capacity.drivers.file.disk import Store, store_of
 from capacity.drivers.file.folder import Folder, is_volume_name, partial_name
 from capacity.errors import AccessDenied, BackendError, ConfigError, CopyInstead, InvalidRequest, VolumeInUse
 from capacity.model import VOLUME_TAG, BackendVolume, CapacityInfo
-from capacity.model.backend import GROWTH_NEEDS_TWICE, SHARING_MARGIN, is_for_another_name
+from capacity.model.backend import GROWTH_NEEDS_TWICE, SHARING_MARGIN, SPARSE_MIRRORS, is_for_another_name
 from capacity.units import MIB, show_gb, to_gb
 
 _MAX_CREATE_ROUNDS = 100
@@ -80,6 +80,7 @@ class FileDriver(BaseDriver):
             unbacked = 0 if thin else min(available, provisioned - allocated + rewrites)
             quota = None if free.own_bytes is None else allocated + free.own_bytes - rewrites - space.SLACK_BYTES
             traits = {"shared": folder.mount.traits.shared, GROWTH_NEEDS_TWICE: copied_on_write > 0}
+            traits[SPARSE_MIRRORS] = thin and folder.mount.traits.punches
             margins = {} if thin or not reflinks.possible(folder) else {SHARING_MARGIN: reflinks.margin_percent(folder)}
             named = self.conf.filesystem_name
             store = Store(f"file:{named.lower()}") if named else store_of(folder.disk, folder.pool_id, disk_bytes)
@@ -193,6 +194,13 @@ class FileDriver(BaseDriver):
                 space.flush(folder)
                 raise
         os.fsync(fd)
+
+    def preallocate_volume(self, volume: BackendVolume) -> None:
+        with self._pool(volume) as folder:
+            files.require_own(folder, volume)
+            if not self._is_thin(folder):
+                with locks.locked(folder, volume.backend_name) as fd:
+                    files.fill_holes(fd)
 
     def delete_volume(self, volume: BackendVolume) -> bool:
         name, shared = volume.backend_name, False

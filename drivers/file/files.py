@@ -1,5 +1,7 @@
-"""A volume's file: whose it is, and removing it."""
+"""A volume's file: whose it is, preallocating it, and removing it."""
 
+import ctypes
+import errno
 import fcntl
 import os
 from contextlib import suppress
@@ -8,6 +10,10 @@ from capacity.drivers.file import locks, qcow2, reflinks, tagging
 from capacity.drivers.file.folder import Folder, partial_name
 from capacity.errors import BackendError, VolumeInUse
 from capacity.model import BackendVolume
+from capacity.units import GIB, MIB
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_KEEP_SIZE = 0x01
 
 
 def require_file(folder: Folder, name: str) -> None:
@@ -46,6 +52,21 @@ def free(folder: Folder, fd: int, may_truncate: bool) -> bool:
         # xfs frees an unlinked file in the background, and a truncated one at once.
         os.ftruncate(fd, 0)
     return reflinks.unmark(folder, fd)
+
+
+def fill_holes(fd: int) -> None:
+    """Preallocate a file that is being written. Where `posix_fallocate` can't, it writes zeros, which would race."""
+    offset, size_bytes, step_bytes = 0, os.fstat(fd).st_size, GIB
+    while offset < size_bytes:
+        span = ctypes.c_int64(offset), ctypes.c_int64(min(step_bytes, size_bytes - offset))
+        if not _LIBC.fallocate64(fd, _KEEP_SIZE, *span):
+            offset += step_bytes
+        elif (number := ctypes.get_errno()) == errno.ENOSPC and step_bytes > MIB:
+            # xfs wants the whole range to be free, even where most of it is allocated.
+            step_bytes //= 4
+        else:
+            raise OSError(number, os.strerror(number))
+    os.fsync(fd)
 
 
 def remove_partial(folder: Folder, name: str) -> None:

@@ -17,12 +17,16 @@ class Traits(NamedTuple):
     shared: bool = False
     #: It grants a lease only while it holds the server's delegation, so a refusal says nothing.
     delegates: bool = False
+    #: A hole can be punched in a file. Elsewhere QEMU writes the zeros of a mirror.
+    punches: bool = False
 
 
 _TRAITS = {
     # btrfs only for files that are NOCOW, as ours are.
-    **dict.fromkeys(("ext2", "ext3", "ext4", "xfs", "btrfs", "jfs", "tmpfs"), Traits(local=True, reserves=True)),
-    **dict.fromkeys(("zfs", "bcachefs", "f2fs", "nilfs2", "overlay"), Traits(local=True)),
+    **dict.fromkeys(("ext4", "xfs", "btrfs", "tmpfs"), Traits(local=True, reserves=True, punches=True)),
+    **dict.fromkeys(("ext2", "ext3", "jfs"), Traits(local=True, reserves=True)),
+    **dict.fromkeys(("zfs", "bcachefs", "f2fs"), Traits(local=True, punches=True)),
+    **dict.fromkeys(("nilfs2", "overlay"), Traits(local=True)),
     **dict.fromkeys(("nfs", "nfs4", "cifs", "smb3"), Traits(shared=True, delegates=True)),
     **dict.fromkeys(
         ("ceph", "fuse.ceph-fuse", "fuse.glusterfs", "gfs2", "ocfs2", "lustre", "beegfs", "gpfs"), Traits(shared=True)

@@ -84,7 +84,7 @@ class Recorder:
     def as_volume(self, listed: Listing, name: str, row: VolumeRow, replaced: Sequence[ClaimRow]) -> Volume:
         """It takes the place of the claims that are `replaced`. The volume keeps all else that is on record."""
         current = self._db.read(claims.copies_of, row.volume.id, with_growth=True)
-        if row.between_attempts or any(claim.in_progress for claim in current):
+        if row.between_attempts or any(claim.is_busy for claim in current):
             raise volumes.busy(row.volume, "changed")
         replaced = [*replaced, *(claim for claim in current if claim.state.rule.content is Content.PARENT_DATA)]
 

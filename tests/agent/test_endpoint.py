@@ -2,6 +2,7 @@
 
 import dataclasses
 import uuid
+from contextlib import closing
 
 import mock
 import pytest
@@ -124,3 +125,19 @@ def test_a_copy_that_is_asked_for_twice_is_made_once(scene):
     first, second = (send("copy", backend_name=name) for _ in range(2))
     assert ("result" in first, second["error"], storage.read_data(name, 3)) == (True, "backend_error", b"old")
     assert send("copy")["error"] == "backend_error"
+
+
+def test_a_connect_or_disconnect_that_comes_late_does_nothing(site):
+    manager, storage, connector = site.start(a={"maps_volumes": True}), site.storage("a"), {"host": "n1"}
+    volume = manager.attach_volume(manager.create_volume(1), "vm", connector=connector)
+    with closing(Services(manager.config)) as agent:
+        endpoint = Endpoint(agent.db, agent.reporter, agent.storage, agent.copier, agent.registry["a"], None)
+
+        def send(call):
+            return endpoint.on_connection({}, call, to_wire(storage.volumes()[0]), connector)
+
+        assert "password" in send("connect_volume")["result"]
+        for call in ("disconnect_volume", "delete_volume"):
+            assert "does not back" in send(call)["detail"] and storage.mappings(volume.backend_name) == [connector]
+        manager.detach_volume(volume, "vm")
+        assert "does not back" in send("connect_volume")["detail"] and storage.mappings(volume.backend_name) == []

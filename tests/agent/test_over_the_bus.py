@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from capacity import errors
+from tests.support import hypervisor
 from tests.support.broker import PASSWORD, Agent
 from tests.support.service import Client, Service
 from tests.support.site import claimed, eventually, let_leases_run_out
@@ -172,9 +173,22 @@ def test_an_agent_takes_snapshots_and_copies_within_its_own_backend(site, broker
             clones = [manager.create_volume(snapshot=snapshot), manager.create_volume(source_volume=volume)]
             assert [(clone.pool, read(clone)) for clone in clones] == [(volume.pool, b"old"), (volume.pool, b"new")]
             assert manager.revert_volume(volume, snapshot).location == volume.location and read(volume) == b"old"
-            with pytest.raises(errors.NoValidPool, match="can't be moved or copied there"):
+            with pytest.raises(errors.NoValidPool, match=f"can't get a copy from h1@{pool}"):
                 manager.create_volume(snapshot=snapshot, pools=other)
             manager.delete_volume(volume, cascade=True)
             manager.delete_volume(manager.undelete_volume(volume), cascade=True)
             manager.purge_volume(volume)
         assert (claimed(manager), manager.audit()) == ({"h1@a": 2 * SMALL_GB, "h1@b": 2 * SMALL_GB}, [])
+
+
+def test_a_vms_disk_is_mapped_and_moved_between_an_agents_pools(site, broker):
+    with agent(site, broker, "h1", a={"maps_volumes": True}, b={"maps_volumes": True}):
+        manager = site.start(on_bus(broker, rpc_response_timeout=30, hypervisor=hypervisor.NAME), hypervisor.SECTION)
+        eventually(lambda: states(manager) == {"h1@a": "up", "h1@b": "up"})
+        volume = manager.attach_volume(manager.create_volume(1, pools="a"), "vm", connector={"host": "h1"})
+        hypervisor.start_vm(site, "vm", volume, "ab").write(b"data")
+        name, storage = manager.move_volume(volume).backend_name, site.storage("b")
+        assert (storage.read_data(name, 4), storage.mappings(name)) == (b"data", [{"host": "h1"}])
+        assert "password" in manager.connection_info(volume, holder="vm")
+        manager.detach_volume(volume, "vm")
+        assert (storage.mappings(name), site.storage("a").volumes(), manager.audit()) == ([], [], [])

@@ -134,10 +134,10 @@ def test_every_error_class_has_a_status_and_keeps_its_detail_for_admins(api, cap
     expected = {
         400: {"InvalidRequest", "CreateRejected"},
         404: {"NotFound"},
-        409: {"Conflict", "VolumeInUse"},
+        409: {"Conflict", "VmNotRunning", "VolumeInUse"},
         413: {"NoValidPool", "QuotaExceeded"},
         500: {"CapacityError", "ConfigError", "LedgerError"},
-        502: {"CreateFailed", "BackendError", "AccessDenied", "CopyInstead"},
+        502: {"CreateFailed", "BackendError", "AccessDenied", "CopyInstead", "HypervisorError"},
         503: {"LedgerUnavailable", "BackendBusy"},
         504: {"OutcomeUnknown"},
     }

@@ -1,7 +1,6 @@
 """Our side of each measurement, at sizes that say nothing of speed."""
 
 import math
-import os
 
 import mock
 import pytest
@@ -22,12 +21,13 @@ TINY = Scale(
     operations=250,
     files=10,
     written_mb=4,
+    mirrored_mb=4,
     clients=2,
     rivals=(2,),
     turns=1,
     turn_s=0.01,
 )
-ON_SERVERS = ("postgresql", "service")
+ON_SERVERS = ("postgresql", "service", "live-move")
 
 
 @pytest.fixture
@@ -41,9 +41,9 @@ def bench(tmp_path):
     "name", [pytest.param(name, marks=[pytest.mark.servers] if name in ON_SERVERS else []) for name in GROUPS]
 )
 def test_a_group_gives_figures_and_meets_its_exact_targets(bench, name):
-    if name == "snapshots" and os.geteuid() != 0:
-        pytest.skip("mounting a filesystem needs root")
-    rows, _ = GROUPS[name][1](bench)
+    rows, raw = GROUPS[name][1](bench)
+    if "skipped" in raw:
+        pytest.skip(raw["skipped"])
     assert rows
     assert all(math.isfinite(row.ours) for row in rows)
     assert [row for row in rows if row.goal is Goal.EXACTLY and row.verdict != "met"] == []

@@ -81,6 +81,9 @@ def test_the_demo_refuses_then_fits_and_leaves_nothing(tmp_path):
         ("Created", "db", "fast"),
         ("Deleted", "logs", "bulk"),
         ("Created", "cache", "bulk"),
+        ("Created", "notes", "bulk"),
+        ("Created", "snapshot", "bulk"),
     ]
+    assert re.search(r"a failed upgrade.*Reverted notes.*before the upgrade", done.stdout, re.S)
     assert "fast: needs 0.125 GB, has room for 0.0625" in done.stdout
     assert list(tmp_path.iterdir()) == []

@@ -33,7 +33,7 @@ class Scene:
             file.write(data)
 
     def attach(self):
-        self.manager.attach_volume(self.web, "-vm 'one'")
+        self.manager.attach_volume(self.web, "-vm 'one'", exclusive=True, host="-n 1", connector={"a": "it's"})
 
     def restore(self):
         self.manager = self.site.put_back(self.site.folder / "backup.db")
@@ -184,6 +184,37 @@ def interrupted_move(s):
     interrupt("create_volume", lambda: s.manager.move_volume(s.web, "b"), Point.DRIVER_ANSWERED)
 
 
+def mirrored(scene):
+    move = scene.manager.begin_move(scene.web, "b")
+    with open(move.connection_info["path"], "r+b") as file:
+        file.write(b"new")
+    back_up(scene.site)
+    return move
+
+
+def vm_died_at_the_pivot(scene):
+    mirrored(scene)
+    sql(scene.manager, "UPDATE claims SET state = 'pivoting', disputed = 1 WHERE state = 'handed_over'")
+    let_leases_run_out(scene.manager)
+
+
+def committed_after_the_backup(scene):
+    scene.manager.commit_move(mirrored(scene))
+    scene.restore()
+
+
+def aborted_after_the_backup(scene):
+    scene.manager.abort_move(mirrored(scene))
+    scene.restore()
+
+
+def interrupted_detach(scene):
+    site = scene.site
+    scene.manager = site.start(a=site.files("a"), b=site.files("b"), c={"maps_volumes": True})
+    volume = scene.manager.attach_volume(scene.manager.create_volume(1, pools="c"), "vm", connector={})
+    interrupt("disconnect_volume", lambda: scene.manager.detach_volume(volume, "vm"))
+
+
 def failed_cleanup(s):
     s.fail_create()
 
@@ -303,6 +334,10 @@ CASES = {
         (copied_under_an_awkward_name, "unknown", [("old", ["old", "old"])]),
         (interrupted_extend, "interrupted", [OLD]),
         (interrupted_move, "stalled_move", [OLD]),
+        (vm_died_at_the_pivot, "undecided_move", [NEW, OLD]),
+        (committed_after_the_backup, "only_copy", [NEW]),
+        (aborted_after_the_backup, "stalled_move", [OLD]),
+        (interrupted_detach, "leftover_mapping", [OLD]),
         (failed_cleanup, "awaiting_cleanup", [OLD]),
         (late_create, "late_copy", [OLD]),
         (down, "unreachable", [OLD, OLD]),
@@ -339,7 +374,11 @@ def run(shell, remedy):
 def test_a_remedy_settles_its_finding(shell, case, choice):
     fault, code, ends = CASES[case]
     fault(scene := Scene(shell.site))
-    attachments = [volume.attachments for volume in scene.manager.list_volumes(name="web")] or [()]
+
+    def holders():
+        return [scene.manager.list_attachments(volume) for volume in scene.manager.list_volumes(name="web")]
+
+    attachments = holders() or [[]]
     (finding,) = (each for each in shell.json("audit", status=4) if each["code"] == code)
     assert len(finding["remedies"]) == len(ends)
     remedy = finding["remedies"][choice]
@@ -348,7 +387,7 @@ def test_a_remedy_settles_its_finding(shell, case, choice):
         shell.site.storage("c").heal()
     run(shell, remedy)
     assert (scene.manager.audit(), scene.contents()) == ([], ends[choice])
-    assert [volume.attachments for volume in scene.manager.list_volumes(name="web")] in (attachments, [])
+    assert holders() in (attachments, [])
 
 
 def test_a_volume_whose_claim_was_lost_is_found_again_in_two_steps(shell):

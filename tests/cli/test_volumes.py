@@ -13,7 +13,8 @@ def test_create_prints_the_record_under_its_python_names(cli):
     assert made | {"id": ID, "name": "db", "size_gb": 0.5, "size_bytes": 512 << 20, "pool": "a"} == made
     assert made | {"tenant": "blue", "description": "main", "metadata": {"k": "v=w"}, "status": "available"} == made
     assert datetime.fromisoformat(made["created_at"]) == cli.site.manager().get_volume(ID).created_at
-    assert cli.json("volume show db") == made
+    no_rules = {"same_pool_as": [], "different_pool_from": []}
+    assert cli.json("volume show db") == made | {"holders": [], "affinity": no_rules}
 
 
 def test_create_with_the_same_id_makes_one_volume(cli):

@@ -7,6 +7,7 @@ import os
 import shutil
 import struct
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -271,6 +272,9 @@ def service_user(lvm):
         f"Defaults !fqdn, !pam_acct_mgmt, !pam_session, secure_path=/usr/sbin:/usr/bin\n{rules}"
     )
     os.chmod("/tmp", 0o1777)
+    # A manager imports as it goes, and Python may be in root's home.
+    for folder in {parent for path in (ROOT, Path(sys.base_prefix), Path(sys.prefix)) for parent in path.parents}:
+        folder.chmod(folder.stat().st_mode | 0o001)
 
     def run(*args):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:

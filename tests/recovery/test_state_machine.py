@@ -20,16 +20,19 @@ from capacity.manager import admin
 from capacity.testing import SimulatedDriver
 from capacity.trace.replay import replay
 from tests.cli.shell import Shell
+from tests.support import hypervisor
 from tests.support.faults import back_up, clock_stepped
 from tests.support.site import Site, let_leases_run_out, sql
 
 # Two thick pools share a store of 100; the thin one has 50 of its own at ratio 2. On b, the core copies.
+# On a, volumes are mapped to their holders' host.
 BACKENDS = {
-    "a": {"size_gb": 100, "store": "disk"},
+    "a": {"size_gb": 100, "store": "disk", "maps_volumes": True},
     "b": {"size_gb": 100, "store": "disk", "snapshots": "none"},
     "t": {"size_gb": 50, "thin_provisioning": True, "max_over_subscription_ratio": 2, "snapshots": "unreported"},
 }
 QUOTA_GB = 70
+CONNECTOR = {"host": "n1"}
 pools = st.sampled_from(sorted(BACKENDS))
 sizes = st.sampled_from([5, 10, 20, 40])
 tenants = st.sampled_from(["free", "limited"])
@@ -86,7 +89,8 @@ class Books(RuleBasedStateMachine):
 
     def start(self):
         return self.site.start(
-            {"delete_retention": self.retention_s},
+            {"delete_retention": self.retention_s, "hypervisor": hypervisor.NAME},
+            hypervisor.SECTION,
             **BACKENDS | {"b": BACKENDS["b"] | {"total_capacity_gb": self.cap_gb}},
         )
 
@@ -313,10 +317,47 @@ class Books(RuleBasedStateMachine):
             self.manager.move_volume(self.pick(number), to)
 
     @precondition(has_volumes)
-    @rule(number=picks, attach=st.booleans())
-    def attach_or_detach(self, number, attach):
-        with self.suffering("create_volume", None):
-            (self.manager.attach_volume if attach else self.manager.detach_volume)(self.pick(number), "vm")
+    @rule(number=picks, attach=st.booleans(), fault=faults)
+    def attach_or_detach(self, number, attach, fault):
+        with self.suffering("connect_volume" if attach else "disconnect_volume", fault):
+            if attach:
+                self.manager.attach_volume(self.pick(number), "vm", connector=CONNECTOR)
+            else:
+                self.manager.detach_volume(self.pick(number), "vm")
+
+    @precondition(lambda self: self.calm and self.has_volumes())
+    @rule(
+        number=picks,
+        to=pools,
+        how=st.sampled_from(["hypervisor", "hypervisor", "commit_move", "abort_move"]),
+        call=st.sampled_from(["create_volume", "adopt_volume", "connect_volume", "disconnect_volume", "delete_volume"]),
+        fault=faults,
+    )
+    def a_vm_runs_through_a_live_move(self, number, to, how, call, fault):
+        volume = self.pick(number)
+        if volume.status not in ("available", "in-use") or volume.pool == to:
+            return
+        self.manager.attach_volume(volume, "vm", connector=CONNECTOR)
+        vm = hypervisor.start_vm(self.site, "vm", volume)
+        with self.suffering(call, fault):
+            if how == "hypervisor":
+                self.manager.move_volume(volume, to)
+            else:
+                move = self.manager.begin_move(volume, to)
+                old, new = self.manager.connection_info(volume), move.connection_info
+                if how == "commit_move":
+                    vm.start_mirror(old, new, move.target_bytes, None)
+                    vm.pivot(old, new)
+                getattr(self.manager, how)(move)
+        self.data[volume.id] = f"write {next(self.names):06}".encode()
+        vm.write(self.data[volume.id])
+        let_leases_run_out(self.manager)
+        self.manager.reconcile()
+        for move in self.manager.list_moves():
+            (self.manager.commit_move if move.connection_info["name"] == vm.name else self.manager.abort_move)(move)
+        assert self.manager.get_volume(volume).backend_name == vm.name
+        vm.stop()
+        self.recover()
 
     @precondition(has_volumes)
     @rule(number=picks)
@@ -420,6 +461,8 @@ class Books(RuleBasedStateMachine):
         self.late_calls_land()
         listed, self.trash = self.live(), {}
         live = {(v.pool, v.backend_name): v.id for v in listed if v.id in self.volumes}
+        # After a revert that failed, only the storage knows which data a volume has.
+        held = {volume_id: self.storage[pool].read_data(name, 12) for (pool, name), volume_id in live.items()}
         self.site.close()
         self.stale = self.partial = None
         if by_hand:
@@ -434,9 +477,7 @@ class Books(RuleBasedStateMachine):
             copies = [
                 (p, v) for p, s in self.storage.items() for v in s.volumes() if v.tags.get("volume_id") == volume_id
             ]
-            assert self.data.get(volume_id, bytes(12)) in [
-                self.storage[p].read_data(v.backend_name, 12) for p, v in copies
-            ]
+            assert held[volume_id] in [self.storage[p].read_data(v.backend_name, 12) for p, v in copies]
         self.follow_the_audit(live)
         there = {(name, each.backend_name) for name, storage in self.storage.items() for each in storage.volumes()}
         self.outside = sorted(there - self.on_record())

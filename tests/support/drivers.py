@@ -1,8 +1,12 @@
 """Drivers as their authors might write them, loaded by class path."""
 
+import dataclasses
+
 from oslo_config import cfg
 
 from capacity import BaseDriver, CapacityInfo
+from capacity.drivers.file import FileDriver
+from capacity.model import CLAIM_TAG
 from capacity.testing import SimulatedDriver
 
 
@@ -63,3 +67,21 @@ class Untagged(SimulatedDriver):
 
 
 UNTAGGED = section(Untagged, state_file="storage.sqlite", snapshots="none")
+
+
+class Tagless(Untagged):
+    """Stores no claim either, so it can still delete what has been adopted."""
+
+    def create_volume(self, volume):
+        tags = {key: value for key, value in volume.tags.items() if key != CLAIM_TAG}
+        return super().create_volume(dataclasses.replace(volume, tags=tags))
+
+
+TAGLESS = section(Tagless, state_file="storage.sqlite", snapshots="none")
+
+
+class CoarseFiles(FileDriver):
+    """Rounds sizes up as LVM does."""
+
+    def get_capacity_info(self):
+        return dataclasses.replace(super().get_capacity_info(), step_bytes=4 << 20)

@@ -74,7 +74,7 @@ def run_in_guest(folder, pytest_args, env, ports=(), timeout_s=2400):
         *("--basetemp=/run/pytest", "--tb=short", "--durations=10", "-v", *pytest_args),
     ]
     script = _SCRIPT.format(root=shlex.quote(str(ROOT)), command=shlex.join(command))
-    _pack_initrd(folder, _INIT.format(ports=" ".join(map(str, ports)), host=_HOST, script=shlex.quote(script)))
+    pack_initrd(folder, _INIT.format(ports=" ".join(map(str, ports)), host=_HOST, script=shlex.quote(script)))
     for name, size_gb in DISKS_GB.items():
         with (folder / name).open("wb") as disk:
             disk.truncate(size_gb << 30)
@@ -117,9 +117,11 @@ def _require_tools():
         pytest.skip(f"the guest needs {', '.join(missing)}")
 
 
-def _pack_initrd(folder, init):
+def pack_initrd(folder, init, modules="*"):
     tree = folder / "tree"
-    shutil.copytree(KERNEL / "modules", tree / "modules")
+    (tree / "modules").mkdir(parents=True)
+    for module in (KERNEL / "modules").glob(modules):
+        shutil.copy(module, tree / "modules")
     shutil.copy(shutil.which("busybox"), tree / "busybox")
     (tree / "init").write_text(init)
     (tree / "init").chmod(0o755)

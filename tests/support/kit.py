@@ -30,7 +30,13 @@ def simulated_hooks(driver, *neighbours):
         finally:
             storage.heal()
 
-    return Hooks(hold_open, lambda volume, data: storage.write_data(volume.backend_name, data), cut_off, neighbours)
+    def write(volume, data):
+        storage.write_data(volume.backend_name, data)
+
+    def is_mapped(volume, connector):
+        return connector in storage.mappings(volume.backend_name)
+
+    return Hooks(hold_open, write, cut_off, neighbours, [{"host": "one"}, {"host": "two"}], is_mapped)
 
 
 def shortcomings(results):

@@ -107,7 +107,8 @@ def sql(manager, statement):
 def let_leases_run_out(manager):
     # That of a released claim says how old its tombstone is.
     sql(manager, "UPDATE claims SET lease_until_us = 0 WHERE state <> 'released'")
-    sql(manager, "UPDATE volumes SET lease_until_us = 0")
+    for table in ("volumes", "connections"):
+        sql(manager, f"UPDATE {table} SET lease_until_us = 0")
 
 
 def fill(manager, size_gb, **keywords):

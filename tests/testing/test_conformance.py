@@ -188,7 +188,7 @@ def test_wrong_driver_is_told_what_the_contract_requires_and_keeps_no_volume(sta
     ids=str,
 )
 def test_simulated_driver_passes_and_leaves_other_volumes_alone(start, options):
-    driver = start(**options)
+    driver = start(maps_volumes=True, **options)
     driver.backend.put("theirs", 1)
     before = driver.backend.volumes()
     results = run_checks(driver, hooks=simulated_hooks(driver, start(name="other", **options)))

@@ -1,6 +1,6 @@
 """Events are ordered by rounds, settings by when they were read, and volumes in error count against their tenant.
 A claim gets a kind and a parent, and a volume's status becomes its operation and its attachments.
-Snapshots, the trash and protection get their columns.
+Snapshots, the trash, protection, live moves and connections get their columns.
 
 MySQL commits each change to a table on its own, so each step can be run again after a kill.
 """
@@ -44,9 +44,9 @@ def _rename(table: str, old: str, new: str, kind: Any) -> None:
         op.alter_column(table, old, new_column_name=new, existing_type=kind, existing_nullable=False)
 
 
-def _index(name: str, table: str, column: str) -> None:
+def _index(name: str, table: str, *columns: str) -> None:
     if not sa.inspect(op.get_bind()).has_index(table, name):
-        op.create_index(name, table, [column])
+        op.create_index(name, table, list(columns))
 
 
 def _number(name: str, kind: Any, default: int = 0) -> sa.Column[Any]:
@@ -101,6 +101,21 @@ def upgrade() -> None:
     _add("volumes", sa.Column("retention_us", sa.BigInteger))
     _index("volumes_parent", "volumes", "parent_id")
     _index("volumes_trashed", "volumes", "trashed_us")
+    _add("claims", sa.Column("mirror", JSON))
+    _table(
+        "connections",
+        sa.Column("id", sa.String(36), primary_key=True),
+        sa.Column("pool_id", sa.Integer, nullable=False),
+        sa.Column("backend_name", sa.String(255), nullable=False),
+        sa.Column("connector", JSON, nullable=False),
+        sa.Column("volume_id", sa.String(36), nullable=False),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("owner", sa.String(36)),
+        sa.Column("lease_until_us", sa.BigInteger, nullable=False),
+        sa.Column("tombstone_until_us", sa.BigInteger, nullable=False),
+    )
+    _index("connections_name", "connections", "pool_id", "backend_name")
+    _index("connections_volume", "connections", "volume_id")
 
     # The rows change last, and commit together with the version.
     if not op.get_bind().execute(sa.select(rounds)).first():
@@ -140,6 +155,9 @@ def _split_status() -> None:
         sa.Column("id", sa.String(36), primary_key=True),
         sa.Column("volume_id", sa.String(36), nullable=False),
         sa.Column("holder", JSON, nullable=False),
+        sa.Column("host", sa.String(255)),
+        sa.Column("exclusive", sa.Boolean, nullable=False, server_default=sa.false()),
+        sa.Column("connector", JSON),
     )
     _index("attachments_volume", "attachments", "volume_id")
     _add("volumes", sa.Column("operation", sa.String(16)))

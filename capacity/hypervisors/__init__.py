@@ -1,0 +1,1 @@
+"""Plugins that mirror and grow the disks of running VMs."""
