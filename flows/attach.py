@@ -34,18 +34,18 @@ class Attach:
         if asked.connector is None:
             self._db.write(attachments.attach, volume_id, asked)
         else:
-            steps = [Step(self._record, provides="is_new", revert=self._take_back), Step(self._connect)]
+            steps = [Step(self._record, provides="row_id", revert=self._take_back), Step(self._connect)]
             with self._runs.begin() as run:
                 engine.run("attach", steps, run=run, volume_id=volume_id, asked=asked)
         return self._db.read(volumes.require, volume_id).volume
 
-    def _record(self, volume_id: str, asked: Attachment) -> bool:
+    def _record(self, volume_id: str, asked: Attachment) -> str | None:
         return self._db.write(attachments.attach, volume_id, asked)
 
-    def _take_back(self, run: Run, volume_id: str, asked: Attachment, result: bool | None) -> None:
+    def _take_back(self, run: Run, volume_id: str, asked: Attachment, result: str | None) -> None:
         if result:
             with engine.best_effort(f"the failed attach of {volume_id}"):
-                self._db.write(attachments.detach, volume_id, asked.holder)
+                self._db.write(attachments.take_back, volume_id, asked.holder, result)
                 self._disconnect(run, volume_id)
 
     def _connect(self, run: Run, volume_id: str, asked: Attachment) -> None:
@@ -97,6 +97,7 @@ class Disconnect(Chore):
     """What a detach that failed or died has left, and what a connect that timed out may have made since."""
 
     _db: Database
+    _storage: Storage
     _connections: Connections
 
     repair = "remove a mapping that no holder needs"
@@ -105,4 +106,7 @@ class Disconnect(Chore):
         return self._db.read(connections.overdue, [State.UNNEEDED, State.TOMBSTONE])
 
     def do(self, claim: ClaimRow, owner: Owner) -> str | None:
+        # In a ledger from a backup, that host may have attached it again since.
+        if not self._db.read(attachments.of_volume, str(claim.volume_id)):
+            self._storage.locate(claim).raise_if_in_use()
         return None if self._connections.disconnect_unneeded(claim, owner, tombstones=True) else ""

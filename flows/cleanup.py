@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from capacity.errors import BackendError, CapacityError, LedgerError, OutcomeUnknown, describe
+from capacity.backends import tags
+from capacity.errors import BackendError, CapacityError, LedgerError, OutcomeUnknown, VolumeInUse, describe
 from capacity.flows.common import engine
-from capacity.ledger import claims, lifecycle, volumes
+from capacity.ledger import claims, lifecycle, live_moves, volumes
 from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Database
 from capacity.model.states import ClaimKind, ClaimState, Operation
@@ -50,10 +51,16 @@ class Cleanup(Resumer):
                 space_kept = self._storage.delete_garbage(claim)
         except LedgerError:
             raise
-        except CapacityError:
-            self._db.write(claims.defer_to_reconcile, claim)
+        except CapacityError as error:
+            in_use = isinstance(error, VolumeInUse) and self._may_have_been_pivoted_to(claim)
+            self._db.write(live_moves.orphan if in_use else claims.defer_to_reconcile, claim)
             raise
         self._db.write(claims.release, claim, space_kept)
+
+    def _may_have_been_pivoted_to(self, claim: ClaimRow) -> bool:
+        """If so, a VM may be writing to this aborted target, and only an operator can choose between the copies."""
+        found = None if claim.mirror is None else self._storage.listed(claim)
+        return claim.mirror is not None and not (found and tags.UNFINISHED in found.tags)
 
 
 def cause_of(claim: ClaimRow, error: BaseException) -> str:

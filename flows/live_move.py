@@ -83,7 +83,9 @@ class LiveMove(Way):
         # Another host may have the same path, and another cluster the same name.
         if disk is None or self._storage.call(calls.IS_IN_USE, source) is False:
             text = f"volume {source.volume_id} can't be moved: its holder's VM does not have it open as a disk"
-            raise Conflict(f"{text}; detach it, if that is as it should be", public=text)
+            raise Conflict(
+                f"{text}; to move it idle, detach it, and then give the VM's definition the new path", public=text
+            )
         return disk
 
     def claim_data(self, run: Run, moving: Moving, placed: Placed) -> int:
@@ -170,11 +172,11 @@ class LiveMoveResumer(Resumer):
 
     def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
         source, found = self.source_of(claim), self.find(claim)
-        if found is None:
+        if found is None and claim.state is ClaimState.MIRRORING and not claim.disputed:
             return self._undo(claim, owner)
-        if claim.disputed or self.find(source) is None:
+        if found is None or claim.disputed or self.find(source) is None:
             self._dispute(claim, "nothing shows that the copy on record has all its data")
-        unfinished, by_caller = tags.UNFINISHED in found.tags, "holder" not in (claim.mirror or {})
+        unfinished, by_caller = tags.UNFINISHED in found.tags, not live_moves.has_vm(claim)
         if by_caller and not unfinished:
             # The ledger may be an old backup, and the caller's VM on the target.
             self.hand_over(claim, owner)
@@ -204,10 +206,16 @@ class LiveMoveResumer(Resumer):
             return False
         if seen.on_target:
             self._dispute(target, "its VM has a copy that it was not told to switch to")
+        if target.state is ClaimState.MIRRORING:
+            self._dispute(target, "the ledger may be old, and no tag shows that its VM never switched over")
         where = "is on the old copy, and may have been restarted" if seen.on_source else "has stopped, or let it go"
         return self._dispute(target, f"its VM was about to switch over, and {where}")
 
     def _end_mirror(self, source: ClaimRow, target: ClaimRow, owner: Owner) -> _Seen:
+        detached = not self._db.read(attachments.of_volume, str(target.volume_id))
+        if detached and not all(self._storage.supports(calls.CONNECTION_INFO, each) for each in (source, target)):
+            # Without a connector there is nothing to ask about, and the detach has unmapped it.
+            return _Seen()
         try:
             with self.vm_of(target) as vm:
                 old, new = self.info(source, owner), self.info(target, owner)
@@ -242,17 +250,23 @@ class LiveMoveResumer(Resumer):
 
     # These serve a caller's own move too.
 
-    def switch(self, source: ClaimRow, target: ClaimRow, owner: Owner) -> None:
+    def switch(
+        self, source: ClaimRow, target: ClaimRow, owner: Owner, disputed: bool = False, remove_source: bool = True
+    ) -> None:
         """Make the target the copy on record, and remove the source."""
         pools = [self._cache.record(each.pool).state for each in (source, target)]
         with self._follow_ups.after_block() as report_on:
             report_on(source.pool)
             report_on(target.pool)
             self._preallocate(target, pools[1].figures.thin)
-            retiring = self._db.write(lifecycle.switch, source, target, owner, Switch(pools[0], pools[1], retype=True))
+            how = Switch(pools[0], pools[1], retype=True, disputed=disputed)
+            retiring = self._db.write(lifecycle.switch, source, target, owner, how)
             self._events.record("move", target, source=source.pool)
             with self._moving.or_left_for_reconcile(retiring):
-                self._moving.delete_source(retiring, owner)
+                if remove_source:
+                    self._moving.delete_source(retiring, owner)
+                else:
+                    self._db.write(claims.defer_to_reconcile, retiring)
 
     def _preallocate(self, target: ClaimRow, thin: bool) -> None:
         try:

@@ -168,13 +168,13 @@ class MoveResumer(Resumer):
                         self._dispute(target)
         self._cleanup.run(target, owner, None)
 
-    def remove_source(self, source: ClaimRow, owner: Owner) -> None:
-        """Finish a move whose source may have been written to since the switch."""
+    def remove_source(self, source: ClaimRow, owner: Owner, asked: bool = False) -> None:
+        """Finish a move whose source may have been written to since the switch. It is `asked` for by a commit."""
         if found := self._find(source):
             target = self._copy_that_stays(source)
             if source.mark:
                 # After a live move there is nothing to compare it with: its VM wrote to it up to the pivot.
-                if source.disputed or self._is_resized(source, found):
+                if (source.disputed and not asked) or self._is_resized(source, found):
                     self._dispute(source)
                 return self.delete_source(source, owner)
             with self._reading(source):

@@ -27,6 +27,9 @@ class Mover:
         self._targets.until_room([self._way(wanted).check(wanted)], self._alone)
         return self._moved(wanted)
 
+    def check(self, wanted: Wanted) -> None:
+        self._way(wanted).check(wanted)
+
     def _alone(self, members: Sequence[Moving]) -> None:
         with self._runs.begin() as run:
             self._way(members[0].wanted).transfer(run, members[0])
@@ -36,9 +39,7 @@ class Mover:
         ids, members = frozenset(row.volume.id for row in rows), []
         for wanted in (Wanted(row, None, options) for row in rows):
             self._targets.is_there(wanted)
-            moving = self._way(wanted).check(wanted)
-            affinity = moving.asked.affinity._replace(moving_with=ids)
-            members.append(moving._replace(asked=moving.asked._replace(affinity=affinity)))
+            members.append(self._way(wanted).check(wanted).along_with(ids))
         return self._targets.until_room(members, self._together)
 
     def _together(self, members: Sequence[Moving]) -> list[Volume | CapacityError]:

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -20,17 +20,19 @@ from capacity.errors import (
     NoValidPool,
     OutcomeUnknown,
     QuotaExceeded,
+    VmNotRunning,
     VolumeInUse,
 )
 from capacity.flows.common.mirror_targets import holder_host
 from capacity.flows.common.targets import MoveOptions, Wanted
 from capacity.flows.mover import Mover
-from capacity.ledger import affinity, attachments, pools, volumes
+from capacity.ledger import affinity, attachments, claims, pools, volumes
 from capacity.ledger.affinity import Affinity
 from capacity.ledger.database import Database
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import MoveResult, PoolStatus, Request, Volume
 from capacity.model.load import Load
+from capacity.model.states import MIRRORED
 from capacity.placement.request import ClaimRequest
 from capacity.pools import storage
 from capacity.pools.cache import PoolCache
@@ -38,8 +40,11 @@ from capacity.pools.copier import Copier
 from capacity.pools.follow_ups import FollowUps
 from capacity.pools.reporter import Reporter
 from capacity.rebalance import values
-from capacity.rebalance.values import PlacedVolume, Plan, PlannerInput
+from capacity.rebalance.values import PlacedVolume, Plan, PlannerInput, Settings
 from capacity.recovery.reconciler import Reconciler
+from capacity.units import to_gb
+
+_MAX_PLANS = 20
 
 
 @dataclass(eq=False, repr=False)
@@ -69,7 +74,38 @@ class Rebalance:
                 results += self._move_group([first, *others], pool, options)
             else:
                 results.append(self._move_one(first.id, pool, first.size_gb, options))
+        for each in self._db.read(claims.in_states, MIRRORED):
+            if each.pool == pool:
+                reason = f"move {each.id} has its target here; see `capacity move list`"
+                results.append(MoveResult(str(each.volume_id), pool, None, to_gb(each.size_bytes), "failed", reason))
         return results
+
+    def plan(self, loads: Mapping[str, Load], settings: Settings, max_moves: int | None, max_gb: float | None) -> Plan:
+        """Only the VMs of planned moves are asked, and it plans again without those that can't move now."""
+        from capacity.rebalance import planner
+
+        given = self._planner_input(loads, "allocated" in settings.metrics)
+        unasked = set(self._db.read(attachments.everything)) if self._config.hypervisor else set()
+        for _ in range(_MAX_PLANS):
+            plan = planner.plan(given, settings, max_moves=max_moves, max_gb=max_gb)
+            stuck = {m.volume_id: why for m in plan.moves if m.volume_id in unasked and (why := self._why_stuck(m))}
+            if not stuck:
+                break
+            unasked -= {each.volume_id for each in plan.moves}
+            pinned = [each._replace(pinned=stuck[each.id]) if each.id in stuck else each for each in given.volumes]
+            given = replace(given, volumes=pinned)
+        return plan
+
+    def _why_stuck(self, move: values.Move) -> str | None:
+        try:
+            self._mover.check(Wanted(self._db.read(volumes.require, move.volume_id), move.target))
+        except LedgerError:
+            raise
+        except VmNotRunning:
+            return "its VM is not running; start it, or detach the volume"
+        except CapacityError:
+            return "its VM can't mirror it now; `volume move` says why"
+        return None
 
     def apply(self, plan: Plan, options: MoveOptions) -> list[MoveResult]:
         """In order, since a move may need the room that an earlier one leaves."""
@@ -77,7 +113,7 @@ class Rebalance:
         self._reporter.refresh()
         return [self._move_one(each.volume_id, each.source, each.size_gb, options, (plan, each)) for each in plan.moves]
 
-    def planner_input(self, loads: Mapping[str, Load], with_allocations: bool) -> PlannerInput:
+    def _planner_input(self, loads: Mapping[str, Load], with_allocations: bool) -> PlannerInput:
         self._reporter.ensure_fresh()
         self._follow_ups.catch_up()
         self._cache.sync(everything=True)

@@ -19,12 +19,14 @@ move = Group(
 )
 
 _tenant = click.option("--tenant", type=params.TENANT, help="Look only among this tenant's moves.")
-_move = params.together(click.argument("move", type=NAME), _tenant)
+_idle = click.option("--assume-idle", is_flag=True, help="The other copy is closed, though its driver can't tell.")
+_move = params.together(click.argument("move", type=NAME), _tenant, _idle)
 
 
 @move.command()
 @params.volume
 @click.argument("pool", type=NAME, required=False)
+@click.option("--split", is_flag=True, help="Go ahead of the volumes that it must share a pool with.")
 def begin(session: Session, **request: Any) -> None:
     """Make an empty target for a volume on POOL, or on the best other pool.
 

@@ -274,9 +274,9 @@ def untie(session: Session, volume: str, tenant: str | None, other: str | None) 
     With OTHER, only the rule between those two volumes.
     """
     found = session.manager.get_volume(volume, tenant=tenant)
-    left = session.manager.remove_affinity(found, other)
-    rules = formats.count(len(left.same_pool_as) + len(left.different_pool_from), "rule")
-    session.show(left, f"Volume {named(found)} has {rules} left.")
+    before, left = session.manager.get_affinity(found), session.manager.remove_affinity(found, other)
+    had, has = (len(each.same_pool_as) + len(each.different_pool_from) for each in (before, left))
+    session.show(left, f"Removed {formats.count(had - has, 'rule')}. Volume {named(found)} has {has} left.")
 
 
 def named(volume: Volume) -> str:

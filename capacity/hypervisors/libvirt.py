@@ -119,6 +119,10 @@ class _Domain(Vm):
             if (disk := self._live_disk(info)) is None or self._size_bytes(disk) >= size_bytes:
                 return
             xml.require_plain(disk)
+            if disk.find("readonly") is not None:
+                raise HypervisorError(
+                    f"its disk {xml.device(disk)} is read-only, and keeps its size until the next start"
+                )
             if disk.find("source/slices") is not None:
                 raise HypervisorError(
                     f"its disk {xml.device(disk)} has a fixed size, as after a move that rounded the volume up, "
@@ -141,6 +145,7 @@ class _Domain(Vm):
             # Only a running one has an id. For a stopped one, this is the stored definition.
             if int(domain.get("id", -1)) < 0:
                 raise VmNotRunning("it is not running")
+            xml.require_no_overlay(domain, info)
             disk = xml.find_disk(domain, info)
             if disk is None or xml.attribute(disk, "mirror", "ready") not in ("pivot", "abort"):
                 return disk

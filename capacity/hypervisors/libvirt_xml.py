@@ -31,6 +31,12 @@ def find_disk(domain: Element, info: Info) -> Element | None:
     return found[0] if found else None
 
 
+def require_no_overlay(domain: Element, info: Info) -> None:
+    for disk in domain.iterfind("devices/disk"):
+        if any(names(backing, info) for backing in disk.iter("backingStore")):
+            raise InvalidRequest(f"its disk {device(disk)} is an overlay on the volume; commit that overlay first")
+
+
 def device(disk: Element) -> str:
     return attribute(disk, "target", "dev")
 
@@ -50,6 +56,7 @@ def require_plain(disk: Element) -> None:
 
 def point_at(disk: Element, info: Info, slice_bytes: int | None = None) -> Element:
     """Give a <disk> this copy as its source."""
+    labels, policy = disk.findall("source/seclabel"), attribute(disk, "source", "startupPolicy")
     for old in (*disk.findall("source"), *disk.findall("auth"), *disk.findall("backingStore")):
         disk.remove(old)
     kind, source = info.get("kind"), SubElement(disk, "source")
@@ -66,6 +73,8 @@ def point_at(disk: Element, info: Info, slice_bytes: int | None = None) -> Eleme
     else:
         disk.set("type", str(kind))
         source.set(_PATH_ATTRIBUTES[str(kind)], info["path"])
+        source.extend(labels)
+        source.attrib.update({"startupPolicy": policy} if policy and kind == "file" else {})
     if slice_bytes:
         SubElement(SubElement(source, "slices"), "slice", type="storage", offset="0", size=str(slice_bytes))
     return disk

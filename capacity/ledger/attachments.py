@@ -17,14 +17,13 @@ _SELECT = sa.select(
 )
 
 
-def attach(tx: sa.Connection, volume_id: str, asked: Attachment) -> bool:
-    """Returns whether the holder is new. A repeat may add what the first call left out, but can change nothing."""
+def attach(tx: sa.Connection, volume_id: str, asked: Attachment) -> str | None:
+    """For a new holder, returns its row's id, which a repeat changes. A repeat may add what was left out."""
     row, others = volumes.lock(tx, volume_id), {each.holder: each for each in of_volume(tx, volume_id)}
     if had := others.pop(asked.holder, None):
         asked = _merged(volume_id, had, asked)
-    if asked == had:
-        return False
-    volumes.require_usable(row, "attached")
+    if asked != had:
+        volumes.require_usable(row, "attached")
     if others and (asked.exclusive or any(each.exclusive for each in others.values())):
         how = "can't be attached exclusively while it is attached" if asked.exclusive else "is attached exclusively"
         text = f"volume {volume_id} {how} to {', '.join(others)}"
@@ -32,8 +31,15 @@ def attach(tx: sa.Connection, volume_id: str, asked: Attachment) -> bool:
     if len(others) >= MAX_HOLDERS:
         raise InvalidRequest(f"a volume can have at most {MAX_HOLDERS} holders")
     _remove(tx, volume_id, asked.holder)
-    tx.execute(sa.insert(attachments).values(id=str(uuid.uuid4()), volume_id=volume_id, **asdict(asked)))
-    return had is None
+    tx.execute(sa.insert(attachments).values(id=(row_id := str(uuid.uuid4())), volume_id=volume_id, **asdict(asked)))
+    return None if had else row_id
+
+
+def take_back(tx: sa.Connection, volume_id: str, holder: str, row_id: str) -> None:
+    """For an attach that failed, unless a repeat of it has come since, and may have succeeded."""
+    volumes.lock(tx, volume_id)
+    if tx.execute(sa.select(attachments.c.id).where(attachments.c.id == row_id)).first():
+        detach(tx, volume_id, holder)
 
 
 def detach(tx: sa.Connection, volume_id: str, holder: str) -> Volume:

@@ -187,11 +187,14 @@ class Switch(NamedTuple):
     retype: bool
     #: Of the source's data. A live move has none, since its VM writes on.
     digest: str | None = None
+    #: `reconcile` is not to remove the source.
+    disputed: bool = False
 
 
 def switch(tx: sa.Connection, source: ClaimRow, target: ClaimRow, owner: Owner, how: Switch) -> ClaimRow:
     """Make a move's target the copy on record. Returns the source, now to be removed."""
     retiring: dict[str, Any] = {"owner": owner.token, "digest": how.digest, "mark": None if how.digest else target.id}
+    retiring["disputed"] = how.disputed
     mirror = None if how.digest else {"committed": True}
     if claims.swap(tx, target, ClaimState.ACTIVE, location=target.location, mirror=mirror, disputed=False):
         claims.swap(tx, source, ClaimState.RETIRING, owner.lease_s, **retiring)

@@ -6,8 +6,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from capacity.errors import NotFound
-from capacity.ledger import claims, volumes
+from capacity.ledger import adoption, claims, connections, lifecycle, volumes
 from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.database import may_have_committed
 from capacity.model import Move
 from capacity.model.states import MIRRORED, ClaimState
 
@@ -23,6 +24,22 @@ def hand_over(tx: sa.Connection, target: ClaimRow, info: Mapping[str, Any]) -> C
     values: dict[str, Any] = {"owner": None, "location": target.location, "mirror": {"info": dict(info)}}
     claims.swap(tx, target, ClaimState.HANDED_OVER, **values)
     return target._replace(state=ClaimState.HANDED_OVER, **values)
+
+
+def abandon(tx: sa.Connection, target: ClaimRow, owner: Owner) -> None:
+    """End the move on its source, and take the target off the books unremoved. `audit` reports it if it is there."""
+    if not (may_have_committed(tx) and (now := claims.get(tx, target.id)) and now.state is ClaimState.ORPHANED):
+        orphan(tx, lifecycle.mark_for_cleanup(tx, target, owner, "it was aborted", may_land=False))
+
+
+def orphan(tx: sa.Connection, garbage: ClaimRow) -> None:
+    connections.give_up_all(tx, garbage)
+    adoption.end(tx, garbage, ClaimState.ORPHANED)
+
+
+def has_vm(target: ClaimRow) -> bool:
+    """Whether the hypervisor mirrors onto it, and not the caller."""
+    return "holder" in (target.mirror or {})
 
 
 def find(tx: sa.Connection, move_id: str, tenant: str | None) -> ClaimRow:

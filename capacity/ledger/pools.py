@@ -13,7 +13,6 @@ from capacity.ledger import (
     budgets,
     changes,
     claims,
-    connections,
     move_space,
     report_limits,
     settings,
@@ -22,7 +21,7 @@ from capacity.ledger import (
 )
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.database import chunks, may_have_committed
-from capacity.ledger.schema import NOW, backends, legs, pools, stores, to_us
+from capacity.ledger.schema import NOW, backends, connections, legs, pools, stores, to_us
 from capacity.ledger.schema import budgets as budget_table
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.view import PoolRecord, read_pools
@@ -142,14 +141,11 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
     for move in claims.in_states(tx, MIRRORED):
         # Its VM may be on either copy, so the other must not be dropped from the books, nor taken for the volume.
         if move.volume_id in (claim.volume_id for claim in live):
-            raise Conflict(
-                f"volume {move.volume_id} is in a live move; first end that with `capacity move commit --force "
-                f"{move.id}` or `capacity move abort --force {move.id}`"
-            )
+            end = f"capacity move {'abort' if move.pool_id == record.id else 'commit'} --force {move.id}"
+            raise Conflict(f"volume {move.volume_id} is in a live move; to keep its other copy, first run `{end}`")
     for claim in live:
         if claim.owner and claim.in_progress:
             raise Conflict(f"work on volume {claim.volume_id} is under way on {name}")
-        connections.drop(tx, claim)
         if claim.state.rule.move_target:
             volumes.change(tx, claim.volume_id, {}, operation=None)
         elif claim.volume_id and volumes.change(tx, claim.volume_id, {"claim_id": claim.id}):
@@ -157,6 +153,7 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
             lost += [claim.volume_id] if claim.kind == ClaimKind.VOLUME else []
         budgets.give_back(tx, claim.id, shift_limits=True)
         affinity.drop(tx, claim.id)
+    tx.execute(sa.delete(connections).where(connections.c.pool_id == record.id))
     tx.execute(sa.delete(claim_table).where(claim_table.c.pool_id == record.id))
     tx.execute(sa.delete(budget_table).where(budget_table.c.pool_id == record.id))
     tx.execute(sa.delete(pools).where(pools.c.id == record.id))

@@ -84,7 +84,7 @@ def keep_back(tx: sa.Connection, pool: PoolRecord, margin_bytes: int) -> None:
 
 def _change_volume(tx: sa.Connection, proposal: ProposedClaim, lease_s: float) -> None:
     claim, change, zone = proposal.claim, proposal.volume_change, proposal.pool.state.settings.availability_zone
-    if adds_a_volume(change) and (type_name := claim.spec.get("volume_type")):
+    if (adds_a_volume(change) or claim.state.rule.move_target) and (type_name := claim.spec.get("volume_type")):
         volume_types.require_type(tx, type_name)
     if proposal.source:
         dependants.require_source(tx, proposal.source)

@@ -10,7 +10,7 @@ from capacity.errors import Conflict, InvalidRequest, NotFound
 from capacity.ledger.schema import claims, volume_types, volumes
 from capacity.model import VolumeType
 from capacity.model.checks import MAX_METADATA_KEYS
-from capacity.model.states import ClaimState
+from capacity.model.states import MOVE_TARGETS, ClaimState
 from capacity.scheduler import extra_specs
 
 _TYPE = sa.select(volume_types).where(
@@ -63,10 +63,10 @@ def require_type(tx: sa.Connection, name: str) -> None:
 
 def delete_type(tx: sa.Connection, reference: str) -> None:
     kind = get_type(tx, reference)
-    # The delete comes first, since it waits for the claims that are being taken with this type. Unused claims are
-    # checked before volumes, since one can turn into a volume between the two checks.
+    # The delete comes first, since it waits for the claims that are being taken with this type. Unused claims and
+    # moves' targets are checked before volumes, since one can turn into a volume between the two checks.
     tx.execute(sa.delete(volume_types).where(volume_types.c.id == kind.id))
-    held = sa.select(claims.c.spec).where(claims.c.state == ClaimState.HELD)
+    held = sa.select(claims.c.spec).where(claims.c.state.in_([ClaimState.HELD, *MOVE_TARGETS]))
     if any(spec.get("volume_type") == kind.name for spec in tx.execute(held).scalars().all()):
         raise Conflict(f"volume type {kind.name!r} can't be deleted while claims have it")
     if tx.execute(sa.select(volumes.c.id).where(volumes.c.volume_type == kind.name).limit(1)).first():

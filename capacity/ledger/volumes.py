@@ -168,7 +168,11 @@ def not_found(reference: str, among: Among = Among.VOLUMES) -> NotFound:
 
 
 def busy(volume: Volume, verb: str) -> Conflict:
-    return Conflict(f"{volume.noun} {volume.id} can't be {verb} while its status is {volume.status}")
+    text = f"{volume.noun} {volume.id} can't be {verb} while its status is {volume.status}"
+    hint = (
+        "; if that lasts, see `capacity move list` and `capacity reconcile`" if volume.status is Status.MOVING else ""
+    )
+    return Conflict(text + hint, public=text)
 
 
 def require_unprotected(volume: Volume, verb: str) -> None:

@@ -10,6 +10,7 @@ from capacity import units
 from capacity.collectors.runner import Collectors
 from capacity.errors import Conflict, InvalidRequest
 from capacity.flows.common.targets import MoveOptions, Wanted
+from capacity.flows.handover import Ending
 from capacity.ledger import affinity, attachments, budgets, claims, live_moves, view, volume_types, volumes
 from capacity.ledger.lifecycle import Deletion
 from capacity.ledger.volumes import Among, VolumeRow
@@ -396,21 +397,31 @@ class VolumeManager:
         options = self._move_options(assume_idle, rate_limit_mb, progress)
         return self._parts.mover.one(self._wanted(volume, pool, tenant)._replace(options=options))
 
-    def begin_move(self, volume: Volume | str, pool: str | None = None, *, tenant: str | None = None) -> Move:
-        """Make an empty target for the caller to mirror onto. Only `commit_move` or `abort_move` ends it."""
-        return self._parts.handover.begin(self._wanted(volume, pool, tenant))
+    def begin_move(
+        self, volume: Volume | str, pool: str | None = None, *, tenant: str | None = None, split: bool = False
+    ) -> Move:
+        """Make an empty target for the caller to mirror onto. Only `commit_move` or `abort_move` ends it.
 
-    def commit_move(self, move: Move | str, *, tenant: str | None = None, force: bool = False) -> Volume:
+        With `split`, it may go ahead of the volumes that it must share a pool with, for the caller to move next.
+        """
+        return self._parts.handover.begin(self._wanted(volume, pool, tenant), checks.flag("split", split))
+
+    def commit_move(
+        self, move: Move | str, *, tenant: str | None = None, assume_idle: bool = False, force: bool = False
+    ) -> Volume:
         """Make the target the volume, and delete the source, which must be closed. It can be repeated.
 
-        `force` goes on where the source can't be checked, or the target seems to lack the data.
+        `force` goes on where the target seems to lack the data, and keeps a source that can't be checked.
         """
-        reference = checks.reference("a move", move)
-        return self._parts.handover.commit(reference, checks.scope(tenant), checks.flag("force", force))
+        how = Ending(checks.flag("assume_idle", assume_idle), checks.flag("force", force))
+        return self._parts.handover.commit(checks.reference("a move", move), checks.scope(tenant), how)
 
-    def abort_move(self, move: Move | str, *, tenant: str | None = None, force: bool = False) -> None:
-        """Delete the target, which must be closed. It can be repeated. `force` goes on where that can't be checked."""
-        self._parts.handover.abort(checks.reference("a move", move), checks.scope(tenant), checks.flag("force", force))
+    def abort_move(
+        self, move: Move | str, *, tenant: str | None = None, assume_idle: bool = False, force: bool = False
+    ) -> None:
+        """Delete the target, which must be closed. It can be repeated. `force` leaves one that can't be checked."""
+        how = Ending(checks.flag("assume_idle", assume_idle), checks.flag("force", force))
+        self._parts.handover.abort(checks.reference("a move", move), checks.scope(tenant), how)
 
     def list_moves(self, *, tenant: str | None = None) -> list[Move]:
         """Those that wait for a commit or an abort, oldest first."""
@@ -430,13 +441,8 @@ class VolumeManager:
 
     def plan_rebalance(self, *, max_moves: int | None = None, max_gb: float | None = None) -> Plan:
         """The moves that would even the pools out. Nothing moves."""
-        from capacity.rebalance import planner
-
         settings = Settings.from_conf(self.config.conf.rebalance)
-        given = self._parts.rebalance.planner_input(
-            self._collectors.loads(settings.metrics), "allocated" in settings.metrics
-        )
-        return planner.plan(given, settings, max_moves=max_moves, max_gb=max_gb)
+        return self._parts.rebalance.plan(self._collectors.loads(settings.metrics), settings, max_moves, max_gb)
 
     def apply_plan(
         self,

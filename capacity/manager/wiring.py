@@ -122,7 +122,7 @@ class Operations(Services):
             Operation.DELETE: deleting,
             Operation.CLEANUP: cleanup,
         }
-        chores = [trashing, Disconnect(db, connections)]
+        chores = [trashing, Disconnect(db, storage, connections)]
         reconciler = Reconciler(db, self._leases, storage, follow_ups, shares, events, resumers, chores)
         self.reconciler = reconciler
         self.pools = Pools(config, db, cache, reporter, follow_ups, reconciler)

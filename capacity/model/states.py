@@ -208,6 +208,7 @@ REMOVING = states_where(lambda rule: rule.counted and _DELETE in rule.calls)
 #: The states in which its owner may be about to create it, or may have.
 MAKING = states_where(lambda rule: _CREATE in rule.calls)
 READING = states_where(lambda rule: rule.reads_parent)
+MOVE_TARGETS = states_where(lambda rule: rule.move_target)
 #: The states of a live move's target.
 MIRRORED = states_where(lambda rule: rule.move_target and rule.resumed_by is not Operation.MOVE)
 

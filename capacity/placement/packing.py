@@ -57,7 +57,9 @@ def on_one_pool(
         pool = scheduler.pools[name]
         for request, its_policy in asks:
             if (verdict := scheduler.judge(request, its_policy, pool)).kind is not VerdictKind.FITS:
-                refused[name] = replace(verdict, reason=f"for the whole group, {verdict.reason}")
+                whole = accounting.shortfall(scheduler.pools[name], sum(each.size_bytes for each, _ in asks), {})
+                reason = whole if whole and verdict.kind is VerdictKind.FULL else verdict.reason
+                refused[name] = replace(verdict, reason=f"for the whole group, {reason}")
                 break
             amounts = {resource: leg.amount for resource, leg in accounting.legs_of(pool, request).items()}
             (pool,) = accounting.charge([pool], name, amounts)

@@ -371,7 +371,7 @@ def _refusal(
 ) -> NoValidPool:
     size, batch = show_gb(asked.request.size_bytes), f" once {position - 1} of the {count} claims are placed"
     text = f"no pool can take {size} GB{batch if position > 1 else ''}"
-    if asked.affinity.moving_with:
+    if asked.affinity.moving_with and count > 1:
         text = f"no pool can take the {count} volumes that must share one"
     if asked.request.space_only:
         text = f"{_SPACE_ONLY[asked.state, asked.kind]} takes {size} GB on its volume's pool"

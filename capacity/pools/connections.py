@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from capacity.backends import calls
-from capacity.errors import CapacityError, OutcomeUnknown
+from capacity.errors import CapacityError, InvalidRequest, OutcomeUnknown
 from capacity.ledger import connections
 from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.connections import Connection, Connector, State
@@ -31,6 +31,7 @@ class Connections:
         return self._storage.call(calls.CONNECTION_INFO, copy)
 
     def _connect(self, copy: ClaimRow, connector: Connector, owner: Owner) -> Mapping[str, Any]:
+        self._storage.locate(copy).backend.require(calls.DISCONNECT, "map volumes")
         key, may_land = connections.key(copy, connector), True
         self._wait(copy, key, owner, lambda: self._db.write(connections.begin_connect, copy, connector, owner))
         try:
@@ -76,7 +77,9 @@ class Connections:
         if not taken:
             return
         try:
-            self._storage.call(calls.DISCONNECT, copy, None, connection.connector)
+            # A connector that the driver can't read has never been mapped.
+            with suppress(InvalidRequest):
+                self._storage.call(calls.DISCONNECT, copy, None, connection.connector)
         except CapacityError as error:
             self._db.write(connections.fail_disconnect, connection.id, owner, isinstance(error, OutcomeUnknown))
             raise

@@ -273,7 +273,7 @@ class _Audit:
             self._reported.add(both[0])
             return _about(claim, "only_copy", "error", text, self._choices(volume, [place], [claim]))
         if claim.id not in self._inventory.absent and (claim.disputed or claim.id in self._mistagged):
-            doubt = "was in use after the switch" if claim.mark else "differs from the copy on record"
+            doubt = "may have been used since the switch" if claim.mark else "differs from the copy on record"
             what = doubt if claim.disputed else "has other tags"
             likely = (
                 "If the ledger was restored from a backup, this is the copy that has been in use"
@@ -293,11 +293,14 @@ class _Audit:
         volume, absent = row.volume, self._inventory.absent
         self._reported.add(source := (str(volume.pool), str(volume.backend_name)))
         old, new = _listed([source]), _listed([(claim.pool, claim.backend_name)])
-        commit = command("move commit" + " --force" * (claim.id in self._inventory.unfinished), claim.id)
+        unproven = claim.state is ClaimState.MIRRORING and not self._inventory.pools[claim.pool].can_mark
+        incomplete = unproven or claim.id in self._inventory.unfinished
+        commit = command("move commit" + " --force" * incomplete, claim.id)
         if claim.id in absent:
             text = f"{new}, the target of a move of {_named(volume)}, is not there"
+            undone = claim.state is ClaimState.MIRRORING and not claim.disputed
             abort = Remedy("To end the move", (command("move abort", claim.id),))
-            return _about(claim, "stalled_move", "warning", text, [RECONCILE if claim.state.rule.leased else abort])
+            return _about(claim, "stalled_move", "warning", text, [RECONCILE if undone else abort])
         if row.claim_id in absent:
             text = f"{new}, the target of a move, is the only copy of {_named(volume)}, and is kept"
             text += "; it was never finished" if claim.id in self._inventory.unfinished else ""
@@ -305,7 +308,7 @@ class _Audit:
         if not claim.disputed:
             return _about(claim, "stalled_move", "warning", f"a live move of {_named(volume)} left {new}", [RECONCILE])
         text = f"{_named(volume)} was in a live move, and nothing shows which copy its VM wrote to last. "
-        if claim.id in self._inventory.unfinished:
+        if incomplete:
             text += "The new one was never seen to be complete"
         else:
             text += "The new one has every write, unless the mirror had failed or the VM has run on the old one since"
@@ -313,7 +316,7 @@ class _Audit:
             Remedy(f"To keep the new copy, {new}, and delete the old one", (commit,)),
             Remedy(f"To keep the old copy, {old}, and delete the new one", (command("move abort", claim.id),)),
         ]
-        return _about(claim, "undecided_move", "error", text, choices)
+        return _about(claim, "undecided_move", "error", text, choices[::-1] if incomplete else choices)
 
     def _is_unreported(self, claim: ClaimRow) -> bool:
         return (claim.pool, claim.backend_name) not in self._reported

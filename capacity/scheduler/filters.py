@@ -75,6 +75,8 @@ class RetryFilter(Filter):
 
 class AffinityFilter(Filter):
     def reject(self, pool: PoolState, request: Request) -> str | None:
+        if request.together_on == ():
+            return "can't be with all the volumes that this one must be with: they are moving, apart, or on no pool"
         if request.together_on is not None and pool.name not in request.together_on:
             return f"holds none of the volumes that this one must be with (they are on {_listed(request.together_on)})"
         return "holds a volume that this one must be apart from" if pool.name in request.apart_from else None

@@ -66,6 +66,11 @@ class Moving(NamedTuple):
     placed: Placed | None = None
     data_bytes: int | None = None
 
+    def along_with(self, volume_ids: Iterable[str]) -> "Moving":
+        """So that its rules with these volumes don't hold it back."""
+        rules = self.asked.affinity._replace(moving_with=frozenset(volume_ids))
+        return self._replace(asked=self.asked._replace(affinity=rules))
+
 
 class Way(abc.ABC):
     """One way to get a volume's data onto its target."""
@@ -162,6 +167,8 @@ class Targets:
             volume_id = str(each.source.volume_id)
             if self._db.read(affinity.rule, each.asked.affinity).together_on in ((), (each.source.pool,)):
                 drain = "" if each.asked.affinity.moving_with else "drain its pool, which moves them together, or "
+                if drain and each.asked.mirror == {}:
+                    drain = "move its group one by one with `capacity move begin --split`, or "
                 hint = f"{drain}free it from the volumes that it must be with: `capacity volume untie {volume_id}`"
                 raise NoValidPool(str(refusal), verdicts=refusal.verdicts, hint=hint) from None
 

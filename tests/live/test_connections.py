@@ -9,7 +9,7 @@ from capacity.hooks import Point
 from capacity.model import Attachment
 from tests.live.conftest import Scene
 from tests.live.test_live_moves import at_step, codes
-from tests.support.faults import at, interrupt, raising
+from tests.support.faults import at, back_up, interrupt, raising
 from tests.support.site import at_once, let_leases_run_out, sql
 
 N1, N2 = {"initiator": "iqn.n1"}, {"initiator": "iqn.n2"}
@@ -188,3 +188,38 @@ def test_a_live_move_maps_the_target_and_needs_a_connector_for_that(site):
     scene.manager.move_volume("root", "a")
     assert sql(scene.manager, "SELECT * FROM connections") == []
     scene.assert_at_rest("a", b"first")
+
+
+def test_a_failed_attach_does_not_undo_a_repeat_that_has_succeeded(site):
+    manager, storage, mappings = start(site)
+    other = site.manager()
+
+    def repeat():
+        other.attach_volume("root", "vm", connector=N1)
+        storage.fail("connect_volume")
+
+    with at(Point.COMMITTED, repeat), pytest.raises(errors.BackendError):
+        manager.attach_volume("root", "vm", connector=N1)
+    assert (manager.get_volume("root").attachments, mappings()) == (("vm",), [N1])
+
+
+def test_a_connector_that_the_driver_cant_read_leaves_nothing(site):
+    manager, storage, _ = start(site)
+    for call in ("connect_volume", "disconnect_volume"):
+        storage.fail(call, error="invalid", times=None)
+    with pytest.raises(errors.InvalidRequest):
+        manager.attach_volume("root", "vm", connector={})
+    assert (manager.audit(), sql(manager, "SELECT * FROM connections")) == ([], [])
+
+
+def test_an_old_ledger_does_not_unmap_a_volume_that_is_open(site):
+    manager, storage, mappings = start(site)
+    name = manager.attach_volume("root", "vm", connector=N1).backend_name
+    with at(Point.DRIVER_CALLED, lambda: back_up(site), "disconnect_volume"):
+        manager.detach_volume("root", "vm")
+    manager.attach_volume("root", "vm", connector=N1)
+    storage.set_in_use(name, True)
+    manager = site.put_back(site.folder / "backup.db")
+    assert all(each.error for each in manager.reconcile()) and mappings() == [N1]
+    manager.attach_volume("root", "vm", connector=N1)
+    assert manager.audit() == []

@@ -41,7 +41,8 @@ def test_a_group_that_fits_nowhere_whole_stays_and_says_why(site):
     results = manager.drain_pool("a")
     assert ({each.outcome for each in results}, claimed(manager)) == ({"skipped"}, {"a": 30, "b": 0, "c": 0})
     assert all(
-        "one of 2 volumes" in each.reason and "b: for the whole group, needs 10 GB" in each.reason for each in results
+        "one of 2 volumes" in each.reason and "b: for the whole group, needs 30 GB, has room for 25" in each.reason
+        for each in results
     )
 
 
@@ -97,7 +98,7 @@ def test_a_rule_can_be_removed(site):
     assert manager.move_volume(first).pool != "a"
     cli = Shell(site)
     assert third.id in cli.text(f"--config-file {site.path} volume show v1")
-    assert "has 0 rules left" in cli.text(f"--config-file {site.path} volume untie v1")
+    assert "Removed 2 rules" in cli.text(f"--config-file {site.path} volume untie v1")
     assert manager.move_volume(second, apart.pool).pool == apart.pool
 
 
@@ -109,3 +110,14 @@ def test_a_volume_that_was_moved_to_another_host_stays_there(site):
     assert [each.target for each in manager.drain_pool("n2@b")] == ["n2@c"]
     manager.move_volume("root", "shared")
     assert manager.move_volume("root").pool == "n2@c"
+
+
+def test_a_caller_that_mirrors_by_itself_moves_a_group_one_by_one(site):
+    manager = site.start(a=100, b=50, c=100)
+    first, *others = chain(manager, 1, 1, 1)
+    with pytest.raises(errors.NoValidPool, match="move begin --split"):
+        manager.begin_move(first, "b")
+    manager.commit_move(manager.begin_move(first, "b", split=True))
+    for each in others:
+        manager.commit_move(manager.begin_move(each, split=True))
+    assert where(manager) == ["b"] * 3

@@ -13,7 +13,7 @@ from capacity.units import MIB
 from tests.cli.shell import Shell
 from tests.live.conftest import SPARSE
 from tests.live.test_live_moves import at_step, codes, follow
-from tests.support.faults import at, back_up, raising
+from tests.support.faults import at, back_up, interrupt, raising
 from tests.support.site import at_once, claimed, let_leases_run_out
 
 SIZE_GB = 4 / 1024
@@ -227,3 +227,55 @@ def test_the_commands(site):
     assert "on b" in cli.text(f"{options} move commit {mirrored(manager, volume).id}")
     assert "there is no move" in cli.error(f"{options} move commit root", status=1)
     assert "JSON object" in cli.error(f"{options} volume attach root vm --connector iqn=x", status=2)
+
+
+@pytest.mark.parametrize("end", ["commit_move", "abort_move"])
+def test_a_copy_whose_driver_cant_tell_goes_only_on_the_callers_word(site, end):
+    manager = site.start(a=10, b=10)
+    move = manager.begin_move(manager.create_volume(1, pools="a"))
+    for pool in "ab":
+        site.storage(pool).set_in_use(site.storage(pool).volumes()[0].backend_name, None)
+    with pytest.raises(errors.VolumeInUse, match="--assume-idle"):
+        getattr(manager, end)(move)
+    getattr(manager, end)(move, assume_idle=True)
+    assert sum(claimed(manager).values()) == 1
+
+
+def test_reconcile_never_removes_a_callers_source(site):
+    manager, volume = start(site)
+    move = mirrored(manager, volume)
+    interrupt("delete_volume", lambda: manager.commit_move(move))
+    assert all(each.error for each in manager.reconcile()) and (len(files(site)), codes(manager)) == (2, ["diverged"])
+    manager.commit_move(move)
+    assert (files(site), manager.audit()) == ({"b": b"data"}, [])
+
+
+def test_a_target_that_is_opened_as_it_is_aborted_is_left_to_the_operator(site):
+    manager, volume = start(site)
+    move = mirrored(manager, volume)
+    with contextlib.ExitStack() as vm:
+        with at(Point.DRIVER_CALLED, lambda: vm.enter_context(open(move.connection_info["path"])), "delete_volume"):
+            manager.abort_move(move)
+    assert (manager.reconcile(), len(files(site)), codes(manager)) == ([], 2, ["two_copies"])
+
+
+@pytest.mark.parametrize(
+    ("end", "down", "code"),
+    [("commit_move", "a", "diverged"), ("abort_move", "a", "two_copies"), ("abort_move", "b", "two_copies")],
+)
+def test_force_removes_nothing_that_it_could_not_check(site, end, down, code):
+    manager, volume = start(site)
+    move = mirrored(manager, volume)
+    (site.folder / down).rename(site.folder / "away")
+    getattr(manager, end)(move, force=True)
+    (site.folder / "away").rename(site.folder / down)
+    manager.refresh()
+    manager.reconcile()
+    assert (len(files(site)), codes(manager)) == (2, [code])
+
+
+def test_a_drain_names_a_target_that_is_on_its_pool(site):
+    manager, volume = start(site)
+    move = manager.begin_move(volume)
+    (result,) = manager.drain_pool("b")
+    assert result.outcome == "failed" and move.id in result.reason

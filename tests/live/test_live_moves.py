@@ -9,11 +9,12 @@ import pytest
 
 from capacity import errors, hooks
 from capacity.hooks import Point
+from capacity.testing import SimulatedDriver
 from capacity.units import GIB, MIB
 from tests.cli.shell import Shell
 from tests.live.conftest import SPARSE, THIN, Scene
 from tests.support import hypervisor
-from tests.support.drivers import TAGLESS
+from tests.support.drivers import TAGLESS, OnlyMaps, section
 from tests.support.faults import at, back_up, interrupt
 from tests.support.site import claimed, let_leases_run_out
 
@@ -308,3 +309,62 @@ def test_a_guest_that_missed_an_extend_is_told_before_its_disk_is_mirrored(scene
     scene.vm.size_bytes = 5 * GIB
     scene.manager.move_volume("root", "b")
     assert scene.vm.size_bytes == 10 * GIB
+
+
+def test_a_target_without_tags_that_was_never_ready_is_not_offered_as_whole(site):
+    scene = Scene(site, b=TAGLESS)
+    interrupt("start_mirror", lambda: scene.manager.move_volume("root", "b"), ANSWERED)
+    scene.vm.stop()
+    scene.manager.reconcile()
+    (finding,), (move,) = scene.manager.audit(), scene.manager.list_moves()
+    assert "never seen to be complete" in finding.message and "move abort" in finding.remedies[0].commands[0]
+    with pytest.raises(errors.Conflict, match="use --force"):
+        scene.manager.commit_move(move)
+    assert scene.vm.defined == scene.volume.backend_name
+
+
+def test_a_pivoted_target_that_one_listing_misses_is_kept(scene):
+    interrupt("pivot", lambda: scene.manager.move_volume("root", "b"), ANSWERED)
+    scene.vm.write(b"newer")
+    scene.vm.stop()
+    with mock.patch.object(SimulatedDriver, "list_volumes", return_value=[]):
+        scene.manager.reconcile()
+    scene.manager.reconcile()
+    assert (scene.copies()["b"], codes(scene.manager)) == (b"newer", ["undecided_move"])
+
+
+def test_an_abort_cancels_the_mirror_of_an_interrupted_move(scene):
+    interrupt("mirror", lambda: scene.manager.move_volume("root", "b"), ANSWERED)
+    scene.manager.abort_move(*scene.manager.list_moves())
+    scene.assert_at_rest("a", b"first")
+
+
+def test_a_detach_leaves_no_move_stuck_on_storage_that_is_only_ever_mapped(site):
+    only_maps = section(OnlyMaps, state_file="storage.sqlite", maps_volumes=True)
+    scene = Scene(site, attach={"connector": {}}, a=only_maps, b=only_maps)
+    interrupt("pivot", lambda: scene.manager.move_volume("root", "b"), ANSWERED)
+    scene.vm.stop()
+    scene.manager.detach_volume("root", "vm")
+    scene.manager.reconcile()
+    assert codes(scene.manager) == ["undecided_move"]
+    assert scene.manager.commit_move(*scene.manager.list_moves(), force=True).pool == "b"
+
+
+def test_the_type_that_a_move_will_give_cant_be_deleted(site):
+    scene = Scene(site, b=THIN)
+    scene.manager.create_type("thin", {"provisioning:type": "thin"})
+
+    def delete_type(*_):
+        with pytest.raises(errors.Conflict):
+            scene.manager.delete_type("thin")
+
+    assert scene.manager.retype_volume("root", "thin", progress=delete_type).pool == "b"
+
+
+def test_a_plan_does_without_the_volumes_of_stopped_vms(site):
+    scene = Scene(site, a=25, b=25)
+    idle = {scene.manager.create_volume(5, pools="a").id for _ in range(2)}
+    assert [each.volume_id for each in scene.manager.plan_rebalance().moves] == [scene.volume.id]
+    scene.vm.stop()
+    plan = scene.manager.plan_rebalance()
+    assert {each.volume_id for each in plan.moves} == idle and "its VM is not running" in "".join(plan.notes)

@@ -68,6 +68,8 @@ def test_a_disk_is_found_by_any_of_its_paths_and_never_by_its_backing_file(tmp_p
         )
 
     assert (libvirt_xml.device(find("<disk/>", backing, direct)), find(backing)) == ("vdb", None)
+    with pytest.raises(errors.InvalidRequest, match="an overlay on the volume"):
+        libvirt_xml.require_no_overlay(ElementTree.fromstring(f"<domain><devices>{backing}</devices></domain>"), info)
     with pytest.raises(errors.HypervisorError, match="as 2 disks"):
         find(direct, direct)
 

@@ -339,6 +339,7 @@ class Books(RuleBasedStateMachine):
             return
         self.manager.attach_volume(volume, "vm", connector=CONNECTOR)
         vm = hypervisor.start_vm(self.site, "vm", volume)
+        move = None
         with self.suffering(call, fault):
             if how == "hypervisor":
                 self.manager.move_volume(volume, to)
@@ -353,8 +354,8 @@ class Books(RuleBasedStateMachine):
         vm.write(self.data[volume.id])
         let_leases_run_out(self.manager)
         self.manager.reconcile()
-        for move in self.manager.list_moves():
-            (self.manager.commit_move if move.connection_info["name"] == vm.name else self.manager.abort_move)(move)
+        for each in [move] if move else self.manager.list_moves():
+            (self.manager.commit_move if each.connection_info["name"] == vm.name else self.manager.abort_move)(each)
         assert self.manager.get_volume(volume).backend_name == vm.name
         vm.stop()
         self.recover()

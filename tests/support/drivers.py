@@ -85,3 +85,10 @@ class CoarseFiles(FileDriver):
 
     def get_capacity_info(self):
         return dataclasses.replace(super().get_capacity_info(), step_bytes=4 << 20)
+
+
+class OnlyMaps(SimulatedDriver):
+    """Has connection info only for a host that a volume is mapped to."""
+
+    def supports(self, method):
+        return super().supports(method) and method != "connection_info"
