@@ -79,14 +79,14 @@ class LiveMove(Way):
         return moving._replace(keeps_holes=disk.keeps_holes)
 
     def _disk(self, vm: Vm, source: ClaimRow, info: Info) -> Disk:
-        disk = vm.disk(info)
-        # Another host may have the same path, and another cluster the same name.
-        if disk is None or self._storage.call(calls.IS_IN_USE, source) is False:
-            text = f"volume {source.volume_id} can't be moved: its holder's VM does not have it open as a disk"
-            raise Conflict(
-                f"{text}; to move it idle, detach it, and then give the VM's definition the new path", public=text
-            )
+        if (disk := vm.disk(info)) is None:
+            raise _not_its_disk(source)
         return disk
+
+    def _require_open(self, source: ClaimRow) -> None:
+        """The VM's disk may be a namesake: another host may have the same path, and another cluster the same name."""
+        if self._storage.call(calls.IS_IN_USE, source) is False:
+            raise _not_its_disk(source)
 
     def claim_data(self, run: Run, moving: Moving, placed: Placed) -> int:
         return self._targets.claim_data(run, moving, placed)
@@ -119,8 +119,11 @@ class LiveMove(Way):
             unseen_bytes = source.size_bytes - self._disk(vm, source, old).size_bytes
             # A mirror copies only what the guest sees. Less than a step is what an earlier move has rounded up.
             if unseen_bytes >= self._cache.record(source.pool).state.figures.step_bytes:
+                self._require_open(source)
                 vm.grow(old, source.size_bytes)
             vm.start_mirror(old, new, target.size_bytes, rate_bytes)
+            # Only now, since a driver may take a moment over it, and the mirror needn't wait.
+            self._require_open(source)
             while mirror := vm.mirror(old, new):
                 if options.progress:
                     done = 1 if mirror.ready else mirror.done_bytes / max(1, mirror.total_bytes)
@@ -144,6 +147,11 @@ class LiveMove(Way):
 
     def _begin_pivot(self, run: Run, target: ClaimRow) -> ClaimRow:
         return self._db.write(live_moves.begin_pivot, target, run.owner)
+
+
+def _not_its_disk(source: ClaimRow) -> Conflict:
+    text = f"volume {source.volume_id} can't be moved: its holder's VM does not have it open as a disk"
+    return Conflict(f"{text}; to move it idle, detach it, and then give the VM's definition the new path", public=text)
 
 
 class _Seen(NamedTuple):

@@ -190,8 +190,9 @@ def test_after_a_lost_ledger_nobody_guesses_between_the_two(site):
     assert codes(manager) == ["unknown", "unknown"]
 
 
-def test_the_data_that_a_caller_will_mirror_stays_claimed_on_a_thin_pool(site):
-    manager = site.start(a=100, b={**SPARSE, "size_gb": 10 / 1024})
+@pytest.mark.parametrize("limit", ["size_gb", "total_capacity_gb"])
+def test_the_data_that_a_caller_will_mirror_stays_claimed_on_a_thin_pool(site, limit):
+    manager = site.start(a=100, b={**SPARSE, limit: 10 / 1024})
     volumes = [manager.create_volume(8 / 1024, pools="a") for _ in range(2)]
     for each in volumes:
         site.storage("a").write_data(each.backend_name, b"x" * 6 * MIB)

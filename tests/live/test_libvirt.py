@@ -27,7 +27,7 @@ own_worker = pytest.mark.xdist_group("libvirt")
 
 SIZE_GB = 32 / 1024
 #: How many steps a live move has, so that a change to the core can't thin them out unseen.
-STEP_COUNT = 22
+STEP_COUNT = 21
 
 
 def attached(manager, pool="a", size_gb=SIZE_GB, holder="vm"):

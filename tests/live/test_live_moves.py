@@ -89,16 +89,22 @@ def test_without_a_hypervisor_each_says_what_would_let_the_volume_move(site):
         (lambda s: s.manager.attach_volume("root", "other"), errors.VolumeInUse, r"several holders \(other, vm\)"),
         (lambda s: setattr(s.vm, "reachable", False), errors.HypervisorError, "VM vm: .*the hypervisor is away"),
         (lambda s: setattr(s.vm, "name", "another"), errors.Conflict, "does not have it open"),
-        (lambda s: s.site.storage("a").set_in_use(s.vm.name, False), errors.Conflict, "does not have it open"),
         (lambda s: s.manager.create_snapshot("root"), errors.VolumeInUse, "has snapshots"),
     ],
-    ids=["stopped", "two holders", "no hypervisor", "another disk", "a namesake", "snapshots"],
+    ids=["stopped", "two holders", "no hypervisor", "another disk", "snapshots"],
 )
 def test_a_volume_that_cant_be_mirrored_is_refused_before_anything_is_made(scene, spoil, error, words):
     spoil(scene)
     with pytest.raises(error, match=words):
         scene.manager.move_volume("root", "b")
     assert (scene.site.storage("b").calls["create_volume"], scene.manager.get_volume("root").status) == (0, "in-use")
+
+
+def test_a_disk_that_only_has_the_volumes_name_is_never_switched_to(scene):
+    scene.site.storage("a").set_in_use(scene.vm.name, False)
+    with pytest.raises(errors.Conflict, match="does not have it open"):
+        scene.manager.move_volume("root", "b")
+    scene.assert_at_rest("a", b"first")
 
 
 def test_a_holder_that_comes_as_the_move_is_decided_stops_it(scene):
