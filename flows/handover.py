@@ -32,7 +32,7 @@ LOG = logging.getLogger(__name__)
 class Ending(NamedTuple):
     #: The caller knows that the copy to be removed is closed, where its driver can't tell.
     assume_idle: bool
-    #: That, and go on past a check that can't be made, or a target that seems to lack the data.
+    #: Go on past a check that can't be made, or a target that seems to lack the data.
     force: bool
 
 
@@ -154,7 +154,7 @@ class Handover:
 
     def _require_closed(self, copy: ClaimRow, target: ClaimRow, how: Ending) -> None:
         """Where the driver can't tell, that takes the caller's word, or the hypervisor's in a move of its own."""
-        self._storage.locate(copy).require_unused(how.assume_idle or how.force or live_moves.has_vm(target))
+        self._storage.locate(copy).require_unused(how.assume_idle or live_moves.has_vm(target))
 
     def _cancel_mirror(self, run: Run, source: ClaimRow, target: ClaimRow) -> None:
         if live_moves.has_vm(target):

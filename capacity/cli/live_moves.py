@@ -44,9 +44,7 @@ def list_(session: Session, tenant: str | None) -> None:
 
 @move.command()
 @_move
-@click.option(
-    "--force", is_flag=True, help="Even if the source can't be checked, or the target seems to lack the data."
-)
+@click.option("--force", is_flag=True, help="Even if the target seems to lack the data, or the source's pool is down.")
 def commit(session: Session, **request: Any) -> None:
     """Make a move's target the volume, and delete the source.
 
@@ -58,7 +56,7 @@ def commit(session: Session, **request: Any) -> None:
 
 @move.command()
 @_move
-@click.option("--force", is_flag=True, help="Even if the two copies can't be checked.")
+@click.option("--force", is_flag=True, help="Even if a pool or the hypervisor is down. The target is then kept.")
 def abort(session: Session, move: str, **how: Any) -> None:
     """Delete a move's target, and leave the volume where it was.
 

@@ -237,7 +237,7 @@ def test_a_copy_whose_driver_cant_tell_goes_only_on_the_callers_word(site, end):
     for pool in "ab":
         site.storage(pool).set_in_use(site.storage(pool).volumes()[0].backend_name, None)
     with pytest.raises(errors.VolumeInUse, match="--assume-idle"):
-        getattr(manager, end)(move)
+        getattr(manager, end)(move, force=True)
     getattr(manager, end)(move, assume_idle=True)
     assert sum(claimed(manager).values()) == 1
 
