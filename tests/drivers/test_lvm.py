@@ -13,6 +13,7 @@ from capacity.model import VOLUME_TAG
 from capacity.testing import make_driver
 from capacity.testing.conformance import run_checks
 from capacity.units import GIB, MIB
+from tests.support.kit import NOT_FOR_BLOCK_DRIVERS
 from tests.support.lvm import planned
 from tests.support.site import at_once
 
@@ -50,7 +51,7 @@ def test_the_contract_is_kept(driver, lvm):
         fence_stops_or_notices_a_writer no_call_succeeds_without_the_storage revert_happens_once"""
     results = run_checks(driver)
     assert {result.name: result.status for result in results if result.status != "passed"} == dict.fromkeys(
-        [*of_other_pools.split(), *with_a_device.split()], "skipped"
+        [*of_other_pools.split(), *with_a_device.split(), *NOT_FOR_BLOCK_DRIVERS], "skipped"
     )
     assert lvm.sizes("vg") == {}
 

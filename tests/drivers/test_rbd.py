@@ -20,6 +20,7 @@ from capacity.testing import Hooks, make_driver
 from capacity.testing.conformance import CHECKS, run_check
 from capacity.units import GIB, MIB
 from tests.support.ceph import DISK_BYTES, wait_for
+from tests.support.kit import NOT_FOR_BLOCK_DRIVERS
 from tests.support.lvm import planned
 
 pytest_plugins = ["tests.support.ceph"]
@@ -93,7 +94,8 @@ def test_the_contract_is_kept(cluster, driver, check):
         neighbours=[make_driver(RbdDriver, **cluster.options("b"))],
     )
     result = run_check(driver, check, "", hooks)
-    assert result.status == ("skipped" if check.startswith("thick_") else "passed"), result.message
+    lacks = check.startswith("thick_") or check in NOT_FOR_BLOCK_DRIVERS
+    assert result.status == ("skipped" if lacks else "passed"), result.message
 
 
 def test_trash_and_other_namespaces_are_provisioned_with_no_command_per_image(cluster, scratch):

@@ -23,6 +23,7 @@ from capacity.testing import Hooks, make_driver
 from capacity.testing.conformance import CHECKS, run_check
 from capacity.units import GIB, MIB
 from tests.support.guest import ROOT
+from tests.support.kit import NOT_FOR_BLOCK_DRIVERS
 from tests.support.lvm import planned
 from tests.support.site import eventually
 
@@ -53,7 +54,8 @@ def own_pool(lvm, *args):
 def test_the_contract_is_kept(driver, thick, thin, lvm, check):
     other_kind = "thick_" if driver is thin else ("thin_", "snapshot_", "clone_")
     result = run_check(driver, check, "", Hooks(cut_off=lvm.hidden, neighbours=[thick if driver is thin else thin]))
-    assert result.status == ("skipped" if check.startswith(other_kind) else "passed"), result.message
+    lacks = check.startswith(other_kind) or check in NOT_FOR_BLOCK_DRIVERS
+    assert result.status == ("skipped" if lacks else "passed"), result.message
 
 
 def test_no_deleted_data_shows_after_a_crash_or_an_extend(driver):

@@ -8,6 +8,11 @@ _CALLS = (
     *("get_capacity_info", "list_volumes", "is_in_use", "open_volume", "fence_volume"),
     *("create_volume", "extend_volume", "adopt_volume", "delete_volume"),
 )
+#: LVM and RBD map nothing, and a mirror frees none of their thick space.
+NOT_FOR_BLOCK_DRIVERS = (
+    *("mapping_calls_can_be_repeated", "each_host_has_its_own_mapping", "only_connect_gives_its_secrets"),
+    "preallocation_keeps_the_data",
+)
 
 
 def simulated_hooks(driver, *neighbours):
