@@ -25,6 +25,7 @@ _RABBIT = "oslo_messaging_rabbit"
 # An agent at work on a call keeps saying so, and may go on for this long: clearing a large volume takes hours.
 _LONGEST_CALL_S = 12 * 3600
 _HELLO_S = 10
+_CLOSE_S = 2
 
 
 class Bus:
@@ -88,9 +89,9 @@ class Bus:
         return reply["result"]
 
     def close(self) -> None:
-        # While the first call still waits for the broker, it holds a lock that the cleanup needs.
+        # The cleanup needs locks that a call holds for as long as it waits for the broker.
         if self._greeting is None or self._greeting.done():
-            self.transport.cleanup()
+            futures.wait([background.start("close bus", self.transport.cleanup)], _CLOSE_S)
 
 
 class RemoteBackend(Backend):

@@ -65,7 +65,8 @@ class FollowUps:
             for name, each in self._rounds.after_recovery.copy().items():
                 if not each.done.done() and (mates is None or name in mates):
                     with suppress(BackendBusy), self._shares.slot(name):
-                        futures.wait([each.done], 2 * max(poller.timeout_s for poller in each.pollers))
+                        limit_s = 2 * max(poller.timeout_s for poller in each.pollers)
+                        futures.wait([each.done], max(0, now_s + limit_s - time.monotonic()))
         finally:
             with self._progress:
                 self._hurried -= 1

@@ -1,6 +1,7 @@
 """An agent acts only on what the ledger backs, so a call that comes late or twice does no harm."""
 
 import dataclasses
+import threading
 import uuid
 from contextlib import closing
 
@@ -10,7 +11,7 @@ import pytest
 from capacity import config, errors
 from capacity.agent import run
 from capacity.agent.endpoint import Endpoint
-from capacity.backends.remote import to_wire
+from capacity.backends.remote import Bus, to_wire
 from capacity.manager import admin
 from capacity.manager.wiring import Services
 from capacity.testing import SimulatedDriver
@@ -141,3 +142,12 @@ def test_a_connect_or_disconnect_that_comes_late_does_nothing(site):
             assert "does not back" in send(call)["detail"] and storage.mappings(volume.backend_name) == [connector]
         manager.detach_volume(volume, "vm")
         assert "does not back" in send("connect_volume")["detail"] and storage.mappings(volume.backend_name) == []
+
+
+def test_a_bus_that_hangs_as_it_closes_holds_nothing_up(site):
+    bus, released = Bus(config.load(site.write({"transport_url": "fake:/"}, a=1))), threading.Event()
+    ended = []
+    with mock.patch.object(bus.transport, "cleanup", lambda: ended.append(released.wait(120))):
+        bus.close()
+    assert ended == []
+    released.set()
