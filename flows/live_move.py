@@ -83,9 +83,11 @@ class LiveMove(Way):
             raise _not_its_disk(source)
         return disk
 
-    def _require_open(self, source: ClaimRow) -> None:
+    def _require_open(self, vm: Vm, source: ClaimRow, info: Info) -> None:
         """The VM's disk may be a namesake: another host may have the same path, and another cluster the same name."""
         if self._storage.call(calls.IS_IN_USE, source) is False:
+            # This raises if it is the VM that has gone.
+            vm.disk(info)
             raise _not_its_disk(source)
 
     def claim_data(self, run: Run, moving: Moving, placed: Placed) -> int:
@@ -119,11 +121,11 @@ class LiveMove(Way):
             unseen_bytes = source.size_bytes - self._disk(vm, source, old).size_bytes
             # A mirror copies only what the guest sees. Less than a step is what an earlier move has rounded up.
             if unseen_bytes >= self._cache.record(source.pool).state.figures.step_bytes:
-                self._require_open(source)
+                self._require_open(vm, source, old)
                 vm.grow(old, source.size_bytes)
             vm.start_mirror(old, new, target.size_bytes, rate_bytes)
             # Only now, since a driver may take a moment over it, and the mirror needn't wait.
-            self._require_open(source)
+            self._require_open(vm, source, old)
             while mirror := vm.mirror(old, new):
                 if options.progress:
                     done = 1 if mirror.ready else mirror.done_bytes / max(1, mirror.total_bytes)

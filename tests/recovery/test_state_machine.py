@@ -72,6 +72,8 @@ class Books(RuleBasedStateMachine):
         self.trash = {}
         self.claims = []
         self.outside = []
+        #: The volumes whose trash mark timed out, and may land after `reconcile` has called that delete off.
+        self.late_marks = set()
         self.names = iter(range(10**6))
         #: No fault is waiting for `reconcile`, so the model knows exactly what fits.
         self.calm = True
@@ -235,6 +237,8 @@ class Books(RuleBasedStateMachine):
         doomed = {}
         if not volume.attachments and (cascade or all(each.status == "error" for each in family[1:])):
             doomed = {each.id: self.volumes.pop(each.id) for each in family if each.id in self.volumes}
+        if (call, fault) == ("adopt_volume", ("timeout", "late")):
+            self.late_marks.add(volume.id)
         with self.suffering(call, fault):
             self.manager.delete_volume(volume, cascade=cascade)
             self.trash |= doomed
@@ -523,6 +527,11 @@ class Books(RuleBasedStateMachine):
         assert [repair for repair in self.manager.reconcile() if repair.error] == []
         self.late_calls_land()
         self.manager.reconcile()
+        for each in self.manager.audit() if self.late_marks else ():
+            if each.code == "marked_as_deleted" and each.volume_id in self.late_marks:
+                assert self.manager.adopt_volume(each.pool, each.backend_name).id == each.volume_id
+                self.adopted = True
+        self.late_marks.clear()
         for each in reversed(self.live()):
             if each.status == "error":
                 (self.manager.delete_snapshot if each.noun == "snapshot" else self.manager.delete_volume)(each)
