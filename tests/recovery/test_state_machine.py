@@ -274,6 +274,9 @@ class Books(RuleBasedStateMachine):
     @rule(number=picks, size=st.none() | sizes, fault=faults, call=st.sampled_from(["clone_volume", "create_volume"]))
     def clone(self, number, size, fault, call):
         source = (listed := self.live())[number % len(listed)]
+        if source.status == "extending":
+            # The clone first finishes an interrupted extend, so no size that is known now need be enough.
+            size = None
         keyword = {"snapshot" if source.noun == "snapshot" else "source_volume": source}
         with self.suffering(call, fault), contextlib.suppress(errors.NotFound):
             self.acknowledge(self.manager.create_volume(size and max(size, source.size_gb), **keyword), source)
