@@ -76,7 +76,7 @@ class Handover:
             if target.state in MIRRORED:
                 with suppress(Superseded):
                     self._commit(run, target, how)
-            elif live_moves.was_committed(target):
+            elif live_moves.was_checked(target):
                 self._retry_removal(run, target, how)
             target = self._db.read(live_moves.find, move_id, tenant)
         if not live_moves.was_committed(target):
@@ -95,6 +95,9 @@ class Handover:
                 self._require_closed(source, target, how)
                 incomplete = incomplete or self._was_never_filled(source, target)
                 if how.force or not incomplete:
+                    if incomplete and live_moves.has_vm(target):
+                        # Or after a crash, `reconcile` would go by the tag and remove what the VM is defined on.
+                        self._db.write(claims.swap, target, target.state, run.owner.lease_s, disputed=True)
                     self._point_vm_at(run, target, old=source, new=target)
             checked = True
         if incomplete and not how.force:
@@ -102,7 +105,7 @@ class Handover:
         if tags.UNFINISHED in found.tags:
             target = self._storage.write_tags(target)
         # Nothing shows `reconcile` that the caller's VM stays off the source, so only a commit removes that.
-        self._live.switch(source, target, run.owner, disputed=True, remove_source=checked)
+        self._live.switch(source, target, run.owner, disputed=True, checked=checked)
 
     def _was_never_filled(self, source: ClaimRow, target: ClaimRow) -> bool:
         """A commit with no mirror before it would delete the only data."""
@@ -154,7 +157,14 @@ class Handover:
 
     def _require_closed(self, copy: ClaimRow, target: ClaimRow, how: Ending) -> None:
         """Where the driver can't tell, that takes the caller's word, or the hypervisor's in a move of its own."""
-        self._storage.locate(copy).require_unused(how.assume_idle or live_moves.has_vm(target))
+        self._storage.locate(copy).require_unused(how.assume_idle or self._vm_is_known(target))
+
+    def _vm_is_known(self, target: ClaimRow) -> bool:
+        """One that its hypervisor doesn't have may be running on another host."""
+        if live_moves.has_vm(target):
+            with suppress(VmNotRunning), self._live.vm_of(target):
+                return True
+        return False
 
     def _cancel_mirror(self, run: Run, source: ClaimRow, target: ClaimRow) -> None:
         if live_moves.has_vm(target):
@@ -178,8 +188,12 @@ class Handover:
             if claim.expired and (replaced or (claim.id, claim.state) == (target.id, ClaimState.CLEANUP)):
                 run.slot.take(claim.backend)
                 run.report_on(claim.pool)
-                with suppress(BackendError, OutcomeUnknown):
+                try:
                     self._require_closed(claim, target, how)
+                except (BackendError, OutcomeUnknown):
+                    # A copy that has gone can't be asked about, and only its claim is left.
+                    if self._live.find(claim):
+                        raise
                 with engine.best_effort(f"{claim.backend_name} on {claim.pool}"):
                     taken = self._db.write(claims.take_over, claim, run.owner)
                     if replaced:

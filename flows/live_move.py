@@ -261,19 +261,19 @@ class LiveMoveResumer(Resumer):
     # These serve a caller's own move too.
 
     def switch(
-        self, source: ClaimRow, target: ClaimRow, owner: Owner, disputed: bool = False, remove_source: bool = True
+        self, source: ClaimRow, target: ClaimRow, owner: Owner, disputed: bool = False, checked: bool = True
     ) -> None:
-        """Make the target the copy on record, and remove the source."""
+        """Make the target the copy on record, and remove the source if it was `checked`."""
         pools = [self._cache.record(each.pool).state for each in (source, target)]
         with self._follow_ups.after_block() as report_on:
             report_on(source.pool)
             report_on(target.pool)
             self._preallocate(target, pools[1].figures.thin)
-            how = Switch(pools[0], pools[1], retype=True, disputed=disputed)
+            how = Switch(pools[0], pools[1], retype=True, disputed=disputed, checked=checked)
             retiring = self._db.write(lifecycle.switch, source, target, owner, how)
             self._events.record("move", target, source=source.pool)
             with self._moving.or_left_for_reconcile(retiring):
-                if remove_source:
+                if checked:
                     self._moving.delete_source(retiring, owner)
                 else:
                     self._db.write(claims.defer_to_reconcile, retiring)
@@ -302,7 +302,7 @@ class LiveMoveResumer(Resumer):
     def find(self, claim: ClaimRow) -> BackendVolume | None:
         """Its own copy. Where the driver can't list, the ledger's word stands."""
         copy = self._storage.locate(claim)
-        found = self._storage.listed(claim) if copy.backend.supports(calls.LIST) else copy.volume
+        found = self._storage.searched(claim) if copy.backend.supports(calls.LIST) else copy.volume
         return found if found and not self._storage.is_foreign(claim, found) else None
 
     def info(self, copy: ClaimRow, owner: Owner) -> Mapping[str, Any]:

@@ -204,7 +204,7 @@ class MoveResumer(Resumer):
         """What stands under the claim's name. Raises where that can't be known."""
         copy = self._storage.locate(claim)
         if copy.backend.supports(calls.LIST):
-            return self._storage.listed(claim)
+            return self._storage.searched(claim)
         with copying.opened(copy):
             return copy.volume
 

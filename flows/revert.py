@@ -180,7 +180,7 @@ class RevertResumer(Resumer):
         scratch = self._db.read(reverts.scratch_of, claim)
         found = self._storage.listed(scratch) if scratch else None
         marks = self._storage.can_mark(claim)
-        if scratch and found and (tags.UNFINISHED not in found.tags if marks else not self._storage.listed(claim)):
+        if scratch and found and (tags.UNFINISHED not in found.tags if marks else not self._storage.searched(claim)):
             self._switch(claim, scratch._replace(location=found.location), owner)
             return True
         may_be_there = found or not self._storage.supports(calls.LIST, claim)

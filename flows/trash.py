@@ -49,12 +49,15 @@ class Trash:
                     raise Superseded
                 self._db.read(dependants.require_deletable, row, asked.cascade, asked.tenant)
                 run.slot.take(claim.backend)
-                found = self._storage.listed(claim)
+                found = self._storage.searched(claim)
                 if found or not self._storage.supports(calls.LIST, claim):
                     self._check(claim, found)
                     engine.run("trash", steps, run=run, row=row, asked=asked, found=found)
                     self._keep_within_cap(run, row.volume)
                     return
+                # A move or a revert may have given it another copy since its row was read.
+                if (now := self._db.read(volumes.get, row.volume.id)) is None or now.claim_id != claim.id:
+                    raise Superseded
         except Superseded:
             volume = self._reconciler.wait(row.volume.id, lambda volume: volume.status is Status.DELETING)
             if volume and not volume.trashed_at:

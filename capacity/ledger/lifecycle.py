@@ -189,13 +189,15 @@ class Switch(NamedTuple):
     digest: str | None = None
     #: `reconcile` is not to remove the source.
     disputed: bool = False
+    #: False if a live move was committed without its checks. Then no repeat of the commit removes the source either.
+    checked: bool = True
 
 
 def switch(tx: sa.Connection, source: ClaimRow, target: ClaimRow, owner: Owner, how: Switch) -> ClaimRow:
     """Make a move's target the copy on record. Returns the source, now to be removed."""
     retiring: dict[str, Any] = {"owner": owner.token, "digest": how.digest, "mark": None if how.digest else target.id}
     retiring["disputed"] = how.disputed
-    mirror = None if how.digest else {"committed": True}
+    mirror = None if how.digest else {"committed": True, "checked": how.checked}
     if claims.swap(tx, target, ClaimState.ACTIVE, location=target.location, mirror=mirror, disputed=False):
         claims.swap(tx, source, ClaimState.RETIRING, owner.lease_s, **retiring)
         move_space.count_as_written(tx, target)

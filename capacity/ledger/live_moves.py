@@ -54,6 +54,11 @@ def was_committed(target: ClaimRow) -> bool:
     return "committed" in (target.mirror or {})
 
 
+def was_checked(target: ClaimRow) -> bool:
+    """Whether it was committed, and its source was then seen to be stale and closed."""
+    return bool((target.mirror or {}).get("checked"))
+
+
 def waiting(tx: sa.Connection, tenant: str | None) -> list[Move]:
     """Those that no process is at work on, oldest first."""
     targets = sorted(claims.in_states(tx, MIRRORED), key=lambda each: each.id)

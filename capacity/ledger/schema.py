@@ -213,7 +213,7 @@ claims = _table(
     # the live move that has replaced it.
     sa.Column("mark", _ID),
     # Of a live move's target: the `holder` and `host` whose VM the hypervisor mirrors, or the connection `info` that
-    # was handed over; and after the switch only `committed`.
+    # was handed over; and after the switch only `committed` and `checked`.
     sa.Column("mirror", Json),
     sa.Index("claims_state", "state", "ended_round"),
     sa.Index("claims_volume", "volume_id"),

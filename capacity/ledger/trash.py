@@ -113,7 +113,10 @@ def over_the_cap(tx: sa.Connection, tenant: str, newest_id: str) -> list[ClaimRo
         sizes[row.parent_id or row.id] += row.size_bytes
     leaving = {row.id for row in rows if row.operation}
     excess, found = sum(sizes[row.id] for row in rows if row.id not in leaving) - space.limit, []
-    for row in (row for row in rows if not row.parent_id and row.id not in (newest_id, *leaving)):
+    # What came later is for its own delete to judge, or two deletes could purge each other's volumes.
+    ids = [row.id for row in rows]
+    older = rows[: ids.index(newest_id)] if newest_id in ids else []
+    for row in (row for row in older if not row.parent_id and row.id not in leaving):
         if excess > 0 and (claim := claims.get(tx, row.claim_id)):
             found.append(claim)
             excess -= sizes[row.id]

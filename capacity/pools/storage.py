@@ -108,6 +108,10 @@ class Storage:
         backend, volume = self.locate(claim)
         return listing(backend, volume.pool).get(claim.backend_name)
 
+    def searched(self, claim: ClaimRow) -> BackendVolume | None:
+        """As `listed`, where a miss would cost data. It looks twice, since a listing can miss what is being renamed."""
+        return self.listed(claim) or self.listed(claim)
+
     def is_foreign(self, claim: ClaimRow, found: BackendVolume) -> bool:
         """Whether what is listed under a claim's name was tagged for another volume, ledger or adoption."""
         volume = self.backend_volume(claim, self._cache.cached_record(claim.pool))

@@ -6,7 +6,8 @@ from capacity import errors
 from capacity.hooks import Point
 from capacity.manager import admin
 from capacity.testing import SimulatedDriver
-from tests.support.faults import at, back_up, interrupt
+from tests.support.drivers import UNTAGGED
+from tests.support.faults import at, back_up, interrupt, one_listing_misses
 
 
 class WithoutRevert(SimulatedDriver):
@@ -141,3 +142,14 @@ def test_the_audits_advice_brings_a_snapshot_back_as_one_with_its_time(disks):
     (adopted,) = manager.list_snapshots(volume)
     assert adopted.id == snapshot.id and adopted.created_at < manager.get_volume(volume).created_at
     assert abs((adopted.created_at - snapshot.created_at).total_seconds()) < 60
+
+
+def test_a_revert_is_not_finished_onto_an_empty_copy_because_one_listing_missed_the_volume(site):
+    manager, storage = site.start(a=UNTAGGED | {"size_gb": 10}), site.storage("a")
+    volume = manager.create_volume(4 / 1024)
+    storage.write_data(volume.backend_name, b"data")
+    snapshot = manager.create_snapshot(volume)
+    interrupt("create_volume", lambda: manager.revert_volume(volume, snapshot), Point.DRIVER_ANSWERED)
+    with one_listing_misses(volume.backend_name, skip=1):
+        manager.reconcile()
+    assert storage.read_data(manager.get_volume(volume).backend_name, 4) == b"data"

@@ -5,7 +5,7 @@ import pytest
 from capacity import errors
 from capacity.hooks import Point
 from tests.support.drivers import UNTAGGED
-from tests.support.faults import at, back_up, clock_stepped, interrupt
+from tests.support.faults import at, back_up, clock_stepped, interrupt, one_listing_misses
 from tests.support.site import at_once
 
 HOUR = {"delete_retention": 3600}
@@ -160,3 +160,32 @@ def test_without_tags_only_an_operator_purges(disks):
         assert [finding.code for finding in manager.audit()] == ["unconfirmed_purge"]
     manager.purge_volume(volume)
     assert disks.books() == {"a": 0}
+
+
+def test_a_delete_that_races_a_move_never_skips_the_trash(site):
+    manager = site.start(HOUR, a=10, b=10)
+    volume, rival = manager.create_volume(4 / 1024, pools="a"), site.manager()
+    site.storage("a").write_data(volume.backend_name, b"data")
+    with at(Point.DRIVER_CALLED, lambda: rival.move_volume(volume, "b"), "list_volumes"):
+        with pytest.raises(errors.Conflict, match="stays"):
+            manager.delete_volume(volume)
+    assert site.storage("b").read_data(manager.get_volume(volume).backend_name, 4) == b"data"
+
+
+def test_a_volume_that_one_listing_misses_goes_to_the_trash(site):
+    manager = site.start(HOUR, a=10)
+    volume = manager.create_volume(1, "web")
+    with one_listing_misses(volume.backend_name):
+        manager.delete_volume(volume)
+    assert trashed(manager) == ["web"]
+
+
+def test_two_deletes_do_not_purge_each_others_volumes(site):
+    manager = site.start(HOUR, a=100)
+    first, second = (manager.create_volume(10, name) for name in ("first", "second"))
+    manager.set_quota("default", gb=5)
+    rival = site.manager()
+    # After the mark and the confirm, and so just before it looks at the size of the trash.
+    with at(Point.COMMITTED, lambda: rival.delete_volume(second), skip=1):
+        manager.delete_volume(first)
+    assert trashed(manager) == ["second"]

@@ -1,6 +1,7 @@
 """Faults at the core's named points, and a clock that steps."""
 
 import contextlib
+import itertools
 import threading
 import time
 
@@ -10,6 +11,7 @@ import pytest
 from capacity import errors, hooks
 from capacity.hooks import Point
 from capacity.manager import admin
+from capacity.testing import SimulatedDriver
 
 
 @contextlib.contextmanager
@@ -49,6 +51,16 @@ def skipping(point):
             raise errors.LedgerUnavailable("skipped by the test")
 
     return hooks.observing(observe)
+
+
+def one_listing_misses(name, skip=0):
+    """Of the simulated driver's listings that have it, the one after `skip` leaves it out."""
+    real, count = SimulatedDriver.list_volumes, itertools.count()
+
+    def listing(driver, pool):
+        return [each for each in real(driver, pool) if each.backend_name != name or next(count) != skip]
+
+    return mock.patch.object(SimulatedDriver, "list_volumes", listing)
 
 
 def clock_stepped(seconds):

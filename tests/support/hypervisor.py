@@ -99,3 +99,8 @@ class SimulatedVm(Vm):
     def grow(self, info, size_bytes):
         if self._has(info):
             self.size_bytes = max(self.size_bytes, size_bytes)
+
+
+def migrate_away(site, name):
+    """It runs on, and this hypervisor no longer has it."""
+    del _VMS[str(site.folder / "storage.sqlite")][name]
