@@ -114,6 +114,20 @@ class HypervisorError(BackendError):
     summary = "The hypervisor failed."
 
 
+class BrokerUnavailable(BackendError):
+    """The message broker can't be reached, so no call was sent. Repeat the request later."""
+
+    code = "broker_unavailable"
+    summary = "The message broker can't be reached. Try again later."
+
+
+class AgentIncompatible(BackendError):
+    """The agent is of a version that this process can't call. Upgrade the older of the two."""
+
+    code = "agent_incompatible"
+    summary = "The storage is being upgraded. Try again later."
+
+
 class CopyInstead(BackendError):
     """From a driver's `clone_volume`, which has made nothing: the core is to copy the data."""
 

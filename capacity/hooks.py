@@ -15,6 +15,8 @@ class Point(StrEnum):
     #: Around a driver's call that succeeds. The detail is the method's name.
     DRIVER_CALLED = "driver called"
     DRIVER_ANSWERED = "driver answered"
+    #: Before each message to an agent. The detail is the driver's method, the pass over the data, or the agent's own.
+    AGENT_CALLED = "agent called"
     #: After a hypervisor's call that succeeds. The detail is the method's name.
     HYPERVISOR_ANSWERED = "hypervisor answered"
     #: A copy or a checksum has read a chunk of data.

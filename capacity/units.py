@@ -65,3 +65,9 @@ def show_gb(size_bytes: int) -> str:
 def typed(size_bytes: int) -> str:
     """A size that fits when it is typed back, which one rounded to a few decimals might not."""
     return f"{to_gb(size_bytes):.12g} GB" if size_bytes % (GIB // 8) == 0 else f"{size_bytes // MIB}M"
+
+
+def show_age(seconds: float) -> str:
+    whole = max(0, int(seconds))
+    steps = ((86400, "d"), (3600, "h"), (60, "min"))
+    return next((f"{whole // step} {unit} ago" for step, unit in steps if whole >= 2 * step), f"{whole} s ago")

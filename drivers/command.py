@@ -197,12 +197,12 @@ class Process:
         return OutcomeUnknown(f"`{self._shown}` did not answer within {wait_s:.1f} s")
 
 
-def paced(check: Callable[[], bool]) -> Callable[[], bool]:
-    """Rate-limit a check that runs a command. After its first second of work, it may use a tenth of the time.
+def paced(check: Callable[[], bool], burst_s: float = 1) -> Callable[[], bool]:
+    """Rate-limit a check that runs a command. After its first `burst_s` of work, it may use a tenth of the time.
 
     A call that is skipped repeats the last answer. Once the answer is false, it stays false.
     """
-    due = time.monotonic() - 10
+    due = time.monotonic() - 10 * burst_s
     answer = True
 
     def call() -> bool:

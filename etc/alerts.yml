@@ -19,6 +19,41 @@ groups:
           summary: "{{ $labels.pool }} is down"
           action: "`capacity pool show` gives the reason."
 
+      - alert: CapacityAgentDown
+        expr: max by (agent, host) (capacity_agent_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The agent of {{ $labels.host }} can't be called"
+          action: "`capacity agent list` gives the reason. If the host was retired, run `capacity agent forget`."
+
+      - alert: CapacityAgentBackendDown
+        # Its pools stay up while another agent serves it.
+        expr: >
+          max by (agent, host, backend) (capacity_agent_backend_up) == 0
+          and on (agent) capacity_agent_up == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent of {{ $labels.host }} can't use {{ $labels.backend }}"
+          action: "`capacity agent list` gives the reason."
+
+      - alert: CapacityAgentVersionsDiffer
+        expr: count(count by (version) (capacity_agent_info)) > 1
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: The agents have run different versions for a day
+          action: "Finish the upgrade. `capacity agent list` has each one's version."
+
+      - alert: CapacityBrokerDown
+        expr: capacity_broker_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} can't reach the message broker"
+          action: "Requests that need an agent get a 503. `capacity pool list` gives the cause."
+
       - alert: CapacityReportStale
         # Ten times the default report_interval.
         expr: >

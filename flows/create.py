@@ -8,6 +8,7 @@ from capacity.backends import calls
 from capacity.config.values import Config
 from capacity.errors import (
     BackendBusy,
+    BrokerUnavailable,
     CapacityError,
     Conflict,
     CreateFailed,
@@ -188,7 +189,11 @@ class Create:
         last = errors[-1].error if isinstance(errors[-1], _DriverFailed) else errors[-1]
         if not attempts or not isinstance(last, CapacityError) or isinstance(last, LedgerError):
             return last
-        refusal = str(last) if isinstance(last, NoValidPool | QuotaExceeded | BackendBusy) else None
+        refusal = (
+            str(last)
+            if isinstance(last, NoValidPool | QuotaExceeded | BackendBusy | BrokerUnavailable) and errors[-1] is last
+            else None
+        )
         self._db.write(lifecycle.fail_create, volume_id, owner.token, refusal)
         causes = [cause_of(each.claim, each.error) for each in attempts]
         text = f"volume {volume_id} was not created: {'; '.join(causes)}" + (f"; and then {refusal}" if refusal else "")

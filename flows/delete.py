@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from capacity.backends import calls, tags
 from capacity.errors import (
+    AgentIncompatible,
     BackendBusy,
     BackendError,
+    BrokerUnavailable,
     CapacityError,
     Conflict,
     InvalidRequest,
@@ -72,13 +74,18 @@ class Delete:
             return None
         run.slot.take(claim.backend)
         if row.volume.status in (Status.AVAILABLE, Status.TRASHED):
-            with suppress(BackendError, OutcomeUnknown):
+            try:
                 copy = self._storage.locate(claim)
                 if copy.raise_if_in_use():
                     return claim.id
                 if copy.backend.supports(calls.LIST) and not self._storage.listed(claim):
                     # Deleting a name that is gone would succeed, and leave the data wherever it is now.
                     self._scanner.require_nowhere_else(claim)
+            except (BrokerUnavailable, AgentIncompatible):
+                # The caller is told to try again, and so must find the volume as it was.
+                raise
+            except (BackendError, OutcomeUnknown):
+                pass
         return None
 
     def _mark(self, run: Run, volume_id: str, asked: Deletion) -> ClaimRow | None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from capacity.backends import calls, copying, tags
+from capacity.backends import calls, passes, tags
 from capacity.errors import BackendError, Conflict, InvalidRequest, OutcomeUnknown, VmNotRunning
 from capacity.flows.cleanup import Cleanup
 from capacity.flows.common import engine
@@ -111,7 +111,7 @@ class Handover:
         """A commit with no mirror before it would delete the only data."""
         old, new = self._storage.locate(source), self._storage.locate(target)
         readable = old.backend.supports(calls.OPEN) and new.backend.supports(calls.OPEN)
-        return readable and copying.is_blank(new) and not copying.is_blank(old)
+        return readable and passes.is_blank(new) and not passes.is_blank(old)
 
     def abort(self, move_id: str, tenant: str | None, how: Ending) -> None:
         with self._runs.begin() as run:

@@ -4,7 +4,7 @@ import logging
 import uuid
 from dataclasses import dataclass
 
-from capacity.backends import copying, tags
+from capacity.backends import passes, tags
 from capacity.backends.backend import Copy
 from capacity.errors import InvalidRequest
 from capacity.flows.common.recorder import Listing, Recorder
@@ -56,8 +56,7 @@ class Keep:
             raise InvalidRequest(f"{name} on {pool} was never finished, so it can't take the place of a whole copy")
         if others and not inventory.pools[pool].listed:
             # Only the ledger says that the chosen copy exists.
-            with copying.opened(self._copy(listing, name)):
-                pass
+            passes.require_readable(self._copy(listing, name))
         for other, found in others:
             self._copy(other, found).raise_if_in_use()
 

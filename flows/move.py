@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
-from capacity.backends import calls, copying, tags
+from capacity.backends import calls, passes, tags
 from capacity.errors import BackendError, CapacityError, OutcomeUnknown, VolumeInUse, describe
 from capacity.flows.cleanup import Cleanup
 from capacity.flows.common import engine
@@ -84,7 +84,7 @@ class Move(Way):
         if moving.placed:
             # It has waited for its turn, perhaps for hours.
             copy.require_unused(moving.wanted.options.assume_idle)
-        return self._reading(moving, placed, fence.enter_context(copying.fenced(copy)))
+        return self._reading(moving, placed, fence.enter_context(passes.fenced(copy)))
 
     def _reading(self, moving: Moving, placed: Placed, intact: Callable[[], bool] | None) -> Reading:
         copy, subject = self._storage.locate(moving.source), f"volume {moving.source.volume_id}"
@@ -181,7 +181,7 @@ class MoveResumer(Resumer):
                 if self._is_resized(source, found):
                     unchanged = False
                 elif source.digest:
-                    unchanged = copying.digest(self._storage.locate(source)) == source.digest
+                    unchanged = passes.digest(self._storage.locate(source)) == source.digest
                 else:
                     # Ledger version 0001 dropped the digest once a delete had begun.
                     unchanged = self._is_copy(source, target, finished=True)
@@ -205,8 +205,8 @@ class MoveResumer(Resumer):
         copy = self._storage.locate(claim)
         if copy.backend.supports(calls.LIST):
             return self._storage.searched(claim)
-        with copying.opened(copy):
-            return copy.volume
+        passes.require_readable(copy)
+        return copy.volume
 
     def _copy_that_stays(self, claim: ClaimRow) -> ClaimRow:
         """The volume's copy on record, once its backend has shown it to be whole."""
@@ -229,8 +229,8 @@ class MoveResumer(Resumer):
             raise _disputed(claim)
         copy = self._storage.locate(claim)
         if not copy.backend.supports(calls.OPEN):
-            raise BackendError(f"{_named(claim)} must be read first; run `capacity reconcile` on the host that has it")
-        with copying.fenced(copy) as intact:
+            raise BackendError(f"{_named(claim)} must be read first, and its driver has no open_volume")
+        with passes.fenced(copy) as intact:
             yield
             if intact and not intact():
                 raise VolumeInUse(f"{_named(claim)} was opened while it was being read")
@@ -242,9 +242,9 @@ class MoveResumer(Resumer):
         original = self._storage.locate(whole)
         if not original.backend.supports(calls.OPEN):
             raise BackendError(
-                f"{_named(part)} must be compared first; run `capacity reconcile` where the move was run"
+                f"{_named(part)} must be compared first, and the driver of {whole.pool} has no open_volume"
             )
-        return copying.is_copy(self._storage.locate(part), original, finished)
+        return passes.is_copy(self._storage.locate(part), original, finished)
 
     def _dispute(self, claim: ClaimRow) -> NoReturn:
         self._db.write(claims.defer_to_reconcile, claim, disputed=True)

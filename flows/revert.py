@@ -76,7 +76,7 @@ class Revert:
                 public="The storage can't revert. Make a volume from the snapshot instead.",
             )
         native = has_snapshots and "origin" in source.spec
-        if not native and (reason := self._copier.no_copy_within(source)):
+        if not native and (reason := self._copier.no_copy_from(source)):
             raise InvalidRequest(f"{claim.pool} can't revert, or copy: {reason}", public="The storage can't revert.")
         return Source(snapshot, source, native)
 

@@ -1,62 +1,40 @@
-"""The calls that an agent answers. A message only names a volume: what is done to it comes from the ledger."""
+"""The driver calls that an agent answers. A message only names a volume: what is done to it comes from the ledger."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from capacity.backends import calls, tags
 from capacity.backends.backend import Backend
-from capacity.backends.remote import COPY, to_wire
-from capacity.errors import BackendError, CapacityError
+from capacity.backends.remote import to_wire
+from capacity.errors import BackendError
 from capacity.ledger import claims, connections, reverts
 from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.reports import pool_name
 from capacity.model import LEDGER_TAG, REVERT_TAG, VOLUME_TAG, BackendVolume
-from capacity.model.states import ClaimKind, ClaimState, Content
-from capacity.pools.copier import Copier
+from capacity.model.states import ClaimState, Content
 from capacity.pools.reporter import Reporter
 from capacity.pools.storage import Storage
-
-Reply = dict[str, Any]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Endpoint:
-    """oslo.messaging calls its public methods, each with a context first."""
+    """For one backend."""
 
     _db: Database
     _reporter: Reporter
     _storage: Storage
-    _copier: Copier
     _backend: Backend
-    target: Any
 
-    def hello(self, _context: object) -> Reply:
-        def supported() -> list[str]:
-            self._reporter.ensure_fresh([self._backend.name])
-            has = [name for name, call in calls.BY_NAME.items() if call.over_bus and self._backend.supports(call)]
-            return [*has, COPY] if self._backend.supports(calls.OPEN) else has
+    def report(self) -> None:
+        self._reporter.refresh([self._backend.name])
 
-        return self._reply(supported)
+    def list_volumes(self, pool: str) -> list[dict[str, Any]]:
+        backend, _ = self._reporter.backend_for(pool_name(self._backend.name, pool))
+        return [to_wire(volume) for volume in backend.call(calls.LIST, pool)]
 
-    def report(self, _context: object) -> Reply:
-        return self._reply(lambda: self._reporter.refresh([self._backend.name]))
-
-    def list_volumes(self, _context: object, pool: str) -> Reply:
-        def listing() -> list[dict[str, Any]]:
-            backend, _ = self._reporter.backend_for(pool_name(self._backend.name, pool))
-            return [to_wire(volume) for volume in backend.call(calls.LIST, pool)]
-
-        return self._reply(listing)
-
-    def on_volume(self, _context: object, call: str, volume: dict[str, Any]) -> Reply:
-        return self._reply(lambda: self._on_volume(call, BackendVolume(**volume)))
-
-    def on_connection(self, _context: object, call: str, volume: dict[str, Any], connector: dict[str, Any]) -> Reply:
-        return self._reply(lambda: self._on_connection(call, BackendVolume(**volume), connector))
-
-    def _on_connection(self, method: str, asked: BackendVolume, connector: dict[str, Any]) -> Any:
+    def on_connection(self, method: str, asked: BackendVolume, connector: dict[str, Any]) -> Any:
         """A late disconnect would cut a new holder off, and a late connect would leave a mapping off the record."""
         _, pool = self._reporter.backend_for(pool_name(self._backend.name, asked.pool))
         call: calls.Call[..., Any] = calls.CONNECT if method == calls.CONNECT.name else calls.DISCONNECT
@@ -67,7 +45,8 @@ class Endpoint:
                 return self._storage.call(call, claim, None, connector)
         raise BackendError(f"the ledger does not back {method} of {asked.backend_name}, so it was not done")
 
-    def _on_volume(self, method: str, asked: BackendVolume) -> Any:
+    def on_volume(self, method: str, asked: BackendVolume, again: bool = False) -> Any:
+        """With `again`, the same call went to an agent that fell silent, and may yet make it."""
         backend, pool = self._reporter.backend_for(pool_name(self._backend.name, asked.pool))
         known, call = self._db.read(claims.on_pool, pool.id, asked.backend_name), calls.BY_NAME.get(method)
         if call is calls.ADOPT:
@@ -76,8 +55,8 @@ class Endpoint:
             # It is tagged before its new claim goes onto the books.
             return backend.call(calls.ADOPT, dataclasses.replace(asked, pool_id=pool.identity))
         claim = next((each for each in known if each.state.rule.content in (Content.DATA, Content.GARBAGE)), None)
-        if method == COPY and claim and claim.state in (ClaimState.FILLING, ClaimState.SCRATCH):
-            return self._copy(claim)
+        if again and claim and call in (calls.CREATE, calls.SNAPSHOT, calls.CLONE):
+            self._db.write(claims.make_tombstone, claim)
         if call in (calls.CONNECT, calls.DISCONNECT) or not (
             call and claim and _is_allowed(method, claim, known, asked.size_bytes)
         ):
@@ -91,18 +70,6 @@ class Endpoint:
         if call is calls.EXTEND:
             claim = claim._replace(size_bytes=asked.size_bytes)
         return backend.call(call, self._storage.backend_volume(claim, pool))
-
-    def _copy(self, target: ClaimRow) -> Any:
-        """From its temporary snapshot, if it has one. The manager that owns the claim renews its lease meanwhile."""
-        wanted = ClaimState.SCRATCH, ClaimKind.SNAPSHOT, target.owner, target.parent_id
-        others = self._db.read(claims.of_volume, str(target.volume_id))
-        # One that earlier work has left holds other data. Ids are in order of time.
-        own = (each for each in others if (each.state, each.kind, each.owner, each.parent_id) == wanted)
-        source = max(own, key=lambda each: each.id, default=None) or self._source_of(target)
-        try:
-            return self._copier.fill_for_manager(source, target).location
-        except Superseded:
-            raise BackendError(f"the copy into {target.backend_name} was taken over, or has begun already") from None
 
     def _revert(self, claim: ClaimRow) -> bool:
         """A duplicate could find the volume opened by the first, and its refusal would call a running revert off."""
@@ -124,12 +91,6 @@ class Endpoint:
             return True
         same = (asked.tags.get(LEDGER_TAG), asked.tags.get(VOLUME_TAG)) == (self._storage.ledger_id, claim.volume_id)
         return same and all(asked.tags.get(key) in (None, claim.mark) for key in (REVERT_TAG, tags.TRASHED))
-
-    def _reply(self, work: Callable[[], object]) -> Reply:
-        try:
-            return {"result": work()}
-        except CapacityError as error:
-            return {"error": error.code, "detail": str(error).removeprefix(f"{self._backend.name}: ")}
 
 
 def _is_allowed(method: str, claim: ClaimRow, known: Sequence[ClaimRow], size_bytes: int) -> bool:

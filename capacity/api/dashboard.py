@@ -15,10 +15,9 @@ from capacity.api.wire import Request, Resource
 from capacity.auth.rules import Rule
 from capacity.errors import CapacityError
 from capacity.manager import VolumeManager
-from capacity.manager.admin import trace_folders
 from capacity.model import Pool, PoolStatus
-from capacity.trace import reader
 from capacity.trace.reader import ShownDecision
+from capacity.units import show_age
 
 MAX_POOLS = 50
 MAX_WORK = 25
@@ -32,7 +31,6 @@ _BRIEF_VERDICTS = 3
 class Dashboard(Resource):
     def __init__(self, manager: VolumeManager) -> None:
         super().__init__(manager)
-        self._folders = trace_folders(manager.config)
         self._brief = functools.lru_cache(maxsize=64)(self._explain_briefly)
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader("capacity.api"),
@@ -72,13 +70,13 @@ class Dashboard(Resource):
 
     def on_get_decision(self, req: Request, resp: falcon.Response, decision_id: str) -> None:
         req.caller.require(Rule.DASHBOARD)
-        decision = reader.show_decision(self._folders, decision_id)
+        decision = self.manager.decisions.show(decision_id)
         self._render(resp, "decision.html", decision=decision, verdicts=decision.verdicts[:MAX_VERDICTS])
 
     def _recent(self) -> dict[str, object]:
         """A trace that can't be read must not hide the pools."""
         try:
-            decisions = reader.list_decisions(self._folders, limit=MAX_DECISIONS)
+            decisions = self.manager.decisions.list(limit=MAX_DECISIONS)
             refused = [each.id for each in decisions if each.outcome == "refused"][:_MAX_EXPLAINED]
             explained = {each: self._brief(each) for each in refused}
         except CapacityError as error:
@@ -87,7 +85,7 @@ class Dashboard(Resource):
         return {"decisions": decisions, "explained": explained, "no_decisions": none}
 
     def _explain_briefly(self, decision_id: str) -> ShownDecision:
-        shown = reader.show_decision(self._folders, decision_id)
+        shown = self.manager.decisions.show(decision_id)
         return replace(shown, verdicts=shown.verdicts[:_BRIEF_VERDICTS], suggestions=shown.suggestions[:1])
 
     def _render(self, resp: falcon.Response, template: str, **values: object) -> None:
@@ -109,6 +107,4 @@ def _size(gb: float) -> str:
 
 
 def _age(moment: datetime) -> str:
-    seconds = max(0, int((datetime.now(UTC) - moment).total_seconds()))
-    steps = ((86400, "d"), (3600, "h"), (60, "min"))
-    return next((f"{seconds // step} {unit} ago" for step, unit in steps if seconds >= 2 * step), f"{seconds} s ago")
+    return show_age((datetime.now(UTC) - moment).total_seconds())

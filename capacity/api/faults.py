@@ -20,8 +20,8 @@ _STATUSES = (
     (errors.NotFound, 404),
     (errors.Conflict | errors.VolumeInUse, 409),
     (errors.NoValidPool | errors.QuotaExceeded, 413),
+    (errors.LedgerUnavailable | errors.BackendBusy | errors.BrokerUnavailable | errors.AgentIncompatible, 503),
     (errors.CreateFailed | errors.BackendError, 502),
-    (errors.LedgerUnavailable | errors.BackendBusy, 503),
     (errors.OutcomeUnknown, 504),
     (errors.CapacityError, 500),
 )

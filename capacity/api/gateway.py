@@ -21,6 +21,7 @@ MAX_HEAD_BYTES = 16 * 1024
 # Python refuses to read a number that is padded with thousands of zeros.
 _MAX_LENGTH_DIGITS = 32
 _SERVER = {"Server": "capacity"}
+_LAST_REQUESTS_S = 0.05
 
 
 class Gateway:
@@ -36,10 +37,10 @@ class Gateway:
         self._shares = shares
         self._patience_s = patience_s
         self._in_flight: set[asyncio.Task[Any]] = set()
-        self._stopping = False
+        self._stopping = self._drained = False
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
-        if self._stopping:
+        if self._drained or (self._stopping and request.raw_path.partition("?")[0].rstrip("/") == "/healthz"):
             refusal = _refusal(503, "This service is stopping.")
             refusal.headers["Retry-After"] = str(RETRY_AFTER_S)
             return refusal
@@ -54,12 +55,18 @@ class Gateway:
             answer.force_close()
         return answer
 
-    async def drain(self) -> None:
-        """Take no more requests, and wait until those in flight have their answers."""
+    def announce_stop(self) -> None:
+        """Fail the health check, and close each connection after its next answer."""
         self._stopping = True
+
+    async def drain(self) -> None:
+        """Once no more connections come: wait until the requests in flight have their answers, and take no more."""
+        # A connection that has just been accepted has yet to bring its request.
+        await asyncio.sleep(_LAST_REQUESTS_S)
         # A task goes on to send its answer, and a client that is slow to read must not hold up the stop.
         while self._in_flight:
             await asyncio.wait(self._in_flight, timeout=1)
+        self._drained = True
 
     async def _answer(self, request: web.BaseRequest) -> web.Response:
         if objection := _objection(request):

@@ -1,4 +1,4 @@
-"""/metrics. A label is a pool's name or one of a fixed set: no caller can add a series."""
+"""/metrics. A label is a pool's or an agent's name, or one of a fixed set: no caller can add a series."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ from capacity.api.counters import Counters
 from capacity.api.wire import Request
 from capacity.auth.rules import Rule
 from capacity.manager import VolumeManager
-from capacity.model import Pool, PoolStatus, Work
+from capacity.model import Agent, Pool, PoolStatus, Work
 from capacity.model.states import LEASED, REMOVING
 from capacity.units import GIB
 
@@ -48,6 +48,10 @@ class _Books(Collector):
         yield from _sizes(pools)
         yield from _conditions(pools)
         yield from _work(self._manager.list_work())
+        yield from _agents(self._manager.list_agents())
+        if self._manager.config.conf.transport_url:
+            reached: dict[tuple[str, ...], float] = {(): self._manager.broker_fault() is None}
+            yield _gauge("broker_up", "1 if this service reaches the message broker.", [], reached)
 
 
 def _gauge(name: str, about: str, labels: Sequence[str], values: Mapping[tuple[str, ...], float]) -> Metric:
@@ -84,6 +88,26 @@ def _conditions(pools: Sequence[Pool]) -> Iterator[Metric]:
         "The age of the pool's last report. Absent if there has been none.",
         ["pool"],
         {(p.name,): max(0, (now - p.reported_at).total_seconds()) for p in pools if p.reported_at},
+    )
+
+
+def _agents(agents: Sequence[Agent]) -> Iterator[Metric]:
+    about: dict[tuple[str, ...], float] = {(a.id, a.host, a.machine, a.version): 1 for a in agents}
+    yield _gauge("agent_info", "1, with its machine and version.", ["agent", "host", "machine", "version"], about)
+    yield _gauge(
+        "agent_up", "1 if it can be called.", ["agent", "host"], {(a.id, a.host): a.state == "up" for a in agents}
+    )
+    yield _gauge(
+        "agent_heartbeat_age_seconds",
+        "The age of its last heartbeat.",
+        ["agent", "host"],
+        {(a.id, a.host): a.heartbeat_age_s for a in agents},
+    )
+    yield _gauge(
+        "agent_backend_up",
+        "1 if it can be called, and can use that backend.",
+        ["agent", "host", "backend"],
+        {(a.id, a.host, name): a.state == "up" and name not in a.faults for a in agents for name in a.backends},
     )
 
 

@@ -1,4 +1,4 @@
-"""The scheduler's decisions, from this host's trace, and the dry run."""
+"""The scheduler's decisions, from every host's trace, and the dry run."""
 
 from datetime import UTC, datetime
 
@@ -8,8 +8,6 @@ from capacity.api import paging, scheduler_hints
 from capacity.api.wire import Request, Resource
 from capacity.auth.rules import Rule
 from capacity.errors import InvalidRequest
-from capacity.manager.admin import trace_folders
-from capacity.trace import reader
 
 _FILTERS = ("since", "until", "volume_id", "project_id", "outcome")
 _DEFAULT_PAGE = 50
@@ -19,8 +17,7 @@ class SchedulerActions(Resource):
     def on_get(self, req: Request, resp: Response) -> None:
         req.caller.require(Rule.ACTIONS)
         query, size = req.query(*_FILTERS, *paging.PARAMETERS), paging.limit(req, _DEFAULT_PAGE)
-        found = reader.list_decisions(
-            trace_folders(self.manager.config),
+        found = self.manager.decisions.list(
             since=_time("since", query.get("since")),
             until=_time("until", query.get("until")),
             volume_id=query.get("volume_id"),
@@ -33,7 +30,7 @@ class SchedulerActions(Resource):
 
     def on_get_one(self, req: Request, resp: Response, decision_id: str) -> None:
         req.caller.require(Rule.ACTIONS)
-        resp.media = {"scheduler_action": reader.show_decision(trace_folders(self.manager.config), decision_id)}
+        resp.media = {"scheduler_action": self.manager.decisions.show(decision_id)}
 
     def on_post_dry_run(self, req: Request, resp: Response) -> None:
         req.caller.require(Rule.DRY_RUN)

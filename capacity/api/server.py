@@ -50,11 +50,12 @@ def serve(config: Config, host: str | None = None, port: int | None = None) -> N
             print(f"capacity is listening on {common.listener.url}", file=sys.stderr, flush=True)
 
         def work(number: int, ready: Callable[[], object]) -> None:
-            with _worker(common, number) as counters:
+            with _worker(common, number) as (manager, counters):
                 ready()
                 # A request shares its decisions as it ends. This is for one that hangs, and for moves.
                 while not stop.wait(_SHARE_EVERY_S):
                     counters.share_decisions()
+                    manager.require_compatible()
 
         if count == 1:
             work(0, announce)
@@ -86,18 +87,21 @@ def _common(config: Config, host: str | None, port: int | None, workers: int) ->
 
 
 @contextmanager
-def _worker(common: _Common, number: int) -> Iterator[Counters]:
+def _worker(common: _Common, number: int) -> Iterator[tuple[VolumeManager, Counters]]:
     config, threads = common.config, common.config.conf.api.threads
     with ExitStack() as stack:
         manager = stack.enter_context(VolumeManager(config, background=True, threads=threads))
+        manager.require_compatible(with_agents=True)
         tokens = stack.enter_context(closing(Tokens(config)))
         counters = Counters(common.tally, number, manager.decision_counts)
         stack.callback(counters.share_decisions)
         jobs = stack.enter_context(closing(Jobs(manager, common.job_slots)))
         app = make_app(manager, tokens, common.rules, jobs, counters)
-        stack.enter_context(transport.serving(app, common.listener, threads, manager.shares))
+        stack.enter_context(
+            transport.serving(app, common.listener, threads, manager.shares, config.conf.api.stop_delay)
+        )
         stack.callback(jobs.wind_down)
-        yield counters
+        yield manager, counters
 
 
 def _allow_many_files() -> None:

@@ -27,13 +27,15 @@ _LINGER_S = 1
 
 
 @contextmanager
-def serving(app: WSGIApplication, listener: Listener, threads: int, shares: ThreadShares) -> Iterator[None]:
-    """Leaving it closes the listener, and waits for the requests in flight however long they take."""
+def serving(
+    app: WSGIApplication, listener: Listener, threads: int, shares: ThreadShares, stop_delay_s: float = 0
+) -> Iterator[None]:
+    """Leaving it closes the listener after the delay, and waits for the requests in flight however long they take."""
     started: Future[None] = Future()
     stop: Future[None] = Future()
 
     async def run() -> None:
-        async with _server(Gateway(app, callers, threads, shares, PATIENCE_S), listener):
+        async with _server(Gateway(app, callers, threads, shares, PATIENCE_S), listener, stop_delay_s):
             started.set_result(None)
             await asyncio.wrap_future(stop)
 
@@ -52,7 +54,7 @@ def serving(app: WSGIApplication, listener: Listener, threads: int, shares: Thre
 
 
 @asynccontextmanager
-async def _server(gateway: Gateway, listener: Listener) -> AsyncIterator[None]:
+async def _server(gateway: Gateway, listener: Listener, stop_delay_s: float) -> AsyncIterator[None]:
     http = web.Server(
         gateway.handle,
         request_factory=_request,
@@ -85,6 +87,8 @@ async def _server(gateway: Gateway, listener: Listener) -> AsyncIterator[None]:
     try:
         yield
     finally:
+        gateway.announce_stop()
+        await asyncio.sleep(stop_delay_s)
         accepting.close()
         await gateway.drain()
         await runner.cleanup()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
-from capacity.errors import CapacityError, describe
+from capacity.errors import CapacityError, ConfigError, describe
 from capacity.signals import Stop
 
 LOG = logging.getLogger(__name__)
@@ -18,6 +18,7 @@ LOG = logging.getLogger(__name__)
 #: Also the pause between tries, while a worker can't start.
 _CHECK_EVERY_S = 1
 _PR_SET_PDEATHSIG = 1
+_MISCONFIGURED = 2
 _FORK = multiprocessing.get_context("fork")
 
 #: Gets a worker's number, and what to call once it serves. Returns when it has stopped.
@@ -49,6 +50,8 @@ class Workers:
     def keep_until_stopped(self) -> None:
         while not self._stop.wait(_CHECK_EVERY_S):
             for number, process in self._processes.items():
+                if process.exitcode == _MISCONFIGURED:
+                    raise ConfigError(f"worker {number} can't go on, and a new one couldn't either; the log says why")
                 if not process.is_alive():
                     LOG.warning("worker %d %s, and is being replaced", number, _ending(process))
                     try:
@@ -89,7 +92,7 @@ class Workers:
             else:
                 # Through the log, which hides passwords.
                 LOG.error("worker %d failed: %s", number, error, exc_info=not isinstance(error, CapacityError))
-                sys.exit(1)
+                sys.exit(_MISCONFIGURED if isinstance(error, ConfigError) else 1)
 
 
 def _die_with(parent: int) -> None:

@@ -23,6 +23,8 @@ LOG = logging.getLogger(__name__)
 #: What a driver may raise, narrowest first. Anything else is a BackendError.
 DRIVER_ERRORS = (
     errors.AccessDenied,
+    errors.AgentIncompatible,
+    errors.BrokerUnavailable,
     errors.CopyInstead,
     errors.BackendError,
     errors.OutcomeUnknown,
@@ -87,6 +89,9 @@ class Backend(abc.ABC):
         """Give whatever the driver raises one of our classes, and keep its words from tenants."""
         try:
             yield
+        except (errors.LedgerError, errors.BackendBusy):
+            # On the way to an agent, and no fault of the backend's.
+            raise
         except Exception as error:
             kind = next((kind for kind in DRIVER_ERRORS if isinstance(error, kind)), None)
             if kind is None:
@@ -138,6 +143,11 @@ class LocalBackend(Backend):
                 driver.close()
         except Exception as error:
             LOG.warning("%s did not close: %s", self.name, self.describe(error))
+
+    def methods(self) -> list[str] | None:
+        """Those of the contract that its driver has, if it is set up. This never waits."""
+        driver = self._driver
+        return None if driver is None else [name for name in calls.BY_NAME if driver.supports(name)]
 
     def _has(self, call: Call[Any, Any]) -> bool:
         return self.driver().supports(call.name)

@@ -20,8 +20,8 @@ class Call(Generic[P, R]):
     method: Callable[Concatenate[BaseDriver, P], R]
     #: Checks a driver's result, and puts it into a form that the ledger and the bus can carry.
     checked: Callable[[Any], Any] = lambda result: result
-    #: An agent serves it. Volume data never travels over the bus.
-    over_bus: bool = True
+    #: It may go to a second agent while a first, gone silent, could still make it. A late one must do no harm.
+    repeatable: bool = True
 
     @property
     def name(self) -> str:
@@ -44,17 +44,17 @@ def _listing(result: Iterable[object]) -> list[object]:
 CREATE = Call(BaseDriver.create_volume, _location)
 DELETE = Call(BaseDriver.delete_volume, lambda kept: kept is True)
 EXTEND = Call(BaseDriver.extend_volume)
-ADOPT = Call(BaseDriver.adopt_volume, _location)
+ADOPT = Call(BaseDriver.adopt_volume, _location, repeatable=False)
 SNAPSHOT = Call(BaseDriver.snapshot_volume, _location)
 CLONE = Call(BaseDriver.clone_volume, _location)
-REVERT = Call(BaseDriver.revert_volume, bool)
+REVERT = Call(BaseDriver.revert_volume, bool, repeatable=False)
 IS_IN_USE = Call(BaseDriver.is_in_use)
 CONNECTION_INFO = Call(BaseDriver.connection_info, dict)
-CONNECT = Call(BaseDriver.connect_volume, dict)
-DISCONNECT = Call(BaseDriver.disconnect_volume)
+CONNECT = Call(BaseDriver.connect_volume, dict, repeatable=False)
+DISCONNECT = Call(BaseDriver.disconnect_volume, repeatable=False)
 PREALLOCATE = Call(BaseDriver.preallocate_volume)
 LIST = Call(BaseDriver.list_volumes, _listing)
-OPEN = Call(BaseDriver.open_volume, over_bus=False)
-FENCE = Call(BaseDriver.fence_volume, over_bus=False)
+OPEN = Call(BaseDriver.open_volume)
+FENCE = Call(BaseDriver.fence_volume)
 
 BY_NAME: dict[str, Call[Any, Any]] = {each.name: each for each in list(globals().values()) if isinstance(each, Call)}

@@ -1,4 +1,4 @@
-"""Streams a volume's bytes to another, keeping holes, and checksums them."""
+"""Streams a volume's bytes to another, keeping holes, and checksums them. All of it happens in this process."""
 
 import errno
 import hashlib
@@ -17,10 +17,12 @@ from capacity.units import MIB, round_up
 
 #: Called with the offset that was reached and the bytes that were read to get there. It may raise.
 Tick = Callable[[int, int], object]
+#: A volume's aligned chunks that aren't all zeros, each after its offset.
+Chunks = Iterator[tuple[int, bytes]]
 
-_CHUNK = MIB
+CHUNK = MIB
 _PAGE = 4096
-_ZEROS = bytes(_CHUNK)
+_ZEROS = bytes(CHUNK)
 _ZERO_PAGE = bytes(_PAGE)
 
 
@@ -38,21 +40,28 @@ def fenced(copy: Copy) -> Iterator[Callable[[], bool] | None]:
         yield copy.backend.translated()(intact)
 
 
-def copy_data(source: Copy, target: Copy, tick: Tick, before_write: Callable[[int], object]) -> str:
-    """Returns the digest of what was read. `before_write` is told the bytes sent so far, the next chunk included."""
+@contextmanager
+def read(copy: Copy, tick: Tick, exact: bool) -> Iterator[Chunks]:
+    """With `exact`, a stream of another size than the volume's is an error."""
+    with opened(copy) as reader:
+        yield _chunks(copy, reader, tick, exact)
+
+
+def write(chunks: Chunks, target: Copy, before_write: Callable[[int], object]) -> str:
+    """Returns the digest of the chunks. `before_write` is told the bytes sent so far, the next chunk included."""
     checksum, sent = hashlib.sha256(), 0
-    with opened(source) as reader, opened(target, "wb") as writer:
-        for offset, chunk in _chunks(source, reader, tick, exact=True):
+    with opened(target, "wb") as writer:
+        for offset, chunk in chunks:
             _add(checksum, offset, chunk)
             before_write(sent := sent + len(chunk))
-            for start, end in _runs(chunk):
+            for start, end in runs(chunk):
                 with target.backend.translated():
                     writer.seek(offset + start)
                     _write_all(writer, chunk[start:end])
     return checksum.hexdigest()
 
 
-def digest(copy: Copy, tick: Tick = lambda *_: None, exact: bool = False) -> str:
+def digest(copy: Copy, tick: Tick, exact: bool) -> str:
     """Of the first `size_bytes`; the same whether zeros are stored or are holes."""
     checksum = hashlib.sha256()
     with opened(copy) as reader:
@@ -92,19 +101,26 @@ def is_blank(copy: Copy) -> bool:
         return next(_chunks(copy, reader, lambda *_: None, exact=False), None) is None
 
 
-def is_copy(part: Copy, whole: Copy, finished: bool) -> bool:
+def is_copy(part: Chunks, whole: Chunks, finished: bool) -> bool:
     """Whether `part` is what a copy of `whole` leaves. One that isn't `finished` may turn to zeros at any point."""
-    with opened(part) as part_reader, opened(whole) as whole_reader:
-        copied = _chunks(part, part_reader, lambda *_: None, exact=False)
-        original = _chunks(whole, whole_reader, lambda *_: None, exact=False)
-        for offset, chunk in copied:
-            at, wanted = next(original, (None, b""))
-            data, wanted = chunk.rstrip(b"\0"), wanted.rstrip(b"\0")
-            if at != offset or not wanted.startswith(data):
-                return False
-            if data != wanted:
-                return not finished and next(copied, None) is None
-        return not finished or next(original, None) is None
+    for offset, chunk in part:
+        at, wanted = next(whole, (None, b""))
+        data, wanted = chunk.rstrip(b"\0"), wanted.rstrip(b"\0")
+        if at != offset or not wanted.startswith(data):
+            return False
+        if data != wanted:
+            return not finished and next(part, None) is None
+    return not finished or next(whole, None) is None
+
+
+def paced(on_offset: Callable[[int], object], rate_mb: float | None) -> Tick:
+    wait = throttle(rate_mb)
+
+    def tick(offset: int, count: int) -> None:
+        on_offset(offset)
+        wait(count)
+
+    return tick
 
 
 def throttle(rate_mb: float | None) -> Callable[[int], None]:
@@ -126,8 +142,7 @@ def _add(checksum: Any, offset: int, chunk: bytes) -> None:
     checksum.update(chunk)
 
 
-def _chunks(copy: Copy, stream: IO[bytes], tick: Tick, exact: bool) -> Iterator[tuple[int, bytes]]:
-    """The aligned chunks that aren't all zeros. With `exact`, a stream of another size is an error."""
+def _chunks(copy: Copy, stream: IO[bytes], tick: Tick, exact: bool) -> Chunks:
     backend, size, offset = copy.backend, copy.volume.size_bytes, 0
     with backend.translated():
         skips = hasattr(stream, "seekable") and stream.seekable()
@@ -135,7 +150,7 @@ def _chunks(copy: Copy, stream: IO[bytes], tick: Tick, exact: bool) -> Iterator[
         with backend.translated():
             if skips:
                 offset, skips = _next_data(stream, offset, size)
-            chunk = _read_all(stream, min(_CHUNK, size - offset))
+            chunk = _read_all(stream, min(CHUNK, size - offset))
         if chunk != _ZEROS[: len(chunk)]:
             hooks.reached(Point.CHUNK_READ)
             yield offset, chunk
@@ -155,7 +170,7 @@ def _next_data(stream: IO[bytes], offset: int, size: int) -> tuple[int, bool]:
             return offset, False
         found = size
     # The last chunk is always read, which shows a volume that is too short.
-    start = max(offset, min(found, size - 1) // _CHUNK * _CHUNK)
+    start = max(offset, min(found, size - 1) // CHUNK * CHUNK)
     stream.seek(start)
     return start, True
 
@@ -175,7 +190,7 @@ def _write_all(stream: IO[bytes], data: bytes) -> None:
         data = b"" if count is None else data[count:]
 
 
-def _runs(chunk: bytes) -> Iterator[tuple[int, int]]:
+def runs(chunk: bytes) -> Iterator[tuple[int, int]]:
     """The stretches of pages that aren't all zeros."""
     start = None
     for at in range(0, len(chunk), _PAGE):

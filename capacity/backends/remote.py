@@ -1,158 +1,114 @@
-"""Backends that an agent serves, called over oslo.messaging. `agent/endpoint.py` is the other end."""
+"""A backend that agents serve. `agent/endpoint.py` and `agent/passes.py` are the other end."""
 
 import dataclasses
-import threading
-from concurrent import futures
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from oslo_config import cfg
-
-from capacity import background
-from capacity.backends import calls
-from capacity.backends.backend import DRIVER_ERRORS, Backend
+from capacity.backends import agents, calls
+from capacity.backends.agents import Agents
+from capacity.backends.backend import Backend
 from capacity.backends.calls import Call
-from capacity.config.values import Config
-from capacity.errors import BackendError, ConfigError, OutcomeUnknown, describe
+from capacity.backends.transfer import Network
+from capacity.errors import BackendError, BrokerUnavailable, CapacityError, LedgerUnavailable, OutcomeUnknown
 from capacity.model import BackendVolume
-from capacity.plugins import did_you_mean
 
-#: Of the calls between managers and agents. Raise the minor for an addition, the major for any other change.
-RPC_VERSION = "1.1"
-#: Among the calls that an agent names: it can copy between two of its own backend's volumes.
-COPY = "copy"
-
-_RABBIT = "oslo_messaging_rabbit"
-# An agent at work on a call keeps saying so, and may go on for this long: clearing a large volume takes hours.
-_LONGEST_CALL_S = 12 * 3600
-_HELLO_S = 10
-_CLOSE_S = 2
-
-
-class Bus:
-    """Making one checks the options, and connects to nothing."""
-
-    def __init__(self, config: Config, ledger_id: str = "") -> None:
-        place = config.place("DEFAULT", "transport_url")
-        try:
-            import oslo_messaging
-            from oslo_messaging import opts
-        except ImportError:
-            raise ConfigError(f"{place}: install volume-capacity with its agent extra") from None
-        self.messaging: Any = oslo_messaging
-        self._ledger_id = ledger_id
-        self.timeout_s = config.conf.rpc_response_timeout
-        conf = _library_options(config, dict(opts.list_opts())[_RABBIT])
-        try:
-            self.transport = oslo_messaging.get_rpc_transport(conf, config.conf.transport_url)
-        except Exception:
-            # Its message would repeat the password.
-            raise ConfigError(f"{place}: not a URL like rabbit://USER:PASSWORD@HOST:5672/") from None
-        self._greeting: futures.Future[Any] | None = None
-        self._lock = threading.Lock()
-
-    def target(self, backend: str) -> Any:
-        # With the ledger's id, two deployments can share a broker.
-        topic = f"capacity.{self._ledger_id}.{backend}"
-        return self.messaging.Target(exchange="capacity", topic=topic, version=RPC_VERSION)
-
-    def greet(self, backend: str) -> list[str]:
-        """The names of the calls that an agent's driver has.
-
-        The library's first call waits for the broker without end, so it is made in a thread, one at a time.
-        """
-        limit_s = min(_HELLO_S, self.timeout_s)
-        with self._lock:
-            if self._greeting is None:
-                self._greeting = background.start("first call", lambda: self.call(backend, "hello", limit_s))
-        if futures.wait([self._greeting], 1.5 * limit_s).not_done:
-            raise BackendError("the message broker can't be reached")
-        try:
-            return list(self.call(backend, "hello", limit_s))
-        except OutcomeUnknown as error:
-            # Nothing that could land later has been sent.
-            raise BackendError(str(error)) from None
-
-    def call(self, backend: str, method: str, limit_s: float | None = None, **arguments: Any) -> Any:
-        limits = (
-            {"timeout": limit_s} if limit_s else {"timeout": _LONGEST_CALL_S, "call_monitor_timeout": self.timeout_s}
-        )
-        client = self.messaging.get_rpc_client(self.transport, self.target(backend), retry=1, **limits)
-        try:
-            reply = client.call({}, method, **arguments)
-        except self.messaging.MessagingTimeout:
-            raise OutcomeUnknown(f"its agent did not answer within {limit_s or self.timeout_s:g} s") from None
-        except Exception as error:
-            # The message may have got through all the same.
-            raise OutcomeUnknown(f"the call to its agent failed: {describe(error)}") from None
-        if "error" in reply:
-            raise next((kind for kind in DRIVER_ERRORS if kind.code == reply["error"]), BackendError)(reply["detail"])
-        return reply["result"]
-
-    def close(self) -> None:
-        # The cleanup needs locks that a call holds for as long as it waits for the broker.
-        if self._greeting is None or self._greeting.done():
-            futures.wait([background.start("close bus", self.transport.cleanup)], _CLOSE_S)
+_RETRY_S = 0.5
 
 
 class RemoteBackend(Backend):
-    def __init__(self, name: str, bus: Bus) -> None:
-        super().__init__(name, bus.timeout_s)
-        self._bus = bus
-        self._calls: list[str] | None = None
-        self._lock = threading.Lock()
+    def __init__(self, name: str, callable_agents: Agents, network: Network) -> None:
+        super().__init__(name, callable_agents.bus.timeout_s)
+        self._agents = callable_agents
+        #: This machine's side of a copy to it or from it.
+        self.network = network
 
-    def greet(self) -> list[str]:
-        """Once for each process, before any other call. A greeting that failed is tried again."""
-        with self._lock:
-            if self._calls is None:
-                self._calls = self._bus.greet(self.name)
-            return self._calls
+    @property
+    def address(self) -> str | None:
+        """That of one of its agents."""
+        return next((each.address for each in self._agents.of(self.name) if each.is_recent), None)
+
+    def is_beside(self, other: Backend) -> bool:
+        """Whether each of its agents has that backend too."""
+        return all(other.name in each.backends for each in self._agents.of(self.name))
+
+    def require_agent(self) -> None:
+        """Wait for one that is restarting, and raise the reason if there is none."""
+        self._agents.choose(agents.Call(self.name, "", {}))
 
     def report(self) -> None:
         """The agent has the pools' settings and store-mates, so it puts the report into the ledger itself."""
-        self._bus.call(self.name, "report")
+        # One that restarts reports anyway.
+        self._agents.call(agents.Call(self.name, "report", {}, repeatable=True, patient=False))
 
-    def copy(self, target: BackendVolume) -> Any:
-        """Have the agent make the target, and fill it from the source that the ledger names. Returns its location."""
+    def inspect(self, what: str, volume: BackendVolume, **arguments: Any) -> Any:
+        """A look at a volume's data that gives none of it away."""
         with self.translated():
-            return self._bus.call(self.name, "on_volume", call=COPY, volume=to_wire(target))
+            return self._call("inspect", True, call=what, volume=to_wire(volume), **arguments)
+
+    @contextmanager
+    def job(self, what: str, volume: BackendVolume, tick: Callable[[int], object], **arguments: Any) -> Iterator["Job"]:
+        """Work on a volume's data, once it has its result. The agent holds what it has opened until the block ends."""
+        job_id = uuid.uuid4().hex
+        start = {"call": what, "job_id": job_id, "volume": to_wire(volume), "options": arguments}
+        with self.translated():
+            status, agent = self._agents.call(agents.Call(self.name, "start", start, repeatable=True))
+        job = Job(self, self._agents, job_id, agent.process)
+        try:
+            tick(status["offset"])
+            while "result" not in status:
+                tick((status := job.poll())["offset"])
+            job.result = status["result"]
+            yield job
+        finally:
+            job.end()
 
     def _has(self, call: Call[Any, Any]) -> bool:
-        return call.name in self.greet()
+        return call.name in self._agents.methods(self.name)
 
     def _invoke(self, call: Call[Any, Any], *args: Any) -> Any:
-        if not call.over_bus:
-            raise BackendError(f"{call.name} doesn't travel over the message bus")
-        self.greet()
+        if call in (calls.OPEN, calls.FENCE):
+            raise BackendError(f"{call.name} doesn't travel over the message bus: this is a bug")
         if call is calls.LIST:
-            return [BackendVolume(**fields) for fields in self._bus.call(self.name, call.name, pool=args[0])]
+            return [BackendVolume(**fields) for fields in self._call(call.name, True, pool=args[0])]
         if call in (calls.CONNECT, calls.DISCONNECT):
-            return self._bus.call(
-                self.name, "on_connection", call=call.name, volume=to_wire(args[0]), connector=args[1]
-            )
+            return self._call("on_connection", False, call=call.name, volume=to_wire(args[0]), connector=args[1])
         # The agent takes a second volume, if the call has one, from the ledger.
-        return self._bus.call(self.name, "on_volume", call=call.name, volume=to_wire(args[0]))
+        return self._call("on_volume", call.repeatable, call=call.name, volume=to_wire(args[0]))
+
+    def _call(self, method: str, repeatable: bool, **arguments: Any) -> Any:
+        return self._agents.call(agents.Call(self.name, method, arguments, repeatable))[0]
+
+
+class Job:
+    def __init__(self, backend: RemoteBackend, callable_agents: Agents, job_id: str, process: str) -> None:
+        self._backend = backend
+        self._agents = callable_agents
+        self._poll = agents.Call(backend.name, "poll", {"job_id": job_id}, process=process)
+        self.result: Any = None
+
+    def poll(self) -> Any:
+        """Raises what the job has raised. A copy that has run for hours outlasts a short outage on the way to it."""
+        until_s = time.monotonic() + self._backend.timeout_s
+        with self._backend.translated():
+            while True:
+                try:
+                    status = self._agents.call(self._poll)[0]
+                    break
+                except (BrokerUnavailable, OutcomeUnknown, LedgerUnavailable):
+                    if time.monotonic() > until_s:
+                        raise
+                    time.sleep(_RETRY_S)
+        return status
+
+    def end(self) -> None:
+        # If this is lost, the agent ends the job once the ledger shows that its owner has gone.
+        with suppress(CapacityError):
+            self._agents.call(self._poll._replace(method="end", patient=False))
 
 
 def to_wire(volume: BackendVolume) -> dict[str, Any]:
     fields = {field.name: getattr(volume, field.name) for field in dataclasses.fields(volume)}
     return fields | {"extra_specs": dict(volume.extra_specs), "tags": dict(volume.tags)}
-
-
-def _library_options(config: Config, options: list[cfg.Opt]) -> cfg.ConfigOpts:
-    conf = cfg.ConfigOpts()
-    conf([], default_config_files=[], default_config_dirs=[], use_env=False)
-    conf.register_opts(options, _RABBIT)
-    # RabbitMQ refuses the library's default kind of queue from 4.3 on.
-    for option in ("rabbit_quorum_queue", "rabbit_transient_quorum_queue"):
-        conf.set_default(option, True, _RABBIT)
-    known = [option.dest for option in options]
-    for option, text in config.foreign[_RABBIT].items():
-        place = config.place(_RABBIT, option)
-        if option not in known:
-            raise ConfigError(f"{place}: unknown option{did_you_mean(option, known)}")
-        try:
-            conf.set_override(option, text, _RABBIT)
-        except ValueError as error:
-            raise ConfigError(f"{place}: {error}") from None
-    return conf

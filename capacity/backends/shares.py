@@ -90,6 +90,11 @@ class ThreadShares:
                 for each in self._uses.values() if self._waiting else ():
                     _wake_first(each)
 
+    def expect_progress(self, backend: str) -> None:
+        """Its threads wait for something that ends soon, so those in its queue should wait on too."""
+        with self._lock:
+            self._uses[backend].moved_s = time.monotonic()
+
     def _has_room(self, use: _Use) -> bool:
         return len(use.threads) < max(1, self._threads - self._taken) and self._free_places() > 0
 

@@ -15,6 +15,7 @@ _COLOURS = {
     "yellow": (
         "disabled",
         "skipped",
+        "stopped",
         "refused",
         "quota",
         "warning",

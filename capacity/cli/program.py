@@ -9,6 +9,7 @@ import click
 from capacity import errors
 from capacity.cli import (
     admin,
+    agents,
     catalog,
     explain,
     ledger,
@@ -45,7 +46,7 @@ root = Group(
         *(admin.init, admin.config, admin.driver, ledger.db, admin.token),
         *(volumes.volume, snapshots.snapshot, live_moves.move, pools.pool, catalog.type_, catalog.quota),
         *(explain.explain, traces.trace, moves.rebalance, recovery.audit, recovery.reconcile),
-        *(services.serve, services.agent),
+        *(services.serve, agents.agent),
     ],
 )
 click.version_option(package_name="volume-capacity", message="%(prog)s %(version)s")(root)

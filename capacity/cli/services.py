@@ -1,8 +1,7 @@
-"""`capacity serve` and `capacity agent`"""
+"""`capacity serve`"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 import click
@@ -23,23 +22,10 @@ def serve(session: Session, host: str | None, port: int | None) -> None:
 
     It logs to stderr, and runs until SIGTERM or Ctrl-C. Clients need a token from `capacity token create`.
     """
-    with _needing("service"):
+    with needing("service"):
         from capacity.api.server import serve
 
         serve(session.config, host=host, port=port)
-
-
-@click.command(cls=Command, service=True)
-def agent(session: Session) -> None:
-    """Serve this host's backends to managers on other hosts.
-
-    It logs to stderr, and runs until SIGTERM or Ctrl-C.
-    """
-    with _needing("agent"):
-        import_module("oslo_messaging")
-    from capacity.agent import run
-
-    run(session.config)
 
 
 def check(config: "Config") -> list[str]:
@@ -48,7 +34,7 @@ def check(config: "Config") -> list[str]:
     if not (api.tls_cert_file or api.policy_file or config.foreign.get("oslo_policy")):
         return []
     try:
-        with _needing("service"):
+        with needing("service"):
             from capacity.api import server
 
             server.check(config)
@@ -58,7 +44,7 @@ def check(config: "Config") -> list[str]:
 
 
 @contextmanager
-def _needing(extra: str) -> Iterator[None]:
+def needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +19,14 @@ from capacity.errors import InvalidRequest, LedgerUnavailable, NotFound
 if TYPE_CHECKING:
     from capacity.trace.reader import ShownDecision, TracedDecision
     from capacity.trace.replay import Replay
+    from capacity.trace.sharing import Decisions
     from capacity.trace.simulate import Outcome, Simulation
 
 trace = Group(
     "trace",
     help="See, replay and simulate past decisions.",
-    epilog="Each command reads this host's trace, or the FOLDERs of several hosts as one. None needs the ledger.",
+    epilog="`list` and `show` find every host's decisions, and `replay` takes this host's. With FOLDERs, each reads "
+    "just those, as one trace, and needs no ledger.",
 )
 
 # The parts of a request that `trace show` has on lines of their own, or that tell a reader nothing.
@@ -56,9 +59,9 @@ def list_(
 
     if since and until and since > until:
         raise click.UsageError("--since is later than --until.")
-    where = _where(session, folders)
+    find = partial(list_decisions, _where(session, folders)) if folders else _of_all_hosts(session).list
     volume_id = volume and _volume_id(session, volume, filters["tenant"])
-    page = list_decisions(where, since=since, until=until, volume_id=volume_id, **filters)
+    page = find(since=since, until=until, volume_id=volume_id, **filters)
     session.show(page, _table)
     if len(page) == filters["limit"] and not session.json:
         session.err.say(f"For the next page, add --marker {page[-1].id}")
@@ -71,7 +74,8 @@ def show(session: Session, decision_id: str, folders: Sequence[Path]) -> None:
     """Show one decision, with every pool's verdict."""
     from capacity.trace.reader import show_decision
 
-    session.show(show_decision(_where(session, folders), decision_id), _decision)
+    find = partial(show_decision, _where(session, folders)) if folders else _of_all_hosts(session).show
+    session.show(find(decision_id), _decision)
 
 
 @trace.command()
@@ -94,13 +98,19 @@ def replay(session: Session, folders: Sequence[Path], other: str | None) -> Exit
     return Exit.DISAGREEMENT if result.different else Exit.DONE
 
 
+def _of_all_hosts(session: Session) -> "Decisions":
+    from capacity.manager import admin
+
+    return click.get_current_context().with_resource(admin.decisions(session.config))
+
+
 def _where(session: Session, folders: Sequence[Path]) -> Sequence[Path]:
     from capacity.manager import admin
     from capacity.trace import records
 
     for folder in folders:
         # Or the replay of a wrong folder would pass.
-        if not records.paths(folder):
+        if not records.files_in(folder):
             raise InvalidRequest(f"{folder} holds no trace: it has no file like trace-00000001.jsonl")
     return folders or admin.trace_folders(session.config)
 

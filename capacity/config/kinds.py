@@ -149,3 +149,21 @@ class Shard(types.ConfigType):  # type: ignore[type-arg]
 
     def _formatter(self, value: Any) -> str:
         return str(value)
+
+
+class Ports(types.ConfigType):  # type: ignore[type-arg]
+    """`49152-49215`, or one port."""
+
+    def __init__(self) -> None:
+        super().__init__(type_name="port range")
+
+    def __call__(self, value: Any) -> range:
+        if isinstance(value, range):
+            return value
+        match = re.fullmatch(r"([0-9]{1,5})(?:\s*[-:\u2013]\s*([0-9]{1,5}))?", value)
+        if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= 65535:
+            raise ValueError("write it like 49152-49215, with the lower port first")
+        return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+    def _formatter(self, value: Any) -> str:
+        return str(value)

@@ -2,7 +2,7 @@
 
 from oslo_config import cfg, types
 
-from capacity.config.kinds import MAX_MULTIPLIER, Exact, JsonObject, Name, Rule, Shard, Weighers, Words
+from capacity.config.kinds import MAX_MULTIPLIER, Exact, JsonObject, Name, Ports, Rule, Shard, Weighers, Words
 from capacity.drivers.base import PathOpt
 from capacity.rebalance.values import DEFAULT_THRESHOLD, DEFAULT_WEIGHT
 from capacity.units import GIB, MAX_POOL_BYTES
@@ -122,6 +122,16 @@ DEFAULT_OPTIONS: tuple[cfg.Opt, ...] = (
         min=1,
         max=DAY_S,
         help="For an agent: the seconds after its last heartbeat at which its pools count as down.",
+    ),
+    cfg.IPOpt(
+        "transfer_address",
+        help="This machine's address, at which another host fetches a volume's data during a move or copy. The "
+        "default is the one from which this machine reaches that host.",
+    ),
+    cfg.Opt(
+        "transfer_ports",
+        type=Ports(),
+        help="The TCP ports for that, like 49152-49215. Each copy needs one. The default is any free port.",
     ),
 )
 
@@ -278,6 +288,14 @@ API_OPTIONS: tuple[cfg.Opt, ...] = (
     PathOpt("tls_key_file", help="The certificate's private key, in PEM form."),
     cfg.IntOpt("workers", default=1, min=1, max=64, help="How many processes serve requests. Each can use one core."),
     cfg.IntOpt("threads", default=16, min=1, max=1024, help="How many requests each worker serves at once."),
+    cfg.FloatOpt(
+        "stop_delay",
+        default=0,
+        min=0,
+        max=300,
+        help="Seconds for which it goes on serving after SIGTERM while /healthz fails, so that a load balancer can "
+        "turn away from it first.",
+    ),
     cfg.URIOpt(
         "public_endpoint",
         schemes=["http", "https"],

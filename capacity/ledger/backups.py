@@ -24,8 +24,10 @@ TIMEOUT_S = 60
 _BATCH = 1000
 _SQLITE_SUFFIXES = ("", "-wal", "-shm")
 _UNREPORTED = "the ledger was restored, and it has not reported since"
+# These tell of the processes and trace files that there are now, so a restore leaves them as they are.
+_PRESENT = (schema.agents, schema.trace_files, schema.trace_parts)
 # A new ledger has rows in some of these, and none holds anything of a user's.
-_BOOKKEEPING = (ledger, rounds, changes, backends)
+_BOOKKEEPING = (ledger, rounds, changes, backends, *_PRESENT)
 _TOKEN_TABLES = (tokens, schema.revoked_tokens)
 
 
@@ -94,9 +96,9 @@ def _copy_from_server(config: Config, db: Database, version: str, file: Path) ->
         tables = sa.MetaData()
         tables.reflect(copy)
         with db.snapshot() as source:
-            for table in tables.tables.values():
-                copy.execute(sa.delete(table))
-                _copy_rows(source, copy, table)
+            for name in tables.tables.keys() - {table.name for table in _PRESENT}:
+                copy.execute(sa.delete(tables.tables[name]))
+                _copy_rows(source, copy, tables.tables[name])
 
     with contextlib.closing(Database(config, file)) as local:
         migrate.upgrade(local, version)
@@ -190,7 +192,7 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     decided = settings.decisions(tx)
     with backup.snapshot() as source:
         for table in tables:
-            if table not in _TOKEN_TABLES:
+            if table not in (*_TOKEN_TABLES, *_PRESENT):
                 tx.execute(sa.delete(table))
                 _copy_rows(source, tx, table)
         left_out = _merge_tokens(source, tx, keep_tokens)

@@ -252,6 +252,22 @@ def readers_of(tx: sa.Connection, claim_id: str | None) -> list[ClaimRow]:
     return [_claim(row) for row in tx.execute(_READERS, {"claim": claim_id})]
 
 
+def owners_at_work_on(tx: sa.Connection, claim: ClaimRow) -> set[str]:
+    """Of the operations under way on its volume, or that read it."""
+    related = (*of_volume(tx, str(claim.volume_id)), *readers_of(tx, claim.id))
+    return {each.owner for each in related if each.owner and each.in_progress}
+
+
+def still_at_work(tx: sa.Connection, tokens: Collection[str]) -> set[str]:
+    live = claims.c.state.in_(LEASED) & claims.c.owner.in_(tokens) & ~_EXPIRED
+    return set(tx.execute(sa.select(claims.c.owner).where(live)).scalars())
+
+
+def make_tombstone(tx: sa.Connection, claim: ClaimRow) -> None:
+    """An earlier call to create it may still land, whatever becomes of the claim."""
+    tx.execute(sa.update(claims).where(claims.c.id == claim.id).values(tombstone=True))
+
+
 def expired_readers(tx: sa.Connection) -> list[ClaimRow]:
     return [_claim(row) for row in tx.execute(_EXPIRED_READERS)]
 

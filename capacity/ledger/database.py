@@ -1,6 +1,7 @@
 """Runs transactions, again if the database was busy or dropped the connection."""
 
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +18,7 @@ from capacity.errors import LedgerError, LedgerUnavailable
 from capacity.hooks import Point
 from capacity.ledger import engines
 from capacity.ledger.engines import Failure
-from capacity.ledger.schema import NOW
+from capacity.ledger.schema import NOW, VERSION
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,25 +29,51 @@ _ERRORS = (sa.exc.DBAPIError, sa.exc.TimeoutError)
 _MAX_DUPLICATES = 10
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.01, max=0.5)
 _SELECT_NOW = sa.select(NOW)
+_SELECT_VERSION = sa.text("SELECT version_num FROM alembic_version")
+_VERSION_EVERY_S = 1
+_SHARING_WAIT_S = 0.25
+
+
+class LedgerMigrated(LedgerUnavailable):
+    """This process must end."""
 
 
 class Database:
-    def __init__(self, config: Config, file: Path | None = None, least_timeout_s: float = 0) -> None:
-        """The configured ledger or, with `file`, a SQLite copy of one."""
+    def __init__(
+        self, config: Config, file: Path | None = None, least_timeout_s: float = 0, one_connection: bool = False
+    ) -> None:
+        """The configured ledger or, with `file`, a SQLite copy of one.
+
+        With `one_connection`, threads take turns on a server, and open another only while that one is held up.
+        """
         place = config.place("database", "connection")
         self._url = (
             sa.URL.create("sqlite", database=str(file)) if file else engines.parse_url(config.database_url, place)
         )
         self.timeout_s: float = max(least_timeout_s, config.conf.database.timeout)
-        self.engine = engines.make_engine(self._url, self.timeout_s, place)
         self.file = engines.sqlite_file(self._url)
+        self._sharing = threading.Lock() if one_connection and not self.file else None
+        self.engine = self._reader = engines.make_engine(self._url, self.timeout_s, place, keep_one=bool(self._sharing))
         # On a server, a read in a transaction costs two more round trips, and its rollback drops prepared statements.
-        self._reader = (
-            self.engine if self.file else engines.make_engine(self._url, self.timeout_s, place, autocommit=True)
-        )
+        if not (self.file or self._sharing):
+            self._reader = engines.make_engine(self._url, self.timeout_s, place, autocommit=True)
         self.where = str(self.file or self._url.set(query={}).render_as_string(hide_password=True))
         # SQLite makes a second writer sleep and poll; this process's own threads can queue instead.
         self._writer = threading.Lock() if self.file else None
+        self._version_due_s = math.inf
+        self._other_version: str | None = None
+
+    def watch_version(self) -> None:
+        """From now on, nothing is read or written once the ledger has been migrated under this process."""
+        self._version_due_s = time.monotonic() + _VERSION_EVERY_S
+
+    def require_same_version(self) -> None:
+        """By the last look, which asks nothing of the database."""
+        if self._other_version is not None:
+            raise LedgerMigrated(
+                f"the ledger at {self.where} now has version {self._other_version}, and this process knows {VERSION}; "
+                "install the version of capacity that migrated it, and start again"
+            )
 
     def read(self, step: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._run(lambda tx: step(tx, *args, **kwargs), self._reader, writes=False)
@@ -80,6 +107,11 @@ class Database:
         self._reader.dispose()
 
     def _run(self, step: Callable[[sa.Connection], T], engine: sa.Engine, writes: bool) -> T:
+        if time.monotonic() >= self._version_due_s:
+            self.watch_version()
+            found = self._run(lambda tx: tx.execute(_SELECT_VERSION).scalar(), self._reader, writes=False)
+            self._other_version = None if found == VERSION else str(found)
+        self.require_same_version()
         failures: list[Failure] = []
         doubt = False
 
@@ -115,9 +147,14 @@ class Database:
             self._fail(error, failures[-1])
 
     def _once(self, step: Callable[[sa.Connection], T], engine: sa.Engine, writes: bool, doubt: bool) -> T:
-        with self._turn() if writes else nullcontext(), engine.connect() as tx:
-            tx.info["in_doubt"] = doubt
-            return step(tx)
+        has_turn = self._sharing and self._sharing.acquire(timeout=_SHARING_WAIT_S)
+        try:
+            with self._turn() if writes else nullcontext(), engine.connect() as tx:
+                tx.info["in_doubt"] = doubt
+                return step(tx)
+        finally:
+            if self._sharing and has_turn:
+                self._sharing.release()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

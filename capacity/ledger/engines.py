@@ -78,7 +78,9 @@ def sqlite_file(url: sa.URL) -> Path | None:
     return Path(url.database or "") if url.drivername == "sqlite" else None
 
 
-def make_engine(url: sa.URL, timeout_s: float, place: str, autocommit: bool = False) -> sa.Engine:
+def make_engine(
+    url: sa.URL, timeout_s: float, place: str, autocommit: bool = False, keep_one: bool = False
+) -> sa.Engine:
     kind, whole_s = url.get_backend_name(), max(2, math.ceil(timeout_s))
     arguments: dict[str, dict[str, Any]] = {
         "sqlite": {"timeout": timeout_s, "isolation_level": "IMMEDIATE"},
@@ -93,6 +95,7 @@ def make_engine(url: sa.URL, timeout_s: float, place: str, autocommit: bool = Fa
             skip_autocommit_rollback=autocommit,
             paramstyle="named" if kind == "sqlite" else "pyformat",
             hide_parameters=True,
+            pool_size=1 if keep_one else 5,
             max_overflow=11,
             pool_timeout=timeout_s,
             pool_use_lifo=True,

@@ -61,7 +61,9 @@ def confirm_filled(tx: sa.Connection, filled: Sequence[ClaimRow]) -> list[Volume
 
 def mark_for_cleanup(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: str, may_land: bool) -> ClaimRow:
     """Give up on the copy that a create or a move was making. It stays counted until it is known to be gone."""
-    values: dict[str, Any] = {"owner": owner.token, "tombstone": claim.tombstone or may_land, "disputed": False}
+    values: dict[str, Any] = {"owner": owner.token, "disputed": False}
+    # An agent may have set it since the claim was read.
+    values |= {"tombstone": True} if claim.tombstone or may_land else {}
     if claims.swap(tx, claim, ClaimState.CLEANUP, owner.lease_s, **values):
         # The tenant pays for the next attempt's space instead. The volume counts as one of its own even in error.
         budgets.hand_over_count(tx, claim.id, str(claim.volume_id))

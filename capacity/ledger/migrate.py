@@ -9,7 +9,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from capacity import state_files
-from capacity.errors import ConfigError, LedgerUnavailable
+from capacity.errors import ConfigError, Conflict, LedgerUnavailable
 from capacity.ledger import schema
 from capacity.ledger.database import Database
 
@@ -23,15 +23,18 @@ def open_ledger(db: Database) -> str:
     _make_file(db)
     found = db.read(version) or db.write(_migrate, only_if_empty=True)
     _require_current(db, found)
+    db.watch_version()
     return db.read(lambda tx: str(tx.execute(sa.select(schema.ledger.c.id)).scalar_one()))
 
 
-def check(db: Database) -> None:
-    """Raise what opening it would, without making it."""
+def check(db: Database) -> bool:
+    """Raise what opening it would, without making it. Returns whether it exists."""
     if db.file is not None:
         require_rights(db.file)
     if (db.file is None or os.path.exists(db.file)) and (found := db.read(version)):
         _require_current(db, found)
+        return True
+    return False
 
 
 def upgrade(db: Database, to: str = schema.VERSION) -> tuple[str | None, str]:
@@ -40,6 +43,23 @@ def upgrade(db: Database, to: str = schema.VERSION) -> tuple[str | None, str]:
     if before := db.read(version):
         require_known(db, before)
     return before, db.write(_migrate, only_if_empty=False, to=to)
+
+
+def require_no_old_agents(db: Database) -> None:
+    """Those of ledger version 0001 look at the version only when they start, and would go on with the new tables."""
+
+    def served(tx: sa.Connection) -> list[str]:
+        columns = sa.inspect(tx).get_columns("backends") if version(tx) == "0001" else []
+        if all(column["name"] != "agent_until_us" for column in columns):
+            return []
+        return list(
+            tx.execute(sa.select(schema.backends.c.name).where(sa.column("agent_until_us") > schema.NOW)).scalars()
+        )
+
+    if (db.file is None or os.path.exists(db.file)) and (names := db.read(served)):
+        raise Conflict(
+            f"agents still serve {', '.join(sorted(names)):.500}; stop them, and wait until they count as down"
+        )
 
 
 def _make_file(db: Database) -> None:

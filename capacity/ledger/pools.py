@@ -1,4 +1,4 @@
-"""The pools' and backends' own records: disabling, renaming, forgetting, and agents' heartbeats."""
+"""The pools' and backends' own records: disabling, renaming and forgetting."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from capacity.ledger import (
 )
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.database import chunks, may_have_committed
-from capacity.ledger.schema import NOW, backends, connections, legs, pools, stores, to_us
+from capacity.ledger.schema import NOW, backends, connections, legs, pools, stores
 from capacity.ledger.schema import budgets as budget_table
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.view import PoolRecord, read_pools
@@ -35,8 +35,6 @@ _BACKENDS = sa.select(
     backends.c.began_us,
     (backends.c.began_us <= NOW) & (backends.c.fresh_until_us > NOW),
     backends.c.hung,
-    backends.c.agent_until_us.is_not(None),
-    (backends.c.agent_beat_us <= NOW) & (backends.c.agent_until_us > NOW),
     NOW - backends.c.began_us,
 )
 
@@ -46,8 +44,6 @@ class BackendRow(NamedTuple):
     began_us: int
     fresh: bool
     hung: bool
-    has_agent: bool
-    agent_alive: bool
     age_us: int
 
 
@@ -61,13 +57,6 @@ def add_backends(tx: sa.Connection, names: Sequence[str]) -> None:
         {"name": name, "began_us": 0, "fresh_until_us": 0, "hung": False} for name in names if name not in known
     ]:
         tx.execute(sa.insert(backends), rows)
-
-
-def heartbeat(tx: sa.Connection, names: Sequence[str], for_s: float) -> None:
-    """Say that an agent serves these backends."""
-    for chunk in chunks(sorted(names)):
-        beat = {"agent_beat_us": NOW, "agent_until_us": NOW + to_us(for_s)}
-        tx.execute(sa.update(backends).where(backends.c.name.in_(chunk)).values(beat))
 
 
 def set_disabled(tx: sa.Connection, record: PoolRecord, disabled: bool) -> None:

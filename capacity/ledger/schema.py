@@ -104,11 +104,27 @@ backends = _table(
     _required("began_us", sa.BigInteger),  # when its stored report began
     _required("fresh_until_us", sa.BigInteger),
     _required("hung", sa.Boolean),
-    sa.Column("agent_until_us", sa.BigInteger),  # an agent serves it, and counts as alive until then
-    _number("agent_beat_us", sa.BigInteger),
     _number("began_round", sa.BigInteger),  # of its stored report
     _number("window_round", sa.BigInteger, 1),  # that report holds all work that ended before this round
     sa.Column("section", Json),  # the newest settings that any process has read
+)
+
+agents = _table(
+    "agents",
+    sa.Column("id", _ID, primary_key=True),  # a digest of its machine's name, its host and its configuration's path
+    _required("process", _ID),  # new with each start
+    sa.Column("queue", _ID),  # where it takes calls, if it does
+    _required("host", _NAME),
+    _required("machine", _NAME),
+    _required("boot_id", _ID),
+    sa.Column("address", _NAME),
+    _required("version", _NAME),
+    _required("protocol", _WORD),
+    _required("backends", Json),  # by name: its driver's methods, or why it isn't served, or null until it answers
+    sa.Column("broker_fault", Json),
+    _required("started_us", sa.BigInteger),
+    _required("beat_us", sa.BigInteger),
+    _required("down_after_us", sa.BigInteger),
 )
 
 forgotten_pools = _table(
@@ -331,3 +347,21 @@ tokens = _table(
 
 # So that no backup can bring one back.
 revoked_tokens = _table("revoked_tokens", sa.Column("id", _ID, primary_key=True))
+
+# A copy of each host's trace files, so that any process can read them all.
+trace_files = _table(
+    "trace_files",
+    sa.Column("id", _ID, primary_key=True),  # a digest of its folder and its first line
+    _required("folder", _ID),  # a digest of its machine's name and its folder's path
+    _required("number", sa.BigInteger),
+    _required("size_bytes", sa.BigInteger),
+    _required("changed_us", sa.BigInteger),
+)
+
+trace_parts = _table(
+    "trace_parts",
+    sa.Column("file_id", _ID, primary_key=True),
+    sa.Column("start_bytes", sa.BigInteger, primary_key=True, autoincrement=False),
+    _required("streams", Json),  # the writers of its lines
+    _required("data", sa.LargeBinary((1 << 32) - 1)),  # whole lines, compressed with zlib
+)

@@ -1,22 +1,27 @@
 """Checking the configuration and the drivers, and looking after the ledger. None of it needs a manager."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from capacity import plugins, state_files
 from capacity.backends.backend import LocalBackend
-from capacity.backends.remote import Bus
+from capacity.backends.bus import Bus
+from capacity.backends.transfer import Network
 from capacity.backends.vms import Vms
 from capacity.collectors.runner import Collectors
 from capacity.config import Config, placement_rules
 from capacity.drivers.base import BaseDriver
-from capacity.errors import BackendError, CapacityError, ConfigError, NotFound
-from capacity.ledger import backups, migrate, recount, reports
+from capacity.errors import BackendError, CapacityError, ConfigError, InvalidRequest, NotFound
+from capacity.ledger import agents, backups, migrate, recount, reports
 from capacity.ledger.database import Database
 from capacity.manager.wiring import Services
 from capacity.model import checks
+from capacity.trace import sharing
+
+LOG = logging.getLogger(__name__)
 
 _DRIVERS = "capacity.drivers"
 _MAX_NEIGHBOURS = 8
@@ -73,6 +78,8 @@ def check_config(config: Config) -> list[str]:
     if config.conf.transport_url:
         with noting():
             Bus(config).close()
+    if config.conf.transport_url and config.backends:
+        problems += Network(config, []).problems()
     return problems
 
 
@@ -84,6 +91,7 @@ def checked_driver(config: Config, backend: str) -> Iterator[tuple[BaseDriver, l
     """
     names = {each.section: each.name for each in config.backends.values()} | {name: name for name in config.backends}
     if backend not in names:
+        _require_not_an_agents(config, backend)
         raise NotFound(f"the configuration has no backend {backend!r}{plugins.did_you_mean(backend, names)}")
     name, driver = names[backend], config.backends[names[backend]].driver
     others = [other for other, each in config.backends.items() if each.driver is driver and other != name]
@@ -98,9 +106,23 @@ def checked_driver(config: Config, backend: str) -> Iterator[tuple[BaseDriver, l
         yield services.registry.local[name].driver(), [services.registry.local[other].driver() for other in up]
 
 
+def _require_not_an_agents(config: Config, backend: str) -> None:
+    if config.conf.transport_url:
+        with closing(Database(config)) as db:
+            migrate.open_ledger(db)
+            served = [(each, name) for each in db.read(agents.everyone) for name in each.backends]
+        if found := [(each, name) for each, name in served if backend in (name, name.partition("@")[2])]:
+            where = " or ".join(dict.fromkeys(each.machine for each, _ in found))
+            raise InvalidRequest(
+                f"the checks call the driver itself, and only an agent has {backend}: "
+                f"run `capacity driver check {found[0][1].partition('@')[2]}` on {where:.300}"
+            )
+
+
 def upgrade_ledger(config: Config) -> tuple[str | None, str]:
     """The versions before and after."""
     with closing(Database(config, least_timeout_s=backups.TIMEOUT_S)) as db:
+        migrate.require_no_old_agents(db)
         return migrate.upgrade(db)
 
 
@@ -121,3 +143,18 @@ def recount_ledger(config: Config) -> int:
 
 def trace_folders(config: Config) -> list[Path]:
     return [Path(config.conf.trace.path)]
+
+
+@contextmanager
+def decisions(config: Config) -> Iterator[sharing.Decisions]:
+    """Every host's or, with a warning if the ledger can't be used, this host's."""
+    with ExitStack() as stack:
+        db = None
+        if sharing.is_shared(config):
+            try:
+                db = stack.enter_context(closing(Database(config)))
+                db = db if migrate.check(db) else None
+            except CapacityError as error:
+                LOG.warning("only this host's decisions can be read: %s", error)
+                db = None
+        yield sharing.Decisions(config, db)

@@ -7,11 +7,13 @@ from typing import Any, Self, Unpack, cast
 
 from capacity import config as configuration
 from capacity import units
+from capacity.backends import agent_status
 from capacity.collectors.runner import Collectors
-from capacity.errors import Conflict, InvalidRequest
+from capacity.errors import ConfigError, Conflict, InvalidRequest
 from capacity.flows.common.targets import MoveOptions, Wanted
 from capacity.flows.handover import Ending
-from capacity.ledger import affinity, attachments, budgets, claims, live_moves, view, volume_types, volumes
+from capacity.ledger import affinity, agents, attachments, budgets, claims, live_moves, view, volume_types, volumes
+from capacity.ledger.database import LedgerMigrated
 from capacity.ledger.lifecycle import Deletion
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.manager import inputs
@@ -20,6 +22,7 @@ from capacity.manager.wiring import Operations
 from capacity.model import (
     Adoption,
     Affinities,
+    Agent,
     Attachment,
     Claim,
     Explanation,
@@ -56,6 +59,8 @@ class VolumeManager:
         )
         self._closed = False
         self.shares = parts.shares
+        #: Every host's, with `list` and `show`.
+        self.decisions = parts.decisions
         self._collectors = Collectors(
             config, refresh=parts.reporter.refresh_and_reread, reconcile=parts.reconciler.start
         )
@@ -492,6 +497,19 @@ class VolumeManager:
         """
         return self._parts.pools.forget(checks.text("a pool", name), checks.flag("force", force))
 
+    def list_agents(self) -> list[Agent]:
+        """Every agent that has run, and has not been forgotten."""
+        return [agent_status.describe(each) for each in self._parts.db.read(agents.everyone)]
+
+    def forget_agent(self, name: str) -> list[str]:
+        """By its id, or all of a host's. They must have stopped, and their pools be forgotten. Returns the ids."""
+        return self._parts.db.write(agents.forget, checks.text("an agent", name))
+
+    def broker_fault(self) -> str | None:
+        """Why this process can't reach the message broker, if it has one and can't."""
+        fault = self._parts.registry.agents and self._parts.registry.agents.bus.fault()
+        return str(fault) if fault else None
+
     def list_work(self) -> list[Work]:
         """Unused claims, and the operations that haven't ended."""
         return [
@@ -549,6 +567,15 @@ class VolumeManager:
     def ping(self) -> None:
         """Raise unless the ledger answers, and is still the one that was opened."""
         self._parts.db.read(view.restores_of, self._parts.ledger_id)
+
+    def require_compatible(self, with_agents: bool = False) -> None:
+        """For a server: raise ConfigError once a call has found the ledger migrated, or agents of another version."""
+        try:
+            self._parts.db.require_same_version()
+        except LedgerMigrated as error:
+            raise ConfigError(str(error)) from None
+        if with_agents and self.config.conf.transport_url:
+            agent_status.require_same_protocol(self._parts.db.read(agents.everyone))
 
     @property
     def _parts(self) -> Operations:

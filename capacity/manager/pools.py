@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from capacity import config as configuration
-from capacity.errors import ConfigError, Conflict, InvalidRequest
+from capacity.errors import BackendError, ConfigError, Conflict, InvalidRequest
 from capacity.ledger import order, pools
 from capacity.ledger.database import Database
 from capacity.model import Pool
@@ -67,6 +67,9 @@ class Pools:
         record = self._cache.record(name)
         if force and (now := self.get(name)).reason is None and now.claimed_gb:
             raise Conflict(f"{name} is not gone: it answers, and holds volumes; drain it, or forget those one by one")
+        outage = self._reporter.outage(record.state.backend)
+        if force and now.claimed_gb and outage and outage.kind is not BackendError:
+            raise Conflict(f"{name} holds volumes, and nothing shows that it is gone: {outage.reason}")
         lost = self._db.write(pools.forget, record, force)
         self._reporter.start_over(record.state.backend, self._still_enabled(record.state.backend))
         return lost

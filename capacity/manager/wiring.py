@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from capacity.backends.agents import Agents
+from capacity.backends.bus import Bus
 from capacity.backends.registry import Registry
-from capacity.backends.remote import Bus
 from capacity.backends.shares import ThreadShares
 from capacity.backends.vms import Vms
 from capacity.config import placement_rules
@@ -51,6 +52,7 @@ from capacity.pools.rounds import Rounds
 from capacity.pools.storage import Storage
 from capacity.recovery.auditor import Auditor
 from capacity.recovery.reconciler import Reconciler
+from capacity.trace import sharing
 from capacity.trace.events import Events
 from capacity.trace.writer import TraceWriter
 from capacity.units import MIB
@@ -61,7 +63,8 @@ class Services:
 
     def __init__(self, config: Config, use_agents: bool = False, threads: int | None = None) -> None:
         placement_rules.check(config)
-        self.db = db = Database(config)
+        # Those that call no agent are mostly agents, and fifty of them must fit in a database's default limit.
+        self.db = db = Database(config, one_connection=not use_agents)
         try:
             self.ledger_id = ledger_id = migrate.open_ledger(db)
             # Noted once, so that a configuration which is kept and used again doesn't count as newly read.
@@ -71,13 +74,13 @@ class Services:
             db.close()
             raise
         self.shares = ThreadShares(threads)
-        self.registry = Registry(config, bus)
+        self.registry = Registry(config, Agents(db, bus, self.shares) if bus else None)
         self.cache = PoolCache(db, config, ledger_id)
         self._rounds = Rounds(db, self.cache, self.registry, read_at)
         self.reporter = Reporter(db, self.cache, self.registry, self._rounds, self.shares)
         self.follow_ups = FollowUps(self.cache, self._rounds, self.shares)
         self.storage = Storage(ledger_id, self.cache, self.registry, self.reporter)
-        self.copier = Copier(db, self.cache, self.registry, self.reporter, self.storage, config.conf.claim_lease)
+        self.copier = Copier(db, self.cache, self.registry, self.reporter, self.storage)
 
     def close(self) -> None:
         self.follow_ups.catch_up()
@@ -97,6 +100,9 @@ class Operations(Services):
         self._trace = (
             TraceWriter(Path(trace.path), int(trace.max_file_mb * MIB), trace.max_files) if trace.enabled else None
         )
+        shared = self._trace if sharing.is_shared(config) else None
+        self._sharer = shared and sharing.Sharer(db, Path(trace.path), shared.written)
+        self.decisions = sharing.Decisions(config, db)
         self._leases = Leases(db, config.conf.claim_lease)
         self.placer = Placer(config, db, cache, reporter, self._trace)
         self.lookup = lookup = Lookup(config, db, cache, reporter)
@@ -158,6 +164,8 @@ class Operations(Services):
         self.reconciler.close()
         self.follow_ups.catch_up()
         self._leases.close()
+        if self._sharer:
+            self._sharer.close()
         super().close()
         if self._trace:
             self._trace.close()

@@ -1,5 +1,6 @@
 """Plain typed values, shared by every part."""
 
+from capacity.model.agent import Agent
 from capacity.model.backend import (
     CLAIM_TAG,
     LEDGER_TAG,
@@ -38,6 +39,7 @@ __all__ = [
     "VOLUME_TAG",
     "Adoption",
     "Affinities",
+    "Agent",
     "Attachment",
     "BackendVolume",
     "Budget",

@@ -8,7 +8,7 @@ from dataclasses import replace
 from capacity import accounting
 from capacity.config.values import Config
 from capacity.errors import LedgerUnavailable, NotFound
-from capacity.ledger import pools
+from capacity.ledger import agents, pools
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import ProposedClaim
 from capacity.ledger.schema import to_datetime
@@ -173,16 +173,20 @@ class PoolCache:
         return found
 
     def describe(self) -> list[Pool]:
-        rows = self._db.read(pools.backend_rows)
+        rows, unserved = self._db.read(pools.backend_rows), set[str]()
+        if not self._config.conf.transport_url and (known := self._db.read(agents.everyone)):
+            unserved = {name for each in known for name in each.backends}
+            unserved -= {name for each in known for name in each.backends if each.is_running and each.serves(name)}
         with self.locked():
             self.sync(everything=True)
-            return [self._describe(state, rows.get(state.backend)) for _, state in sorted(self._states.items())]
+            states = (state for _, state in sorted(self._states.items()))
+            return [self._describe(state, rows.get(state.backend), state.backend in unserved) for state in states]
 
-    def _describe(self, state: PoolState, row: pools.BackendRow | None) -> Pool:
+    def _describe(self, state: PoolState, row: pools.BackendRow | None, agent_is_down: bool) -> Pool:
         if state.name not in self._view.records or row is None:
             return accounting.describe(state)
         elsewhere = state.host and state.backend not in self._faults and not self._config.conf.transport_url
-        if elsewhere and row.fresh and (row.agent_alive or not row.has_agent):
+        if elsewhere and row.fresh and not agent_is_down:
             # Without a bus, another host's pools are not ours to use, and that host says how they are.
             state = self._view.records[state.name].state
         mates = self._view.members[state.store]

@@ -5,9 +5,13 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from capacity.backends import calls, copying, remote
+from capacity.backends import calls, copying, passes
 from capacity.backends.backend import Copy
+from capacity.backends.copying import Chunks
+from capacity.backends.passes import Pace
 from capacity.backends.registry import Registry
+from capacity.backends.remote import RemoteBackend
+from capacity.drivers.command import paced
 from capacity.errors import BackendBusy, BackendError, NoValidPool, VolumeInUse
 from capacity.ledger import claims, move_space
 from capacity.ledger.claims import ClaimRow, Owner
@@ -26,6 +30,7 @@ LookAgain = Callable[[Collection[str], Collection[str]], object]
 
 # A copy to a thin pool tells the ledger how far it has got in at most so many steps, of at least 4 MiB.
 _SENDING_STEPS = 32
+_NO_OPEN = "its driver has no open_volume"
 
 
 class NoRoomForData(NoValidPool):
@@ -56,21 +61,24 @@ class Reading(NamedTuple):
         if self.intact and not self.intact():
             raise VolumeInUse(f"{self.subject} was opened while it was being copied, so the copy was given up")
 
-    def written_to(self) -> VolumeInUse:
-        return VolumeInUse(f"{self.subject} was written to while it was being copied, so the copy was given up")
-
-    def tick(self, step: int) -> copying.Tick:
+    def pace(self, step: int) -> Pace:
         """For one pass over the data: 0 counts it, 1 copies it, and 2 and 3 read the target and the source again."""
-        wait, size = copying.throttle(self.rate_limit_mb), self.source.volume.size_bytes
-        passes, before = 2 + self.claims_data + self.may_change, step - (not self.claims_data)
+        size, count = self.source.volume.size_bytes, 2 + self.claims_data + self.may_change
+        before, watched = step - (not self.claims_data), self
+        if self.intact and isinstance(self.source.backend, RemoteBackend):
+            # Each look is a call. Its agent watches too, and the look before the switch is never skipped.
+            watched = self._replace(intact=paced(self.intact, burst_s=0))
 
-        def tick(offset: int, count: int) -> None:
-            self.require_no_writer()
+        def on_offset(offset: int) -> None:
+            watched.require_no_writer()
             if self.progress:
-                self.progress(str(self.target.volume_id), (before * size + offset) // passes, size)
-            wait(count)
+                self.progress(str(self.target.volume_id), (before * size + offset) // count, size)
 
-        return tick
+        return Pace(on_offset, self.rate_limit_mb)
+
+
+def _written_to(subject: str) -> VolumeInUse:
+    return VolumeInUse(f"{subject} was written to while it was being copied, so the copy was given up")
 
 
 @dataclass(eq=False, repr=False)
@@ -80,44 +88,25 @@ class Copier:
     _registry: Registry
     _reporter: Reporter
     _storage: Storage
-    _lease_s: float
 
     def no_copy_reasons(self, pools: Iterable[PoolState]) -> dict[str, str]:
-        """Of these pools, those that are up, but that this process can't copy from or to."""
-        found = {}
-        for pool in (pool for pool in pools if not pool.reason):
-            if pool.backend not in self._registry.local:
-                found[pool.name] = (
-                    "only its agent can reach it, and volume data doesn't travel over the message bus; "
-                    "do it from a process that has both pools' sections"
-                )
-            elif not self._registry[pool.backend].supports(calls.OPEN):
-                found[pool.name] = "its driver has no open_volume"
-        return found
+        """Of these pools, those that are up, but that nothing can be copied from or to."""
+        usable = (pool for pool in pools if not pool.reason)
+        return {pool.name: _NO_OPEN for pool in usable if not self._registry[pool.backend].supports(calls.OPEN)}
 
-    def no_copy_within(self, claim: ClaimRow) -> str | None:
-        """Why nothing can be copied from the claim to another volume of its own backend, which an agent does itself."""
-        backend = self._storage.locate(claim).backend
-        can = (
-            remote.COPY in backend.greet()
-            if isinstance(backend, remote.RemoteBackend)
-            else backend.supports(calls.OPEN)
-        )
-        return None if can else "its driver has no open_volume"
+    def no_copy_from(self, claim: ClaimRow) -> str | None:
+        return None if self._storage.supports(calls.OPEN, claim) else _NO_OPEN
 
     def fill(
         self, source: ClaimRow | Copy, target: ClaimRow, owner: Owner, progress: Progress | None, look_again: LookAgain
     ) -> ClaimRow:
         """Make the target, with the data of a claim or of an image. Returns it with its location."""
-        backend, volume = self._storage.locate(target)
-        if isinstance(backend, remote.RemoteBackend):
-            return target._replace(location=backend.copy(volume))
         if isinstance(source, ClaimRow):
             copy, subject = self._storage.locate(source), f"{source.kind} {source.volume_id}"
             may_change = source.kind == ClaimKind.VOLUME
         else:
             copy, subject, may_change = source, source.backend.name, False
-        with copying.fenced(copy) if may_change else nullcontext() as intact:
+        with passes.fenced(copy) if may_change else nullcontext() as intact:
             if may_change and intact is None:
                 copy.require_unused()
             reading = Reading(copy, subject, target, self._cache[target.pool], intact, may_change, progress)
@@ -129,17 +118,11 @@ class Copier:
             reading.require_no_writer()
         return target
 
-    def fill_for_manager(self, source: ClaimRow, target: ClaimRow) -> ClaimRow:
-        """In an agent, where a message may arrive twice."""
-        owner = Owner(str(target.owner), self._lease_s)
-        self._db.write(move_space.begin_once, target, owner)
-        return self.fill(source, target, owner, None, lambda *_: None)
-
     def claim_data(self, reading: Reading, owner: Owner, look_again: LookAgain) -> int:
         """Returns the physical space that the copy may take on a thin target."""
         if not reading.claims_data:
             return 0
-        data_bytes = copying.data_bytes(reading.source, reading.tick(0), reading.pool.figures.step_bytes)
+        data_bytes = passes.data_bytes(reading.source, reading.pace(0), reading.pool.figures.step_bytes)
         return self.claim_bytes(reading.target, data_bytes, owner, look_again)
 
     def claim_bytes(self, target: ClaimRow, data_bytes: int, owner: Owner, look_again: LookAgain) -> int:
@@ -160,30 +143,40 @@ class Copier:
 
     def copy(self, reading: Reading, target: ClaimRow, owner: Owner, data_bytes: int) -> str:
         """Returns the digest of what was read."""
+        source, copy, pace = reading.source, self._storage.locate(target), reading.pace(1)
+        limit = data_bytes if reading.claims_data else None
+        if isinstance(copy.backend, RemoteBackend):
+            options = {"owner": owner, "data_bytes": limit, "subject": reading.subject}
+            return str(passes.with_source("write", source, copy, pace, exact=True, **options))
+        with passes.read(source, pace, exact=True) as chunks:
+            return self.write(chunks, target, owner, limit, reading.subject)
+
+    def write(self, chunks: Chunks, target: ClaimRow, owner: Owner, data_bytes: int | None, subject: str) -> str:
+        """In the process that has the target's driver. `data_bytes` is what was claimed for them on a thin pool."""
         recorded_bytes = 0
 
         def before_write(sent_bytes: int) -> None:
             nonlocal recorded_bytes
-            if not reading.claims_data or sent_bytes <= recorded_bytes:
+            if data_bytes is None or sent_bytes <= recorded_bytes:
                 return
             if sent_bytes > data_bytes:
-                raise reading.written_to()
+                raise _written_to(subject)
             recorded_bytes = min(data_bytes, recorded_bytes + max(4 * MIB, data_bytes // _SENDING_STEPS))
             self._db.write(move_space.record_sending, target, recorded_bytes, owner)
 
-        digest = copying.copy_data(reading.source, self._storage.locate(target), reading.tick(1), before_write)
-        if reading.claims_data:
+        digest = copying.write(chunks, self._storage.locate(target), before_write)
+        if data_bytes is not None:
             self._db.write(move_space.record_copied, target, data_bytes, owner)
         return digest
 
     def verify(self, reading: Reading, target: ClaimRow, digest: str) -> None:
         copied_part = self._storage.locate(target._replace(size_bytes=reading.source.volume.size_bytes))
-        if copying.digest(copied_part, reading.tick(2)) != digest:
+        if passes.digest(copied_part, reading.pace(2)) != digest:
             raise BackendError(f"{target.pool}: the copy's checksum differs from the source's")
         if not reading.may_change:
             return
         # No fence stops every writer, on every host.
-        if copying.digest(reading.source, reading.tick(3), exact=True) != digest:
-            raise reading.written_to()
+        if passes.digest(reading.source, reading.pace(3), exact=True) != digest:
+            raise _written_to(reading.subject)
         if reading.intact is None:
             reading.source.require_unused()

@@ -12,7 +12,7 @@ from capacity import background
 from capacity.backends import calls, tags
 from capacity.backends.tags import TagMatch
 from capacity.config.values import Config
-from capacity.errors import CapacityError, Conflict, LedgerError
+from capacity.errors import BrokerUnavailable, CapacityError, Conflict, LedgerError
 from capacity.ledger import claims, order, pools
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
@@ -64,6 +64,7 @@ class PoolInventory:
     has_volumes: bool
     #: Why it was not listed. With neither this nor `listed`, its driver can't list.
     error: str | None = None
+    #: The storage itself may be gone, and not just the way to its agent.
     down: bool = False
     #: It is another host's, which reports it but can't be asked from here.
     elsewhere: bool = False
@@ -172,7 +173,9 @@ class Scanner:
         except LedgerError:
             raise
         except CapacityError as error:
+            outage = self.reporter.outage(record.state.backend)
             result.error = str(error)
+            result.down &= not (isinstance(error, BrokerUnavailable) or (outage and outage.storage_may_be_well))
             return result
         result.listed, result.can_mark = True, backend.supports(calls.ADOPT)
         listed: dict[str, BackendVolume] = {each.backend_name: each for each in listing}

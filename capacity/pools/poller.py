@@ -11,7 +11,7 @@ from capacity import background
 from capacity.backends.backend import Backend, LocalBackend
 from capacity.backends.remote import RemoteBackend
 from capacity.backends.reports import pool_reports
-from capacity.errors import AccessDenied, OutcomeUnknown
+from capacity.errors import AccessDenied, CapacityError, OutcomeUnknown
 from capacity.ledger.order import Moment
 from capacity.ledger.reports import BackendReport
 from capacity.ledger.settings import Section
@@ -20,7 +20,6 @@ from capacity.ledger.settings import Section
 PROBE_S = 0.25
 # How long a patient poll waits for an earlier call that is still out.
 _EARLIER_S = 1
-_RETRY_AGENT_S = 2
 
 
 class PollResult(NamedTuple):
@@ -171,17 +170,14 @@ class AgentPoller(BackendPoller):
     backend: RemoteBackend
 
     def __init__(self, backend: RemoteBackend) -> None:
-        super().__init__(backend, _RETRY_AGENT_S)
+        # It is never due, since its agent keeps it fresh.
+        super().__init__(backend, math.inf)
 
     def _ask(self, first_contact: bool) -> PollResult:
-        try:
-            self.backend.greet()
-        except BaseException as error:
-            # A greeting fails only after a wait, and the next one may too.
-            return PollResult(fault=self.backend.describe(error), hung=True)
         began_s = time.monotonic()
+        # Whether it can be called is for its heartbeat to say.
         try:
             self.backend.report()
-        except BaseException as error:
-            return self._failed(error, began_s)
+        except CapacityError as error:
+            return PollResult(hung=isinstance(error, OutcomeUnknown))
         return PollResult(cost_s=time.monotonic() - began_s)

@@ -6,8 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent import futures
 from contextlib import suppress
 
+from capacity.backends.agent_status import RESTARTING, Outage
 from capacity.backends.backend import Backend
 from capacity.backends.registry import Registry
+from capacity.backends.remote import RemoteBackend
 from capacity.backends.shares import ThreadShares
 from capacity.errors import BackendBusy, BackendError
 from capacity.ledger import claims, reports
@@ -16,7 +18,7 @@ from capacity.ledger.order import Moment
 from capacity.ledger.view import PoolRecord
 from capacity.pools.cache import PoolCache
 from capacity.pools.poller import BackendPoller
-from capacity.pools.rounds import SILENT, Round, Rounds
+from capacity.pools.rounds import Round, Rounds
 
 # How long a caller waits for a report that it can do without.
 _PATIENCE_S = 1.0
@@ -42,7 +44,7 @@ class Reporter:
         if now_s < self._due_s:
             return {}
         pollers = self._pollers()
-        self._due_s = min([*map(self._next_s, pollers), now_s + (RECENT_S if self._registry.has_bus else math.inf)])
+        self._due_s = min([*map(self._next_s, pollers), now_s + (RECENT_S if self._registry.agents else math.inf)])
         # A round that another thread has under way will do.
         return self._rounds.request({each: now_s - each.interval_s for each in pollers if self._next_s(each) <= now_s})
 
@@ -72,6 +74,9 @@ class Reporter:
         Returns those that are still under way: a decision that chooses such a backend must wait, and be made again.
         """
         due = {name: each for name, each in self.ask_due().items() if may_use(name)}
+        # No claim is taken for a call that can't be sent.
+        if (agents := self._registry.agents) and self._registry.remote and agents.bus.fault():
+            self._rounds.read_backends()
         if not due:
             return {}
         # Until its first answer, a backend counts as down.
@@ -83,7 +88,13 @@ class Reporter:
 
     def before_refusal(self, backends: Collection[str]) -> None:
         """Ask these again, but for those that have just answered and have had nothing deleted since."""
-        now_s, pollers = time.monotonic(), self._pollers(backends)
+        pollers = self._pollers(backends)
+        if restarting := [name for name in backends if self.outage(name) == RESTARTING]:
+            for name in restarting:
+                with suppress(BackendError, BackendBusy):
+                    self._registry.remote[name].require_agent()
+            self._rounds.read_backends()
+        now_s = time.monotonic()
         recent = {each.name: each.asked_round for each in pollers if each.asked_s > now_s - RECENT_S}
         if self._restores != self._cache.restores:
             # Their answers went with the ledger that was replaced.
@@ -111,6 +122,8 @@ class Reporter:
         name = record.state.backend
         if record.fault or self._cache.fault(name, "unknown"):
             self._rounds.read_backends()
+            if remote := self._registry.remote.get(name):
+                return remote, self._through_agent(remote, pool)
             if name in self._registry.local and not store_report:
                 return self._probe(self._rounds.local[name], record), record
             if poller := self._rounds.poller(name):
@@ -126,6 +139,21 @@ class Reporter:
                 if reason := self._cache[pool].reason:
                     raise BackendError(f"{pool} is down: {reason}")
         return self._registry[name], record
+
+    def outage(self, backend: str) -> Outage | None:
+        """Why none of its agents could be called, a moment ago."""
+        return self._rounds.outages.get(backend)
+
+    def _through_agent(self, backend: RemoteBackend, pool: str) -> PoolRecord:
+        try:
+            backend.require_agent()
+        except BackendError as error:
+            raise type(error)(f"{pool} is down: {error}") from None
+        if self._cache.record(pool).fault:
+            self.wait(self._rounds.request(dict.fromkeys(self._pollers([backend.name]), time.monotonic())))
+        if (record := self._cache.record(pool)).fault:
+            raise BackendError(f"{pool} is down: {record.fault}")
+        return record
 
     def start_over(self, backend: str, read_at: Moment | None) -> None:
         """One of its pools was forgotten. `read_at` is when its section was since found to be still enabled."""
@@ -149,10 +177,7 @@ class Reporter:
         }
 
     def _next_s(self, poller: BackendPoller) -> float:
-        if poller.name not in self._registry.local and self._cache.fault(poller.name) in (None, SILENT):
-            # Its agent keeps it fresh.
-            return math.inf
-        return poller.asked_s + poller.interval_s
+        return poller.asked_s + poller.interval_s if poller.name in self._registry.local else math.inf
 
     def _wait_if_free(self, asked: Mapping[str, Round]) -> None:
         """A backend that has its whole share of the threads is not waited for, and its last figures stand."""

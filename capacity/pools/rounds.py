@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from capacity import background
+from capacity.backends.agent_status import Outage
 from capacity.backends.registry import Registry
 from capacity.errors import Conflict, LedgerError, describe
 from capacity.ledger import claims, order, pools, reports, settings
@@ -22,7 +23,6 @@ from capacity.pools.poller import AgentPoller, BackendPoller, LocalPoller, Poll,
 
 LOG = logging.getLogger(__name__)
 
-SILENT = "its agent is silent: it has stopped, or its log says why it can't serve this backend"
 # The answers that come within this time are stored in one transaction.
 _TOGETHER_S = 0.5
 _PRUNE_EVERY_S = 60
@@ -53,6 +53,9 @@ class Rounds:
         #: By backend, the round that was requested when it last answered again after a hang.
         self.after_recovery: dict[str, Round] = {}
         self._agents: dict[str, AgentPoller] = {}
+        #: By backend, why none of its agents could be called when they were last read.
+        self.outages: dict[str, Outage] = {}
+        self._outages_read_s = -math.inf
         self._lock = threading.Lock()
         self._running: dict[BackendPoller, Round] = {}
         self._queued: dict[frozenset[BackendPoller], Round] = {}
@@ -66,22 +69,27 @@ class Rounds:
         return [*self.local.values(), *self._agents.copy().values()]
 
     def read_backends(self) -> None:
-        """Learn from the ledger which backends have hung lately, and which have a live agent."""
-        faults = {}
-        for name, row in self._db.read(pools.backend_rows).items():
-            if own := self.local.get(name):
-                if not own.asked_round and row.hung and 0 <= row.age_us < to_us(own.interval_s + own.timeout_s):
+        """Learn from the ledger which backends have hung lately, and which have an agent that can be called."""
+        if unasked := [each for each in self.local.values() if not each.asked_round]:
+            rows = self._db.read(pools.backend_rows)
+            for own in unasked:
+                if (row := rows.get(own.name)) and row.hung and 0 <= row.age_us < to_us(own.interval_s + own.timeout_s):
                     own.hung = True
-                continue
-            if row.has_agent and name not in self._agents and (backend := self._registry.add_remote(name)):
-                self._agents.setdefault(name, AgentPoller(backend))
-            if name in self._agents and (not row.agent_alive or self._cache.fault(name, SILENT) == SILENT):
-                faults[name] = None if row.agent_alive else SILENT
-        self._cache.set_faults(faults)
+        if self._registry.agents is None:
+            return
+        began_s = time.monotonic()
+        outages = self._registry.agents.outages(but=self.local)
+        with self._cache.locked():
+            # Another thread may have read them since.
+            if began_s > self._outages_read_s:
+                for name in outages.keys() - self._agents.keys():
+                    self._agents[name] = AgentPoller(self._registry.add_remote(name))
+                self._outages_read_s, self.outages = began_s, {name: it for name, it in outages.items() if it}
+                self._cache.set_faults({name: it.reason if it else None for name, it in outages.items()})
 
     def request(self, since_s: Mapping[BackendPoller, float], patient: bool = False) -> dict[str, Round]:
         """Have each backend report, unless it has since the time given for it. Returns the rounds to wait for."""
-        since_s = {poller: since for poller, since in since_s.items() if self._cache.fault(poller.name) != SILENT}
+        since_s = {poller: since for poller, since in since_s.items() if poller.name not in self.outages}
         if not since_s:
             return {}
         with self._cache.locked():
@@ -199,7 +207,8 @@ class Rounds:
             poller.verified = poller.name not in rejected and bool(poller.verified or good)
         with self._cache.locked():
             self._cache.sync()
-            self._cache.set_faults({each.name: each.fault(outcome, rejected) for each, outcome in outcomes.items()})
+            own = {each: outcome for each, outcome in outcomes.items() if each.name in self.local}
+            self._cache.set_faults({each.name: each.fault(outcome, rejected) for each, outcome in own.items()})
         ended_s = time.monotonic()
         pool_count = sum(len(answer.pools) for answer in answers) or 1
         for each in complete:

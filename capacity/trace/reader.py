@@ -2,16 +2,14 @@
 
 import heapq
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import islice
-from pathlib import Path
+from itertools import groupby, islice
 
 from capacity.errors import CapacityError, InvalidRequest, NotFound, describe
 from capacity.model import Explanation, Policy, Verdict
 from capacity.trace import records
-from capacity.trace.records import MALFORMED, Folders, Record
+from capacity.trace.records import MALFORMED, File, Folder, Folders, Record
 from capacity.trace.streams import NO_STATE, Streams
 from capacity.units import to_gb
 
@@ -88,7 +86,9 @@ def list_decisions(
         raise InvalidRequest(f"a limit must be 1 to {MAX_LIMIT}, not {limit}")
     start, end = since and since.astimezone(UTC), until and until.astimezone(UTC)
     newest = (_newest_first(folder, start) for folder in records.distinct(folders))
-    found = heapq.merge(*newest, key=lambda each: each.time, reverse=True)
+    merged = heapq.merge(*newest, key=lambda each: (each.time, each.id), reverse=True)
+    # The ledger has a folder twice if its machine was renamed.
+    found = (next(same) for _, same in groupby(merged, lambda each: each.id))
     if marker is not None and not any(each.id == marker for each in found):
         raise NotFound(f"the trace has no decision {marker!r:.40} to go on from")
     matching = (
@@ -103,15 +103,14 @@ def list_decisions(
     return list(islice(matching, limit))
 
 
-def _newest_first(folder: Path, since: datetime | None) -> Iterator[TracedDecision]:
+def _newest_first(folder: Folder, since: datetime | None) -> Iterator[TracedDecision]:
     # Reading backward, we meet a failure before its decision. The same goes for the use of a claim, which names
     # the volume that the claim became. Both are kept here until their decision comes.
     later: dict[object, str] = {}
-    for path in reversed(records.paths(folder)):
-        with suppress(FileNotFoundError):
-            if since and path.stat().st_mtime < since.timestamp() - _CLOCK_SLACK_S:
-                continue
-        for record in records.of_file(path, backward=True):
+    for file in reversed(folder):
+        if since and file.changed_s() < since.timestamp() - _CLOCK_SLACK_S:
+            continue
+        for record in records.of_file(file, backward=True):
             if record.made:
                 yield _traced(record, later)
             else:
@@ -155,19 +154,19 @@ def show_decision(folders: Folders, decision_id: str) -> ShownDecision:
     stream = decision_id.partition("-")[0].encode(errors="replace")
     for folder in records.distinct(folders) if stream else ():
         later: dict[object, str] = {}
-        for path in reversed(records.paths(folder)):
-            for record in records.of_file(path, backward=True, containing=stream):
+        for file in reversed(folder):
+            for record in records.of_file(file, backward=True, stream=stream):
                 if record.made and record.id == decision_id:
-                    return _shown(record, _traced(record, later), _explain(path, record))
+                    return _shown(record, _traced(record, later), _explain(file, record))
                 _note(record, later)
     raise NotFound(f"the trace has no decision {decision_id!r:.40}; old ones are rotated away")
 
 
-def _explain(path: Path, target: Record) -> Explanation | str:
+def _explain(file: File, target: Record) -> Explanation | str:
     """The decision made again, or why it can't be."""
     assert target.made
     streams = Streams()
-    for record in records.of_file(path, containing=target.stream.encode()):
+    for record in records.of_file(file, stream=target.stream.encode()):
         known = streams.follow(record) if record.stream == target.stream else None
         if known and record.id == target.id:
             try:

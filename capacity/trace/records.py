@@ -1,5 +1,6 @@
 """Reads the lines of a trace as checked records. A line that is torn, or isn't what its kind needs, is "damaged"."""
 
+import abc
 import heapq
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +15,39 @@ from capacity.errors import CapacityError, InvalidRequest
 from capacity.model import Decision, Policy, Request
 from capacity.trace import codec, files
 
-Folders = Iterable[Path | str]
+
+class File(abc.ABC):
+    """One of a trace's files, wherever it is kept."""
+
+    @abc.abstractmethod
+    def changed_s(self) -> float:
+        """When it last grew, in seconds since 1970."""
+
+    @abc.abstractmethod
+    def lines(self, backward: bool, stream: bytes) -> Iterator[bytes]:
+        """With a `stream`, the lines of other writers may be left out."""
+
+
+@dataclass(frozen=True)
+class _LocalFile(File):
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def changed_s(self) -> float:
+        with _reading(self.path):
+            return self.path.stat().st_mtime
+        return 0
+
+    def lines(self, backward: bool, stream: bytes) -> Iterator[bytes]:
+        with _reading(self.path), self.path.open("rb") as file:
+            yield from files.lines_backward(file) if backward else files.lines(file)
+
+
+#: A folder's files, oldest first.
+Folder = tuple[File, ...]
+Folders = Iterable[Path | str | Folder]
 
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 #: What JSON of the wrong shape raises on its way into our values.
@@ -47,22 +80,24 @@ class Record:
         return f"{self.stream}-{self.seq}"
 
 
-def distinct(folders: Folders) -> list[Path]:
-    return sorted({Path(folder).resolve() for folder in folders})
+def distinct(folders: Folders) -> list[Folder]:
+    given = list(folders)
+    paths = sorted({Path(each).resolve() for each in given if not isinstance(each, tuple)})
+    return [*map(files_in, paths), *(each for each in given if isinstance(each, tuple))]
 
 
-def paths(folder: Path) -> list[Path]:
-    """Oldest first. A folder that is missing has seen no decision yet."""
+def files_in(folder: Path) -> Folder:
+    """A folder that is missing has seen no decision yet."""
     with _reading(folder):
-        return [path for _, path in files.numbered(folder)]
-    return []
+        return tuple(_LocalFile(path) for _, path in files.numbered(folder))
+    return ()
 
 
-def of_file(path: Path, *, backward: bool = False, containing: bytes = b"") -> Iterator[Record]:
-    with _reading(path), path.open("rb") as file:
-        for line in files.lines_backward(file) if backward else files.lines(file):
-            if containing in line and line and not line.isspace():
-                yield _parse(line, path)
+def of_file(file: File, *, backward: bool = False, stream: bytes = b"") -> Iterator[Record]:
+    """With a `stream`, only the lines that name it."""
+    for line in file.lines(backward, stream):
+        if stream in line and line and not line.isspace():
+            yield _parse(line, file)
 
 
 def recorded(folders: Folders) -> Iterator[Record]:
@@ -70,10 +105,10 @@ def recorded(folders: Folders) -> Iterator[Record]:
     return heapq.merge(*map(_of_folder, distinct(folders)), key=lambda record: record.time)
 
 
-def _of_folder(folder: Path) -> Iterator[Record]:
-    for path in paths(folder):
+def _of_folder(folder: Folder) -> Iterator[Record]:
+    for file in folder:
         unended = set()
-        for record in of_file(path):
+        for record in of_file(file):
             if record.kind == "state":
                 unended.add(record.stream)
             elif record.kind == "end":
@@ -92,12 +127,12 @@ def _reading(path: Path) -> Iterator[None]:
         raise CapacityError(f"the trace can't be read: {path}: {error.strerror}") from error
 
 
-def _parse(line: bytes, path: Path) -> Record:
+def _parse(line: bytes, file: File) -> Record:
     try:
         fields = orjson.loads(line)
         if fields["v"] != codec.VERSION:
             raise InvalidRequest(
-                f"{path} is in trace format {fields['v']!r:.20}, and this version of capacity reads format "
+                f"{file} is in trace format {fields['v']!r:.20}, and this version of capacity reads format "
                 f"{codec.VERSION}; read it with the version that wrote it"
             )
         kind, time = str(fields["kind"]), datetime.fromisoformat(fields["time"]).astimezone(UTC)

@@ -33,6 +33,8 @@ class TraceWriter:
         self._folder = folder
         self._file = Appender(folder, max_file_bytes, max_files)
         self._lock = threading.Lock()
+        #: Set after each line.
+        self.written = threading.Event()
         self._pools: dict[str, PoolState] = {}
         # What each pool was at the last decision, for those touched since. None if it is new.
         self._before: dict[str, PoolState | None] = {}
@@ -142,6 +144,8 @@ class TraceWriter:
             try:
                 self._write(kind, fields)
                 self._failing = False
+                if not self.written.is_set():
+                    self.written.set()
             except Exception as error:
                 self._note_failure(error)
             return f"{self._stream}-{self._seq}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from capacity import accounting
-from capacity.backends import calls, copying
+from capacity.backends import calls, passes
 from capacity.backends.registry import Registry
 from capacity.config.values import Config
 from capacity.errors import BackendError, describe
@@ -75,7 +75,7 @@ class MirrorTargets:
             return moving.data_bytes or 0
         keeps_holes = moving.keeps_holes and accounting.all_capabilities(placed.pool).get(SPARSE_MIRRORS) is True
         can_tell = keeps_holes and source.backend.supports(calls.OPEN)
-        mapped = copying.mapped_bytes(source, figures.step_bytes) if can_tell else None
+        mapped = passes.mapped_bytes(source, figures.step_bytes) if can_tell else None
         data_bytes = placed.claim.size_bytes if mapped is None else min(mapped, placed.claim.size_bytes)
         return self._copier.claim_bytes(placed.claim, data_bytes, run.owner, self._claimer.look_again)
 

@@ -56,7 +56,7 @@ class Sources:
 
     def _snapshot(self, source: Source, tenant: str, snapshot_id: str | None) -> ClaimRequest:
         if not source.native:
-            if reason := self._copier.no_copy_within(source.claim):
+            if reason := self._copier.no_copy_from(source.claim):
                 text = f"{source.claim.pool} has no snapshots of its own, and can't copy: {reason}"
                 raise InvalidRequest(text, public="The storage can't take snapshots.")
             _require_detached(source)
@@ -72,15 +72,12 @@ class Sources:
         pools = self._cache.states()
         if not (source.native or self._storage.supports(calls.SNAPSHOT, source.claim)):
             _require_detached(source)
-        if reason := self._copier.no_copy_within(source.claim):
+        if reason := self._copier.no_copy_from(source.claim):
             if not source.native:
                 raise InvalidRequest(
                     f"{home} has no clones of its own, and can't copy: {reason}", public="It can't be cloned."
                 )
             no_copy = {pool.name: f"can't get a copy from {home}: {reason}" for pool in pools if pool.name != home}
-        elif home in no_copy:
-            others = (pool.name for pool in pools if pool.backend != source.claim.backend)
-            no_copy = dict.fromkeys(others, f"can't get a copy from {home}, which only its agent can reach")
         request = asked.request._replace(excluded=tuple(sorted(no_copy)), beside=home if source.native else None)
         return asked._replace(request=request, state=ClaimState.FILLING, source=source, left_out=no_copy)
 

@@ -1,22 +1,39 @@
 """An agent acts only on what the ledger backs, so a call that comes late or twice does no harm."""
 
 import dataclasses
+import functools
+import itertools
 import threading
-import uuid
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import mock
 import pytest
 
 from capacity import config, errors
+from capacity.agent import dispatcher as dispatching
 from capacity.agent import run
+from capacity.agent.dispatcher import Dispatcher
 from capacity.agent.endpoint import Endpoint
-from capacity.backends.remote import Bus, to_wire
+from capacity.agent.jobs import Jobs
+from capacity.agent.passes import Passes
+from capacity.backends.bus import Bus
+from capacity.backends.remote import to_wire
+from capacity.backends.transfer import Network
+from capacity.hooks import Point
 from capacity.manager import admin
 from capacity.manager.wiring import Services
-from capacity.testing import SimulatedDriver
 from capacity.units import GIB
-from tests.support.faults import interrupt
+from tests.support.faults import at, interrupt
+from tests.support.site import in_mid_call, sql
+
+
+@contextmanager
+def dispatcher(manager):
+    """An agent of the manager's backend a, without a bus."""
+    with closing(Services(manager.config)) as agent, closing(Jobs(agent.db, 60)) as jobs:
+        parts = agent.db, agent.reporter, agent.storage
+        passes = Passes(*parts, agent.copier, Network(manager.config, [("127.0.0.1", 1)]), jobs, 60)
+        yield Dispatcher({"a": Endpoint(*parts, agent.registry["a"])}, passes, jobs)
 
 
 @pytest.fixture
@@ -24,14 +41,13 @@ def scene(site):
     manager, storage = site.start(a=100), site.storage("a")
     volume = manager.create_volume(10)
     (message,) = storage.volumes()
-    agent = Services(manager.config)
-    endpoint = Endpoint(agent.db, agent.reporter, agent.storage, agent.copier, agent.registry["a"], None)
+    with dispatcher(manager) as agent:
 
-    def send(call, **changes):
-        return endpoint.on_volume({}, call, to_wire(dataclasses.replace(message, **changes)))
+        def send(call, again=False, **changes):
+            arguments = {"call": call, "volume": to_wire(dataclasses.replace(message, **changes))}
+            return agent.answer("a", "on_volume", arguments, again)
 
-    yield manager, storage, volume, send
-    agent.close()
+        yield manager, storage, volume, send
 
 
 def test_a_create_that_comes_twice_gets_the_first_answer(scene):
@@ -104,38 +120,70 @@ def test_a_revert_is_done_only_for_the_mark_that_the_ledger_has(scene):
     assert send("adopt_volume", tags=tags)["error"] == "backend_error"
 
 
-def test_a_copy_is_not_made_from_a_temporary_snapshot_that_earlier_work_has_left(scene):
+def test_a_create_that_was_sent_to_two_agents_is_swept_up_if_the_first_lands_after_the_delete(scene):
     manager, storage, volume, send = scene
-    asked = {"source_volume": manager.attach_volume(volume, "vm"), "volume_id": uuid.uuid4()}
-    storage.write_data(volume.backend_name, b"old")
-    storage.fail("snapshot_volume", error="timeout", when="after")
-    with mock.patch.object(SimulatedDriver, "clone_volume", side_effect=errors.CopyInstead):
-        with pytest.raises(errors.CreateFailed):
-            manager.create_volume(**asked)
-    storage.write_data(volume.backend_name, b"new")
-    interrupt("clone_volume", lambda: manager.create_volume(**asked))
-    name = manager.get_volume(str(asked["volume_id"])).backend_name
-    assert ("result" in send("copy", backend_name=name), storage.read_data(name, 3)) == (True, b"new")
+    (late,) = storage.volumes()
+    send("create_volume", again=True)
+    manager.delete_volume(volume)
+    manager._parts.registry.local["a"].driver().create_volume(late)
+    manager.reconcile()
+    assert storage.volumes() == []
 
 
-def test_a_copy_that_is_asked_for_twice_is_made_once(scene):
-    manager, storage, volume, send = scene
+def start(agent, call, volume, job_id="1", **options):
+    arguments = {"call": call, "job_id": job_id, "volume": to_wire(volume), "options": options}
+    return agent.answer("a", "start", arguments, False)
+
+
+def test_data_is_touched_only_for_an_operation_that_is_at_work(site):
+    manager, storage = site.start(a=100), site.storage("a")
+    manager.create_volume(1)
+    storage.put("theirs", 1)
+    with dispatcher(manager) as agent:
+        for volume, call in itertools.product(storage.volumes(), ("export", "fence", "digest", "write")):
+            assert "no operation" in start(agent, call, volume)["detail"]
+    assert storage.calls["open_volume"] == storage.calls["fence_volume"] == 0
+
+
+def test_a_copy_is_made_once_by_its_owner_and_never_into_its_source(site):
+    manager, storage, replies = site.start(a={"snapshots": "none"}), site.storage("a"), []
+    volume = manager.create_volume(4 / 1024)
     storage.write_data(volume.backend_name, b"old")
-    interrupt("clone_volume", lambda: manager.create_volume(name="clone", source_volume=volume))
-    name = manager.get_volume("clone").backend_name
-    first, second = (send("copy", backend_name=name) for _ in range(2))
-    assert ("result" in first, second["error"], storage.read_data(name, 3)) == (True, "backend_error", b"old")
-    assert send("copy")["error"] == "backend_error"
+
+    def write_in_the_managers_place():
+        source, target = sorted(storage.volumes(), key=lambda each: each.backend_name != volume.backend_name)
+        ((token,),) = sql(manager, "SELECT owner FROM claims WHERE state = 'filling'")
+        place = {"backend": "a", "volume": to_wire(source), "rate_mb": None, "exact": True}
+        for number, (into, owner) in enumerate([(source, token), (target, "x"), (target, token), (target, token)]):
+            options = {"source": place, "owner": (owner, 60), "data_bytes": None, "subject": ""}
+            reply = start(agent, "write", into, str(number), **options)
+            while "result" in reply and "result" not in reply["result"]:
+                reply = agent.answer("a", "poll", {"job_id": str(number)}, False)
+            replies.append(reply.get("error"))
+
+    with dispatcher(manager) as agent, at(Point.DRIVER_ANSWERED, write_in_the_managers_place, "create_volume"):
+        manager.create_volume(source_volume=volume)
+    assert replies == ["backend_error", "backend_error", None, "backend_error"]
+
+
+def test_a_backend_that_hangs_gets_only_its_share_of_an_agents_threads(site):
+    manager, storage = site.start(a=1), site.storage("a")
+    manager.refresh()
+    with dispatcher(manager) as agent, mock.patch.object(dispatching, "CALLS_PER_BACKEND", 1):
+        listing = functools.partial(agent.answer, "a", "list_volumes", {"pool": ""}, False)
+        with in_mid_call(storage, "list_volumes", "before", listing):
+            assert listing()["error"] == "later"
+        assert listing() == {"result": []}
 
 
 def test_a_connect_or_disconnect_that_comes_late_does_nothing(site):
     manager, storage, connector = site.start(a={"maps_volumes": True}), site.storage("a"), {"host": "n1"}
     volume = manager.attach_volume(manager.create_volume(1), "vm", connector=connector)
-    with closing(Services(manager.config)) as agent:
-        endpoint = Endpoint(agent.db, agent.reporter, agent.storage, agent.copier, agent.registry["a"], None)
+    with dispatcher(manager) as agent:
 
         def send(call):
-            return endpoint.on_connection({}, call, to_wire(storage.volumes()[0]), connector)
+            arguments = {"call": call, "volume": to_wire(storage.volumes()[0]), "connector": connector}
+            return agent.answer("a", "on_connection", arguments, False)
 
         assert "password" in send("connect_volume")["result"]
         for call in ("disconnect_volume", "delete_volume"):
@@ -147,7 +195,7 @@ def test_a_connect_or_disconnect_that_comes_late_does_nothing(site):
 def test_a_bus_that_hangs_as_it_closes_holds_nothing_up(site):
     bus, released = Bus(config.load(site.write({"transport_url": "fake:/"}, a=1))), threading.Event()
     ended = []
-    with mock.patch.object(bus.transport, "cleanup", lambda: ended.append(released.wait(120))):
+    with mock.patch.object(bus._transport, "cleanup", lambda: ended.append(released.wait(120))):
         bus.close()
     assert ended == []
     released.set()

@@ -13,24 +13,12 @@ import pytest
 
 from capacity import errors
 from tests.support import hypervisor
-from tests.support.broker import PASSWORD, Agent
+from tests.support.broker import PASSWORD, agent, on_bus, states
 from tests.support.service import Client, Service
 from tests.support.site import claimed, eventually, let_leases_run_out
 
 pytestmark = [pytest.mark.servers, pytest.mark.slow, pytest.mark.xdist_group("broker")]
 SMALL_GB = 1 / 1024
-
-
-def on_bus(broker, **more):
-    return {"transport_url": broker.url, "service_down_time": 3, "rpc_response_timeout": 4, "claim_lease": 3, **more}
-
-
-def agent(site, broker, host, **backends):
-    return Agent(site.write(on_bus(broker, host=host, state_path="state"), file=f"{host}.conf", **backends))
-
-
-def states(manager):
-    return {pool.name: pool.state for pool in manager.list_pools()}
 
 
 def test_a_manager_uses_an_agents_pools_as_its_own(site, broker):
@@ -41,8 +29,7 @@ def test_a_manager_uses_an_agents_pools_as_its_own(site, broker):
         assert (volume.pool, os.path.getsize(volume.location)) == ("h1@a", volume.size_bytes)
         assert manager.connection_info(volume)["path"] == volume.location
         assert manager.get_pool("h1@a").provisioned_gb == 2 * SMALL_GB
-        with pytest.raises(errors.InvalidRequest, match="doesn't travel over the message bus"):
-            manager.move_volume(volume, "h2@b")
+        volume = manager.move_volume(manager.move_volume(volume), "h1@a")
         with open(volume.location, "rb"), pytest.raises(errors.VolumeInUse):
             manager.delete_volume(volume)
         manager.forget_volume(volume)
@@ -83,7 +70,7 @@ def test_a_broker_that_was_never_there_is_an_error_and_not_a_hang(site, broker):
         # In a process of its own, which takes the library's endless retries with it.
         command = [sys.executable, "-m", "capacity", "--config-file", path, "volume", "create", "--size", "1"]
         result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-        assert (result.returncode, "broker can't be reached" in result.stderr) == (1, True)
+        assert (result.returncode, "message broker at 127.0.0.1" in result.stderr) == (1, True)
         assert PASSWORD not in result.stderr
 
 
@@ -150,7 +137,7 @@ def test_killing_an_agent_a_service_and_the_broker_loses_nothing(site, broker, p
         assert there == set(available.values())
 
 
-def test_an_agent_takes_snapshots_and_copies_within_its_own_backend(site, broker):
+def test_an_agent_takes_snapshots_and_copies_between_its_own_backends(site, broker):
     with agent(site, broker, "h1", a=site.files("a", total_capacity_gb=1), b=1):
         manager = site.start(on_bus(broker, rpc_response_timeout=30, claim_lease=60, delete_retention=3600))
         eventually(lambda: states(manager) == {"h1@a": "up", "h1@b": "up"})
@@ -170,11 +157,15 @@ def test_an_agent_takes_snapshots_and_copies_within_its_own_backend(site, broker
             write(volume := manager.create_volume(SMALL_GB, pools=pool), b"old")
             snapshot = manager.create_snapshot(volume)
             write(volume, b"new")
-            clones = [manager.create_volume(snapshot=snapshot), manager.create_volume(source_volume=volume)]
+            clones = [
+                manager.create_volume(pools=pool, **it) for it in ({"snapshot": snapshot}, {"source_volume": volume})
+            ]
             assert [(clone.pool, read(clone)) for clone in clones] == [(volume.pool, b"old"), (volume.pool, b"new")]
             assert manager.revert_volume(volume, snapshot).location == volume.location and read(volume) == b"old"
-            with pytest.raises(errors.NoValidPool, match=f"can't get a copy from h1@{pool}"):
-                manager.create_volume(snapshot=snapshot, pools=other)
+            elsewhere = manager.create_volume(snapshot=snapshot, pools=other)
+            assert (elsewhere.pool, read(elsewhere)) == (f"h1@{other}", b"old")
+            manager.delete_volume(elsewhere)
+            manager.purge_volume(elsewhere)
             manager.delete_volume(volume, cascade=True)
             manager.delete_volume(manager.undelete_volume(volume), cascade=True)
             manager.purge_volume(volume)

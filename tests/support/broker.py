@@ -80,15 +80,22 @@ class Broker:
             self.process.wait()
             self.process = None
 
+    def ask(self, *words):
+        """What `rabbitmqctl` prints."""
+        command = [_SERVER.with_name("rabbitmqctl"), "--quiet", *words]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120, **self._options).stdout
+
     def _listens(self):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
 class Agent:
-    def __init__(self, config_path):
+    def __init__(self, config_path, through=()):
+        """`through` is a command that runs it, as on another machine."""
         self.config_path = config_path
         self.log = config_path.with_suffix(".log")
+        self._through = through
 
     def __enter__(self):
         self.start()
@@ -99,9 +106,27 @@ class Agent:
 
     def start(self):
         with open(self.log, "ab") as log:
-            command = [sys.executable, "-m", "capacity", "--config-file", self.config_path, "agent"]
+            command = [*self._through, sys.executable, "-m", "capacity", "--config-file", self.config_path, "agent"]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+    def stop(self):
+        """By SIGTERM. Returns its exit status."""
+        self.process.terminate()
+        return self.process.wait(90)
 
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+
+def on_bus(broker, **more):
+    return {"transport_url": broker.url, "service_down_time": 3, "rpc_response_timeout": 4, "claim_lease": 3, **more}
+
+
+def agent(site, broker, host, default=None, **backends):
+    options = on_bus(broker, host=host, state_path="state") | (default or {})
+    return Agent(site.write(options, file=f"{host}.conf", **backends))
+
+
+def states(manager):
+    return {pool.name: pool.state for pool in manager.list_pools()}

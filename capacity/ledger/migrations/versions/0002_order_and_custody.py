@@ -1,6 +1,7 @@
 """Events are ordered by rounds, settings by when they were read, and volumes in error count against their tenant.
 A claim gets a kind and a parent, and a volume's status becomes its operation and its attachments.
 Snapshots, the trash, protection, live moves and connections get their columns.
+Agents and the copies of the trace get their tables.
 
 MySQL commits each change to a table on its own, so each step can be run again after a kill.
 """
@@ -80,7 +81,6 @@ def upgrade() -> None:
     _add("backends", _number("began_round", sa.BigInteger))
     _add("backends", _number("window_round", sa.BigInteger, 1))
     _add("backends", sa.Column("section", JSON))
-    _add("backends", _number("agent_beat_us", sa.BigInteger))
     _add("stores", sa.Column("ceiling", JSON))
     _add("pools", _number("window_round", sa.BigInteger))
     _add("claims", _number("copy_bytes", sa.BigInteger))
@@ -116,6 +116,7 @@ def upgrade() -> None:
     )
     _index("connections_name", "connections", "pool_id", "backend_name")
     _index("connections_volume", "connections", "volume_id")
+    _agents_and_trace()
 
     # The rows change last, and commit together with the version.
     if not op.get_bind().execute(sa.select(rounds)).first():
@@ -145,6 +146,44 @@ def upgrade() -> None:
     op.execute(
         "INSERT INTO budgets (resource, tenant, claimed) SELECT 'tenant_snapshots', tenant, 0 FROM budgets"
         " WHERE tenant IS NOT NULL GROUP BY tenant HAVING COUNT(*) = 2"
+    )
+
+
+def _agents_and_trace() -> None:
+    _table(
+        "agents",
+        sa.Column("id", sa.String(36), primary_key=True),
+        sa.Column("process", sa.String(36), nullable=False),
+        sa.Column("queue", sa.String(36)),
+        sa.Column("host", sa.String(255), nullable=False),
+        sa.Column("machine", sa.String(255), nullable=False),
+        sa.Column("boot_id", sa.String(36), nullable=False),
+        sa.Column("address", sa.String(255)),
+        sa.Column("version", sa.String(255), nullable=False),
+        sa.Column("protocol", sa.String(16), nullable=False),
+        sa.Column("backends", JSON, nullable=False),
+        sa.Column("broker_fault", JSON),
+        sa.Column("started_us", sa.BigInteger, nullable=False),
+        sa.Column("beat_us", sa.BigInteger, nullable=False),
+        sa.Column("down_after_us", sa.BigInteger, nullable=False),
+    )
+    if _has_column("backends", "agent_until_us"):
+        with op.batch_alter_table("backends") as backends:
+            backends.drop_column("agent_until_us")
+    _table(
+        "trace_files",
+        sa.Column("id", sa.String(36), primary_key=True),
+        sa.Column("folder", sa.String(36), nullable=False),
+        sa.Column("number", sa.BigInteger, nullable=False),
+        sa.Column("size_bytes", sa.BigInteger, nullable=False),
+        sa.Column("changed_us", sa.BigInteger, nullable=False),
+    )
+    _table(
+        "trace_parts",
+        sa.Column("file_id", sa.String(36), primary_key=True),
+        sa.Column("start_bytes", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("streams", JSON, nullable=False),
+        sa.Column("data", sa.LargeBinary((1 << 32) - 1), nullable=False),
     )
 
 

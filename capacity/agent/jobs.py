@@ -1,0 +1,138 @@
+"""Work on volumes' data that outlasts a call. A job ends when its caller says so, or has gone by the ledger."""
+
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent import futures
+from contextlib import AbstractContextManager
+from typing import Any
+
+from capacity import background
+from capacity.errors import BackendError, CapacityError, LedgerError
+from capacity.ledger import claims
+from capacity.ledger.database import Database
+
+#: How long a poll waits for the result, and so how often its caller sees progress.
+_POLL_S = 0.25
+_WATCH_EVERY_S = 0.05
+_JOIN_S = 10
+
+#: Gives the job's result, and holds what it has opened for as long as the context lasts.
+Work = Callable[["Job"], AbstractContextManager[Any]]
+
+
+class Job:
+    def __init__(self, claim_ids: Collection[str], owners: Collection[str], work: Work) -> None:
+        #: Of the copies that it has open.
+        self.claim_ids = claim_ids
+        self.owners = owners
+        #: Raises if what the job holds is no longer good. The work may set it.
+        self.check: Callable[[], object] = lambda: None
+        self._offset = 0
+        self._lock = threading.Lock()
+        self._result: futures.Future[Any] = futures.Future()
+        self._stopped = threading.Event()
+        self._error: CapacityError | None = None
+        self.done = background.start("job", lambda: self._run(work))
+
+    def on_offset(self, offset: int) -> None:
+        self._offset = offset
+        if self._error:
+            raise self._error
+
+    def status(self) -> dict[str, Any]:
+        futures.wait([self._result, self.done], _POLL_S, futures.FIRST_COMPLETED)
+        if self.done.done():
+            self.done.result()
+        self._look()
+        return {"offset": self._offset} | ({"result": self._result.result()} if self._result.done() else {})
+
+    def stop(self, error: CapacityError) -> None:
+        with self._lock:
+            self._error = self._error or error
+        self._stopped.set()
+
+    def _look(self) -> None:
+        # With the lock, so that nothing is checked after the job has let go of it.
+        with self._lock:
+            if self._error:
+                raise self._error
+            try:
+                self.check()
+            except CapacityError as error:
+                self._error = error
+                raise
+
+    def _run(self, work: Work) -> None:
+        with work(self) as result:
+            self._result.set_result(result)
+            while not self._stopped.wait(_WATCH_EVERY_S):
+                self._look()
+
+
+class Jobs:
+    def __init__(self, db: Database, lease_s: float) -> None:
+        self._db = db
+        self._lease_s = lease_s
+        self._jobs: dict[str, Job] = {}
+        self._lock = threading.Lock()
+        self._confirmed_s = time.monotonic()
+
+    def __bool__(self) -> bool:
+        return bool(self._jobs)
+
+    def start(self, job_id: str, claim_ids: Collection[str], owners: Collection[str], work: Work) -> dict[str, Any]:
+        with self._lock:
+            if job_id not in self._jobs:
+                self._jobs[job_id], self._confirmed_s = Job(claim_ids, owners, work), time.monotonic()
+        try:
+            return self.poll(job_id)
+        except BaseException:
+            self.end(job_id)
+            raise
+
+    def poll(self, job_id: str) -> dict[str, Any]:
+        if (job := self._jobs.get(job_id)) is None:
+            raise _given_up()
+        return job.status()
+
+    def end(self, job_id: str) -> None:
+        """Returns once its volume is closed, unless the driver hangs."""
+        self._end([job_id])
+
+    def stop_others(self, job: Job, error: CapacityError) -> None:
+        """Those that have one of its copies open. They may be reading through its descriptor."""
+        others = [
+            each for each in self._jobs.copy().values() if each is not job and {*each.claim_ids} & {*job.claim_ids}
+        ]
+        _stop(others, error)
+
+    def end_abandoned(self) -> None:
+        """Their owners' leases have run out or, with the ledger away, must have."""
+        if jobs := self._jobs.copy():
+            try:
+                at_work = self._db.read(claims.still_at_work, {it for job in jobs.values() for it in job.owners})
+                self._confirmed_s = time.monotonic()
+            except LedgerError:
+                if time.monotonic() < self._confirmed_s + self._lease_s:
+                    raise
+                at_work = set()
+            self._end([job_id for job_id, job in jobs.items() if at_work.isdisjoint(job.owners)])
+
+    def close(self) -> None:
+        self._end(list(self._jobs))
+
+    def _end(self, job_ids: Collection[str]) -> None:
+        _stop([job for job_id in job_ids if (job := self._jobs.get(job_id))], _given_up())
+        for job_id in job_ids:
+            self._jobs.pop(job_id, None)
+
+
+def _stop(jobs: Collection[Job], error: CapacityError) -> None:
+    for job in jobs:
+        job.stop(error)
+    futures.wait([job.done for job in jobs], _JOIN_S)
+
+
+def _given_up() -> BackendError:
+    return BackendError("its agent gave the copy up, because it is stopping or the operation's lease had run out")
