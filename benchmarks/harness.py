@@ -33,6 +33,8 @@ class Scale:
     written_mb: int = 10240
     mirrored_mb: int = 2048
     clients: int = 64
+    agents: int = 50
+    idle_s: float = 120
     rivals: tuple[int, ...] = (1, 2, 4)
     turns: int = 10
     turn_s: float = 0.4
@@ -47,6 +49,8 @@ QUICK = Scale(
     files=1000,
     written_mb=256,
     mirrored_mb=256,
+    agents=10,
+    idle_s=10,
     turns=2,
     turn_s=0.2,
 )

@@ -34,7 +34,6 @@ class Passes:
     _copier: Copier
     _network: transfer.Network
     _jobs: Jobs
-    _patience_s: float
 
     def inspect(self, backend: str, call: str, volume: Options, step_bytes: int = 0) -> Any:
         asked = BackendVolume(**volume)
@@ -124,7 +123,7 @@ class Passes:
 
     def _source(self, job: Job, beside: ClaimRow | None, source: Options) -> AbstractContextManager[Chunks]:
         if beside is None:
-            return transfer.fetch(source["ticket"], job.on_offset, self._patience_s)
+            return self._network.fetch(source["ticket"], job.on_offset)
         tick = copying.paced(job.on_offset, source["rate_mb"])
         return copying.read(self._storage.locate(beside), tick, source["exact"])
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from capacity.backends import calls, copying, transfer
+from capacity.backends import calls, copying
 from capacity.backends.backend import Copy
 from capacity.backends.copying import Chunks
 from capacity.backends.remote import RemoteBackend, to_wire
@@ -91,8 +91,8 @@ def read(source: Copy, pace: Pace, exact: bool) -> Iterator[Chunks]:
         with copying.read(source, pace.tick(), exact) as chunks:
             yield chunks
         return
-    exported = _exported(source, backend.network, backend.network.address(), pace, exact)
-    with exported as ticket, transfer.fetch(ticket, pace.on_offset, backend.timeout_s) as chunks:
+    exported = _exported(source, backend, backend.network.address(), pace, exact)
+    with exported as ticket, backend.network.fetch(ticket, pace.on_offset) as chunks:
         yield chunks
 
 
@@ -103,7 +103,7 @@ def with_source(what: str, source: Copy, target: Copy, pace: Pace, exact: bool, 
     if backend.is_beside(source.backend):
         place = {"backend": source.backend.name, "volume": to_wire(source.volume), "rate_mb": pace.rate_mb}
         return _by_agent(what, target, pace, source=place | {"exact": exact}, **options)
-    with _exported(source, backend.network, backend.address, pace, exact) as ticket:
+    with _exported(source, backend, backend.address, pace, exact) as ticket:
         return _by_agent(what, target, pace, source={"ticket": ticket}, **options)
 
 
@@ -114,9 +114,8 @@ def _by_agent(what: str, copy: Copy, pace: Pace, **options: Any) -> Any:
 
 
 @contextmanager
-def _exported(
-    source: Copy, network: transfer.Network, peer: str | None, pace: Pace, exact: bool
-) -> Iterator[transfer.Ticket]:
+def _exported(source: Copy, remote: RemoteBackend, peer: str | None, pace: Pace, exact: bool) -> Iterator[Any]:
+    """Gives the ticket by which the peer fetches it. `remote` is either end that an agent serves."""
     with ExitStack() as stack:
         look: Callable[[], object]
         if isinstance(source.backend, RemoteBackend):
@@ -125,7 +124,7 @@ def _exported(
             ticket, look = job.result, job.poll
         else:
             reader = partial(copying.read, source, exact=exact)
-            export = stack.enter_context(network.export(reader, source.volume.size_bytes, pace.rate_mb, peer))
+            export = stack.enter_context(remote.network.export(reader, source.volume.size_bytes, pace.rate_mb, peer))
             ticket, look = export.ticket, export.raise_if_failed
         try:
             yield ticket

@@ -3,7 +3,6 @@
 from capacity.backends.agents import Agents
 from capacity.backends.backend import Backend, LocalBackend
 from capacity.backends.remote import RemoteBackend
-from capacity.backends.transfer import Network
 from capacity.config.values import Config
 
 
@@ -21,6 +20,9 @@ class Registry:
 
     def add_remote(self, name: str) -> RemoteBackend:
         """One that an agent serves."""
+        # It brings an HTTP server and client, which a single host never needs.
+        from capacity.backends.transfer import Network
+
         assert self.agents
         network = Network(self._config, self.agents.bus.hosts)
         return self.remote.setdefault(name, RemoteBackend(name, self.agents, network))

@@ -5,21 +5,23 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from capacity.backends import agents, calls
 from capacity.backends.agents import Agents
 from capacity.backends.backend import Backend
 from capacity.backends.calls import Call
-from capacity.backends.transfer import Network
 from capacity.errors import BackendError, BrokerUnavailable, CapacityError, LedgerUnavailable, OutcomeUnknown
 from capacity.model import BackendVolume
+
+if TYPE_CHECKING:
+    from capacity.backends.transfer import Network
 
 _RETRY_S = 0.5
 
 
 class RemoteBackend(Backend):
-    def __init__(self, name: str, callable_agents: Agents, network: Network) -> None:
+    def __init__(self, name: str, callable_agents: Agents, network: "Network") -> None:
         super().__init__(name, callable_agents.bus.timeout_s)
         self._agents = callable_agents
         #: This machine's side of a copy to it or from it.

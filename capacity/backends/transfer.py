@@ -46,7 +46,7 @@ _RANGE = re.compile(rb"Content-Range: bytes (\d{1,19})-(\d{1,19})/\d+\r\n")
 
 
 class Network:
-    """This machine's address and ports for exports."""
+    """This machine's end of a copy between two."""
 
     def __init__(self, config: Config, brokers: Sequence[tuple[str, int]]) -> None:
         self._config = config
@@ -91,6 +91,25 @@ class Network:
             closing(Export(listener, key, read, size_bytes, rate_mb)) as it,
         ):
             yield it
+
+    @contextmanager
+    def fetch(self, ticket: Ticket, on_offset: Callable[[int], object]) -> Iterator[Chunks]:
+        """The chunks of an export. It is given up after `rpc_response_timeout` of silence."""
+        patience_s = max(4 * _QUIET_S, self._config.conf.rpc_response_timeout)
+        tls = _context(ssl.PROTOCOL_TLS_CLIENT, ticket["key"])
+        with closing(
+            http.client.HTTPSConnection(ticket["address"], ticket["port"], timeout=_CONNECT_S, context=tls)
+        ) as link:
+            with _link_errors(
+                ticket, "can't be fetched from", "; check the firewall, and that host's transfer_address"
+            ):
+                link.request("GET", "/", headers={"Range": "bytes=0-"})
+                link.sock.settimeout(patience_s + (2 * CHUNK / MIB / ticket["rate_mb"] if ticket["rate_mb"] else 0))
+                answer = link.getresponse()
+                if answer.status != HTTPStatus.PARTIAL_CONTENT:
+                    raise http.client.HTTPException(answer.reason)
+            with answer:
+                yield _joined(_parts(ticket, answer), ticket["size"], on_offset)
 
     def _listen(self, address: str) -> socket.socket:
         for port in self._config.conf.transfer_ports or [0]:
@@ -206,23 +225,6 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_: Any) -> None:
         pass
-
-
-@contextmanager
-def fetch(ticket: Ticket, on_offset: Callable[[int], object], patience_s: float) -> Iterator[Chunks]:
-    """The chunks of an export. It is given up after so many seconds of silence."""
-    tls = _context(ssl.PROTOCOL_TLS_CLIENT, ticket["key"])
-    with closing(
-        http.client.HTTPSConnection(ticket["address"], ticket["port"], timeout=_CONNECT_S, context=tls)
-    ) as link:
-        with _link_errors(ticket, "can't be fetched from", "; check the firewall, and that host's transfer_address"):
-            link.request("GET", "/", headers={"Range": "bytes=0-"})
-            link.sock.settimeout(patience_s + (2 * CHUNK / MIB / ticket["rate_mb"] if ticket["rate_mb"] else 0))
-            answer = link.getresponse()
-            if answer.status != HTTPStatus.PARTIAL_CONTENT:
-                raise http.client.HTTPException(answer.reason)
-        with answer:
-            yield _joined(_parts(ticket, answer), ticket["size"], on_offset)
 
 
 def _parts(ticket: Ticket, answer: http.client.HTTPResponse) -> Chunks:

@@ -9,7 +9,6 @@ from pathlib import Path
 from capacity import plugins, state_files
 from capacity.backends.backend import LocalBackend
 from capacity.backends.bus import Bus
-from capacity.backends.transfer import Network
 from capacity.backends.vms import Vms
 from capacity.collectors.runner import Collectors
 from capacity.config import Config, placement_rules
@@ -79,6 +78,8 @@ def check_config(config: Config) -> list[str]:
         with noting():
             Bus(config).close()
     if config.conf.transport_url and config.backends:
+        from capacity.backends.transfer import Network
+
         problems += Network(config, []).problems()
     return problems
 

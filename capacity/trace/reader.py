@@ -10,7 +10,6 @@ from capacity.errors import CapacityError, InvalidRequest, NotFound, describe
 from capacity.model import Explanation, Policy, Verdict
 from capacity.trace import records
 from capacity.trace.records import MALFORMED, File, Folder, Folders, Record
-from capacity.trace.streams import NO_STATE, Streams
 from capacity.units import to_gb
 
 OUTCOMES = ("placed", "failed", "refused", "quota", "retried")
@@ -164,6 +163,9 @@ def show_decision(folders: Folders, decision_id: str) -> ShownDecision:
 
 def _explain(file: File, target: Record) -> Explanation | str:
     """The decision made again, or why it can't be."""
+    # It brings NumPy, which a listing shouldn't pay for.
+    from capacity.trace.streams import NO_STATE, Streams
+
     assert target.made
     streams = Streams()
     for record in records.of_file(file, stream=target.stream.encode()):

@@ -32,7 +32,7 @@ def dispatcher(manager):
     """An agent of the manager's backend a, without a bus."""
     with closing(Services(manager.config)) as agent, closing(Jobs(agent.db, 60)) as jobs:
         parts = agent.db, agent.reporter, agent.storage
-        passes = Passes(*parts, agent.copier, Network(manager.config, [("127.0.0.1", 1)]), jobs, 60)
+        passes = Passes(*parts, agent.copier, Network(manager.config, [("127.0.0.1", 1)]), jobs)
         yield Dispatcher({"a": Endpoint(*parts, agent.registry["a"])}, passes, jobs)
 
 

@@ -45,8 +45,8 @@ def export(net, data, then=lambda: None):
     return net.export(read, len(data), None, None)
 
 
-def fetched(ticket, patience_s=60):
-    with transfer.fetch(ticket, lambda _: None, patience_s) as chunks:
+def fetched(net, ticket):
+    with net.fetch(ticket, lambda _: None) as chunks:
         return list(chunks)
 
 
@@ -67,7 +67,7 @@ def test_the_reader_gets_the_very_chunks_that_the_source_read(site):
             data[offset : offset + count] = b"x" * min(count, SIZE - offset)
         # With a sign of life after every chunk of zeros.
         with mock.patch.object(transfer, "_QUIET_S", 0), export(net, bytes(data)) as offered:
-            assert fetched(offered.ticket) == chunks_of(bytes(data))
+            assert fetched(net, offered.ticket) == chunks_of(bytes(data))
 
     check()
 
@@ -77,7 +77,7 @@ def test_only_its_own_key_opens_an_export_and_only_once(site):
     with export(net, b"one") as one, export(net, b"two") as two:
         place = one.ticket["address"], one.ticket["port"]
         with pytest.raises(errors.BackendError, match="can't be fetched"):
-            fetched({**one.ticket, "key": two.ticket["key"]})
+            fetched(net, {**one.ticket, "key": two.ticket["key"]})
         trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
         for wrap in (trusting.wrap_socket, lambda plain: plain):
@@ -87,11 +87,11 @@ def test_only_its_own_key_opens_an_export_and_only_once(site):
                 answer = keyless.recv(1000)
             assert b"HTTP" not in answer
         with socket.create_connection(place, 60):
-            assert fetched(one.ticket) == [(0, b"one")]
+            assert fetched(net, one.ticket) == [(0, b"one")]
         with pytest.raises(errors.BackendError, match="refused"):
-            fetched(one.ticket)
+            fetched(net, one.ticket)
     with pytest.raises(errors.BackendError, match="refused"):
-        fetched(two.ticket)
+        fetched(net, two.ticket)
 
 
 @pytest.mark.servers
@@ -108,12 +108,12 @@ def test_an_answer_that_breaks_off_or_stalls_is_never_taken_for_zeros(site):
     net, resumed = network(site), threading.Event()
     with export(net, b"data", then=mock.Mock(side_effect=errors.BackendError("bad sector"))) as offered:
         with pytest.raises(errors.BackendError, match="broke off"):
-            fetched(offered.ticket)
+            fetched(net, offered.ticket)
         with pytest.raises(errors.BackendError, match="bad sector"):
             eventually(offered.raise_if_failed)
     with export(net, b"data", then=lambda: resumed.wait(60)) as offered:
         with pytest.raises(errors.BackendError, match="timed out"):
-            fetched(offered.ticket, 0.1)
+            fetched(network(site, rpc_response_timeout=0.1), offered.ticket)
         resumed.set()
 
 

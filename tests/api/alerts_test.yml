@@ -97,3 +97,35 @@ tests:
           - {labels: '{alertname="CapacityRefusing"}', value: 1}
           - {labels: '{alertname="CapacityBackendsFailing"}', value: 1}
           - {labels: '{alertname="CapacityApiErrors"}', value: 1}
+
+  - name: an agent's restart is no alert, and one that stays down is one though its backend is down too
+    interval: 1m
+    input_series:
+      - {series: 'capacity_agent_up{agent="1", host="restarted"}', values: 1x8 0 1x5}
+      - {series: 'capacity_agent_up{agent="2", host="dead"}', values: 0x15}
+      - {series: 'capacity_agent_backend_up{agent="2", host="dead", backend="a"}', values: 0x15}
+      - {series: 'capacity_agent_up{agent="3", host="well"}', values: 1x15}
+      - {series: 'capacity_agent_backend_up{agent="3", host="well", backend="b"}', values: 0x15}
+      - {series: 'capacity_broker_up{instance="cut-off"}', values: 0x15}
+      - {series: 'capacity_broker_up{instance="blip"}', values: 1x8 0 1x5}
+    promql_expr_test:
+      - eval_time: 9m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="CapacityAgentDown", agent="2", host="dead"}', value: 1}
+          - {labels: '{alertname="CapacityAgentBackendDown", agent="3", host="well", backend="b"}', value: 1}
+          - {labels: '{alertname="CapacityBrokerDown", instance="cut-off"}', value: 1}
+
+  - name: an upgrade may take a day
+    interval: 2m
+    input_series:
+      - {series: 'capacity_agent_info{agent="1", version="1"}', values: 1x750}
+      - {series: 'capacity_agent_info{agent="2", version="2"}', values: 1x750}
+    promql_expr_test:
+      - eval_time: 23h
+        expr: *firing
+        exp_samples: []
+      - eval_time: 25h
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="CapacityAgentVersionsDiffer"}', value: 1}

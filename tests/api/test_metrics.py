@@ -75,7 +75,8 @@ def test_callers_cannot_add_series(api):
 
 @needs_promtool
 @pytest.mark.servers
-def test_metrics_are_well_formed_and_have_all_that_the_alerts_and_the_manual_name(api):
+def test_metrics_are_well_formed_and_have_all_that_the_alerts_and_the_manual_name(serve):
+    api = serve({"transport_url": "fake:/"}, a=10)
     made(api.alice.create(1))
     text = api.admin.get("/metrics").text
     promtool("check", "metrics", text=text)

@@ -56,7 +56,7 @@ def test_it_listens_on_loopback_and_a_taken_port_is_a_clear_error(site, api):
         server.serve(config.load(site.path), port=port)
 
 
-def test_request_whose_body_is_on_its_way_is_finished_and_a_new_one_is_turned_away(site):
+def test_request_whose_body_is_on_its_way_is_finished_and_so_is_one_on_an_open_connection(site):
     body = b'{"volume": {"size": 1}}'
     with Service(site.write(only=10)) as service, connect(service) as late, connect(service) as early:
         head = f"POST /v3/volumes HTTP/1.1\r\nHost: x\r\nX-Auth-Token: {service.client().token}\r\n"
@@ -64,11 +64,20 @@ def test_request_whose_body_is_on_its_way_is_finished_and_a_new_one_is_turned_aw
         assert early.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
         service.process.terminate()
         eventually(lambda: not is_listening(service.port))
-        late.sendall(f"{head}\r\n".encode())
-        assert late.recv(12) == b"HTTP/1.1 503"
+        late.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        answer = late.recv(4096)
+        assert answer.startswith(b"HTTP/1.1 202") and b"Connection: close" in answer
         early.sendall(body)
         assert early.recv(12) == b"HTTP/1.1 202"
         assert service.process.wait(60) == 0
+
+
+def test_during_its_stop_delay_it_serves_on_and_fails_only_the_health_check(site):
+    with Service(site.write(None, "[api]\nstop_delay = 300", only=10)) as service:
+        client = service.client()
+        service.process.terminate()
+        eventually(lambda: client.get("/healthz").status == 503)
+        assert client.create(1).status == 202
 
 
 def test_links_use_the_public_endpoint(serve):

@@ -23,11 +23,13 @@ TINY = Scale(
     written_mb=4,
     mirrored_mb=4,
     clients=2,
+    agents=2,
+    idle_s=0.1,
     rivals=(2,),
     turns=1,
     turn_s=0.01,
 )
-ON_SERVERS = ("postgresql", "service", "live-move")
+ON_SERVERS = ("postgresql", "service", "live-move", "hosts")
 
 
 @pytest.fixture
