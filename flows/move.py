@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 from capacity.backends import calls, passes, tags
+from capacity.backends.remote import RemoteBackend
 from capacity.errors import BackendError, CapacityError, OutcomeUnknown, VolumeInUse, describe
 from capacity.flows.cleanup import Cleanup
 from capacity.flows.common import engine
@@ -75,9 +76,11 @@ class Move(Way):
         with ExitStack() as fence:
             retiring: _Retiring = engine.run("move", steps, run=run, moving=moving, source=moving.source, fence=fence)
             with self._resumer.or_left_for_reconcile(retiring.claim):
-                unchanged = retiring.intact and retiring.intact()
-                fence.close()
-                (self._resumer.delete_source if unchanged else self._resumer.remove_source)(retiring.claim, run.owner)
+                if retiring.intact and retiring.intact():
+                    self._resumer.delete_source(retiring.claim, run.owner, fence)
+                else:
+                    fence.close()
+                    self._resumer.remove_source(retiring.claim, run.owner)
 
     def _fence_source(self, moving: Moving, fence: ExitStack, placed: Placed) -> Reading:
         copy = self._storage.locate(moving.source)
@@ -109,8 +112,8 @@ class Move(Way):
             with engine.best_effort(f"the failed move of {result.volume_id}"):
                 self._db.write(claims.record_location, result)
 
-    def _copy(self, run: Run, fenced: Reading, target: ClaimRow, data_bytes: int) -> str:
-        return self._copier.copy(fenced, target, run.owner, data_bytes)
+    def _copy(self, fenced: Reading, target: ClaimRow, data_bytes: int) -> str:
+        return self._copier.copy(fenced, target, data_bytes)
 
     def _verify(self, fenced: Reading, target: ClaimRow, digest: str) -> None:
         self._copier.verify(fenced, target, digest)
@@ -161,7 +164,7 @@ class MoveResumer(Resumer):
         if found := self._find(target):
             source = self._copy_that_stays(target)
             if tags.UNFINISHED not in found.tags:
-                with self._reading(target):
+                with ExitStack() as fence, self._reading(target, fence):
                     # Without the claim in its tags, or a way to change them, it never was tagged as unfinished.
                     finished = CLAIM_TAG in found.tags and self._storage.supports(calls.ADOPT, target)
                     if self._is_resized(target, found) or not self._is_copy(target, source, finished):
@@ -170,14 +173,16 @@ class MoveResumer(Resumer):
 
     def remove_source(self, source: ClaimRow, owner: Owner, asked: bool = False) -> None:
         """Finish a move whose source may have been written to since the switch. It is `asked` for by a commit."""
-        if found := self._find(source):
-            target = self._copy_that_stays(source)
-            if source.mark:
-                # After a live move there is nothing to compare it with: its VM wrote to it up to the pivot.
-                if (source.disputed and not asked) or self._is_resized(source, found):
-                    self._dispute(source)
-                return self.delete_source(source, owner)
-            with self._reading(source):
+        if (found := self._find(source)) is None:
+            return self.delete_source(source, owner)
+        target = self._copy_that_stays(source)
+        if source.mark:
+            # After a live move there is nothing to compare it with: its VM wrote to it up to the pivot.
+            if (source.disputed and not asked) or self._is_resized(source, found):
+                self._dispute(source)
+            return self.delete_source(source, owner)
+        with ExitStack() as fence:
+            with self._reading(source, fence):
                 if self._is_resized(source, found):
                     unchanged = False
                 elif source.digest:
@@ -187,12 +192,16 @@ class MoveResumer(Resumer):
                     unchanged = self._is_copy(source, target, finished=True)
                 if not unchanged:
                     self._dispute(source)
-        return self.delete_source(source, owner)
+            return self.delete_source(source, owner, fence)
 
-    def delete_source(self, source: ClaimRow, owner: Owner) -> None:
-        """Only for one that is known to be unchanged."""
+    def delete_source(self, source: ClaimRow, owner: Owner, fence: ExitStack | None = None) -> None:
+        """Only for one that is known to be unchanged, and that `fence` has kept so."""
         try:
-            space_kept = self._deleting.delete_data(source, owner)
+            # A message can be held up for any time, so an agent lifts its fence itself, in the call that deletes.
+            by_agent = isinstance(self._storage.locate(source).backend, RemoteBackend) and not source.mark
+            if fence and not by_agent:
+                fence.close()
+            space_kept = self._deleting.delete_data(source, owner, known_idle=by_agent)
         except (VolumeInUse, BackendError, OutcomeUnknown) as error:
             # Without a digest, nothing would show later whether whoever has it open has written to it.
             doubt = source.disputed or (bool(source.mark) and isinstance(error, VolumeInUse))
@@ -223,17 +232,17 @@ class MoveResumer(Resumer):
         return other
 
     @contextmanager
-    def _reading(self, claim: ClaimRow) -> Iterator[None]:
+    def _reading(self, claim: ClaimRow, fence: ExitStack) -> Iterator[None]:
         """Keep writers out while it is compared, and raise at the end of the block if one came."""
         if claim.disputed:
             raise _disputed(claim)
         copy = self._storage.locate(claim)
         if not copy.backend.supports(calls.OPEN):
             raise BackendError(f"{_named(claim)} must be read first, and its driver has no open_volume")
-        with passes.fenced(copy) as intact:
-            yield
-            if intact and not intact():
-                raise VolumeInUse(f"{_named(claim)} was opened while it was being read")
+        intact = fence.enter_context(passes.fenced(copy))
+        yield
+        if intact and not intact():
+            raise VolumeInUse(f"{_named(claim)} was opened while it was being read")
 
     def _is_resized(self, claim: ClaimRow, found: BackendVolume) -> bool:
         return is_resized(claim, found, self._cache.record(claim.pool))

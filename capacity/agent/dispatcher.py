@@ -64,14 +64,16 @@ class Dispatcher:
             raise BackendError("its agent has no such backend")
         if name not in ("poll", "end"):
             # Whoever has taken an operation over must not find its old fence in the way.
-            self._jobs.end_abandoned()
+            self._jobs.end_abandoned(backend)
         match name:
             case "report":
                 return endpoint.report()
             case "list_volumes":
                 return endpoint.list_volumes(**arguments)
             case "on_volume":
-                return endpoint.on_volume(arguments["call"], BackendVolume(**arguments["volume"]), again)
+                return endpoint.on_volume(
+                    arguments["call"], BackendVolume(**arguments["volume"]), again, arguments["fence"]
+                )
             case "on_connection":
                 volume = BackendVolume(**arguments["volume"])
                 return endpoint.on_connection(arguments["call"], volume, arguments["connector"])

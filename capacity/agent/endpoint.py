@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from capacity.backends import calls, tags
+from capacity.agent.jobs import Jobs
+from capacity.backends import calls, copying, tags
 from capacity.backends.backend import Backend
 from capacity.backends.remote import to_wire
-from capacity.errors import BackendError
+from capacity.errors import BackendError, VolumeInUse
 from capacity.ledger import claims, connections, reverts
 from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.database import Database
@@ -25,6 +26,7 @@ class Endpoint:
     _db: Database
     _reporter: Reporter
     _storage: Storage
+    _jobs: Jobs
     _backend: Backend
 
     def report(self) -> None:
@@ -45,8 +47,11 @@ class Endpoint:
                 return self._storage.call(call, claim, None, connector)
         raise BackendError(f"the ledger does not back {method} of {asked.backend_name}, so it was not done")
 
-    def on_volume(self, method: str, asked: BackendVolume, again: bool = False) -> Any:
-        """With `again`, the same call went to an agent that fell silent, and may yet make it."""
+    def on_volume(self, method: str, asked: BackendVolume, again: bool, fence: str | None) -> Any:
+        """With `again`, the same call went to an agent that fell silent, and may yet make it.
+
+        `fence` is the job under which its caller has found a move's source unchanged.
+        """
         backend, pool = self._reporter.backend_for(pool_name(self._backend.name, asked.pool))
         known, call = self._db.read(claims.on_pool, pool.id, asked.backend_name), calls.BY_NAME.get(method)
         if call is calls.ADOPT:
@@ -67,9 +72,24 @@ class Endpoint:
             return self._storage.share(claim, self._source_of(claim)).location
         if call is calls.REVERT:
             return claim.mark == asked.tags.get(REVERT_TAG) and not claim.disputed and self._revert(claim)
+        if call is calls.DELETE and claim.state is ClaimState.RETIRING and not claim.mark:
+            self._require_unchanged(claim, fence)
         if call is calls.EXTEND:
             claim = claim._replace(size_bytes=asked.size_bytes)
         return backend.call(call, self._storage.backend_volume(claim, pool))
+
+    def _require_unchanged(self, source: ClaimRow, fence: str | None) -> None:
+        """The call may have waited out a restart. So unless its fence still stands, the source is read once more."""
+        copy, name = self._storage.locate(source), source.backend_name
+        if source.disputed:
+            raise BackendError(f"{name} was written to after it was copied, and is kept")
+        if not self._jobs.lift(fence) and source.digest:
+            if copy.backend.supports(calls.LIST) and not self._storage.searched(source):
+                return
+            with copying.fenced(copy) as intact:
+                if copying.digest(copy, lambda *_: None, exact=True) != source.digest or (intact and not intact()):
+                    raise VolumeInUse(f"{name} was written to after it was copied")
+        copy.raise_if_in_use()
 
     def _revert(self, claim: ClaimRow) -> bool:
         """A duplicate could find the volume opened by the first, and its refusal would call a running revert off."""

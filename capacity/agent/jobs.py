@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from concurrent import futures
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from capacity import background
 from capacity.errors import BackendError, CapacityError, LedgerError
@@ -21,19 +21,30 @@ _JOIN_S = 10
 Work = Callable[["Job"], AbstractContextManager[Any]]
 
 
+class Needs(NamedTuple):
+    backend: str
+    #: Of the copies that it has open.
+    claim_ids: set[str]
+    #: It ends once none of these is at work.
+    owners: set[str]
+    is_fence: bool
+
+
 class Job:
-    def __init__(self, claim_ids: Collection[str], owners: Collection[str], work: Work) -> None:
-        #: Of the copies that it has open.
-        self.claim_ids = claim_ids
-        self.owners = owners
+    def __init__(self, needs: Needs, work: Work) -> None:
+        self.needs = needs
         #: Raises if what the job holds is no longer good. The work may set it.
         self.check: Callable[[], object] = lambda: None
         self._offset = 0
-        self._lock = threading.Lock()
+        self._checking = threading.Lock()
         self._result: futures.Future[Any] = futures.Future()
         self._stopped = threading.Event()
         self._error: CapacityError | None = None
         self.done = background.start("job", lambda: self._run(work))
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped.is_set() or self.done.done()
 
     def on_offset(self, offset: int) -> None:
         self._offset = offset
@@ -48,20 +59,20 @@ class Job:
         return {"offset": self._offset} | ({"result": self._result.result()} if self._result.done() else {})
 
     def stop(self, error: CapacityError) -> None:
-        with self._lock:
-            self._error = self._error or error
+        """This never waits, though a check may hang."""
+        self._error = self._error or error
         self._stopped.set()
 
     def _look(self) -> None:
-        # With the lock, so that nothing is checked after the job has let go of it.
-        with self._lock:
-            if self._error:
-                raise self._error
+        with self._checking:
             try:
-                self.check()
+                if not self._error:
+                    self.check()
             except CapacityError as error:
-                self._error = error
-                raise
+                self._error = self._error or error
+        # Read last, since a check means nothing once the job has begun to let go.
+        if self._error:
+            raise self._error
 
     def _run(self, work: Work) -> None:
         with work(self) as result:
@@ -81,10 +92,10 @@ class Jobs:
     def __bool__(self) -> bool:
         return bool(self._jobs)
 
-    def start(self, job_id: str, claim_ids: Collection[str], owners: Collection[str], work: Work) -> dict[str, Any]:
+    def start(self, job_id: str, needs: Needs, work: Work) -> dict[str, Any]:
         with self._lock:
             if job_id not in self._jobs:
-                self._jobs[job_id], self._confirmed_s = Job(claim_ids, owners, work), time.monotonic()
+                self._jobs[job_id], self._confirmed_s = Job(needs, work), time.monotonic()
         try:
             return self.poll(job_id)
         except BaseException:
@@ -100,24 +111,35 @@ class Jobs:
         """Returns once its volume is closed, unless the driver hangs."""
         self._end([job_id])
 
-    def stop_others(self, job: Job, error: CapacityError) -> None:
-        """Those that have one of its copies open. They may be reading through its descriptor."""
-        others = [
-            each for each in self._jobs.copy().values() if each is not job and {*each.claim_ids} & {*job.claim_ids}
-        ]
-        _stop(others, error)
+    def lift(self, job_id: str | None) -> bool:
+        """End a fence, and say whether it had held until now."""
+        if job_id is None:
+            return False
+        try:
+            return "result" in self.poll(job_id)
+        except CapacityError:
+            return False
+        finally:
+            self.end(job_id)
 
-    def end_abandoned(self) -> None:
+    def stop_readers(self, fence: Job, error: CapacityError) -> None:
+        """Before a copy's last fence is lifted, since they may be reading through its descriptor."""
+        fence.stop(error)
+        same = [job for job in self._jobs.copy().values() if job.needs.claim_ids & fence.needs.claim_ids]
+        if all(job.is_stopped for job in same if job.needs.is_fence):
+            _stop([job for job in same if not job.needs.is_fence], error)
+
+    def end_abandoned(self, backend: str | None = None) -> None:
         """Their owners' leases have run out or, with the ledger away, must have."""
-        if jobs := self._jobs.copy():
+        if jobs := {key: job for key, job in self._jobs.copy().items() if backend in (None, job.needs.backend)}:
             try:
-                at_work = self._db.read(claims.still_at_work, {it for job in jobs.values() for it in job.owners})
+                at_work = self._db.read(claims.still_at_work, {it for job in jobs.values() for it in job.needs.owners})
                 self._confirmed_s = time.monotonic()
             except LedgerError:
                 if time.monotonic() < self._confirmed_s + self._lease_s:
                     raise
                 at_work = set()
-            self._end([job_id for job_id, job in jobs.items() if at_work.isdisjoint(job.owners)])
+            self._end([job_id for job_id, job in jobs.items() if at_work.isdisjoint(job.needs.owners)])
 
     def close(self) -> None:
         self._end(list(self._jobs))

@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from capacity.agent.jobs import Job, Jobs
+from capacity.agent.jobs import Job, Jobs, Needs
 from capacity.backends import copying, transfer
 from capacity.backends.backend import Copy
 from capacity.backends.copying import Chunks
 from capacity.errors import BackendError, VolumeInUse
 from capacity.ledger import claims, move_space
-from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.reports import pool_name
 from capacity.model import BackendVolume
@@ -51,7 +51,7 @@ class Passes:
         beside = self._at_work(source["backend"], source["volume"]) if "backend" in source else None
         if not (owners := owners & beside[1] if beside else owners):
             raise _unbacked(claim.backend_name)
-        claim_ids = [claim.id, *([beside[0].id] if beside else [])]
+        claim_ids = {claim.id, beside[0].id} if beside else {claim.id}
 
         def work(job: Job) -> AbstractContextManager[Any]:
             if call == "fence":
@@ -62,7 +62,7 @@ class Passes:
                 return nullcontext(self._read(job, call, claim, options))
             return nullcontext(self._with_source(job, call, claim, beside[0] if beside else None, options))
 
-        return self._jobs.start(job_id, claim_ids, owners, work)
+        return self._jobs.start(job_id, Needs(backend, claim_ids, owners, call == "fence"), work)
 
     def _at_work(self, backend: str, volume: Options) -> tuple[ClaimRow, set[str]]:
         """The claim under that name, and the owners of the operations that need its data."""
@@ -71,6 +71,8 @@ class Passes:
             if claim.state.rule.counted and claim.state.rule.content in (Content.DATA, Content.GARBAGE):
                 # A target that is larger than its source is verified only as far as that reaches.
                 part = claim._replace(size_bytes=min(claim.size_bytes, volume["size_bytes"]))
+                # A move's target has its location on record only after the switch.
+                part = part._replace(location=volume["location"] if claim.location is None else claim.location)
                 return part, self._db.read(claims.owners_at_work_on, claim)
         raise _unbacked(volume["backend_name"])
 
@@ -88,10 +90,10 @@ class Passes:
             try:
                 yield
             except VolumeInUse:
-                self._jobs.stop_others(job, opened)
+                self._jobs.stop_readers(job, opened)
                 raise
             finally:
-                self._jobs.stop_others(job, BackendError(f"the fence around {claim.backend_name} was lifted"))
+                self._jobs.stop_readers(job, BackendError(f"the fence around {claim.backend_name} was lifted"))
 
     @contextmanager
     def _export(self, job: Job, claim: ClaimRow, peer: str | None, rate_mb: float | None, exact: bool) -> Iterator[Any]:
@@ -111,13 +113,12 @@ class Passes:
             own = copying.read(self._storage.locate(claim), copying.paced(job.on_offset, None), False)
             with own as part, self._source(job, beside, options["source"]) as whole:
                 return copying.is_copy(part, whole, options["finished"])
-        owner = Owner(*options["owner"])
-        if claim.state not in _WRITABLE or claim.owner != owner.token:
+        if claim.state not in _WRITABLE or claim.owner != options["owner"]:
             raise _unbacked(claim.backend_name)
         try:
-            self._db.write(move_space.begin_once, claim, owner)
+            self._db.write(move_space.begin_once, claim)
             with self._source(job, beside, options["source"]) as chunks:
-                return self._copier.write(chunks, claim, owner, options["data_bytes"], options["subject"])
+                return self._copier.write(chunks, claim, options["data_bytes"], options["subject"])
         except Superseded:
             raise BackendError(f"the copy into {claim.backend_name} was taken over, or has begun already") from None
 

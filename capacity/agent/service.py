@@ -69,7 +69,7 @@ class _Agent:
         self._network = Network(config, bus.hosts)
         self._jobs = Jobs(services.db, config.conf.claim_lease)
         parts = services.db, services.reporter, services.storage
-        endpoints = {name: Endpoint(*parts, services.registry[name]) for name in config.backends}
+        endpoints = {name: Endpoint(*parts, self._jobs, services.registry[name]) for name in config.backends}
         passes = Passes(*parts, services.copier, self._network, self._jobs)
         self._dispatcher = Dispatcher(endpoints, passes, self._jobs)
         self._listening = Listening(bus, self._dispatcher, CALLS_PER_BACKEND * len(endpoints) + _SPARE_THREADS)

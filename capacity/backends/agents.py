@@ -82,8 +82,6 @@ class Agents:
                     if not call.repeatable:
                         raise
                     lost.append(error)
-        except LedgerError:
-            raise
         except CapacityError as error:
             if lost:
                 # Whatever a later call says, the first may still take effect.

@@ -26,6 +26,8 @@ class RemoteBackend(Backend):
         self._agents = callable_agents
         #: This machine's side of a copy to it or from it.
         self.network = network
+        #: By a volume's pool and name, the job of this process's fence around it.
+        self._fences: dict[tuple[str, str], str] = {}
 
     @property
     def address(self) -> str | None:
@@ -58,13 +60,17 @@ class RemoteBackend(Backend):
         with self.translated():
             status, agent = self._agents.call(agents.Call(self.name, "start", start, repeatable=True))
         job = Job(self, self._agents, job_id, agent.process)
+        place = volume.pool, volume.backend_name
         try:
+            self._fences |= {place: job_id} if what == "fence" else {}
             tick(status["offset"])
             while "result" not in status:
                 tick((status := job.poll())["offset"])
             job.result = status["result"]
             yield job
         finally:
+            if self._fences.get(place) == job_id:
+                self._fences.pop(place, None)
             job.end()
 
     def _has(self, call: Call[Any, Any]) -> bool:
@@ -77,8 +83,9 @@ class RemoteBackend(Backend):
             return [BackendVolume(**fields) for fields in self._call(call.name, True, pool=args[0])]
         if call in (calls.CONNECT, calls.DISCONNECT):
             return self._call("on_connection", False, call=call.name, volume=to_wire(args[0]), connector=args[1])
+        fence = self._fences.get((args[0].pool, args[0].backend_name)) if call is calls.DELETE else None
         # The agent takes a second volume, if the call has one, from the ledger.
-        return self._call("on_volume", call.repeatable, call=call.name, volume=to_wire(args[0]))
+        return self._call("on_volume", call.repeatable, call=call.name, volume=to_wire(args[0]), fence=fence)
 
     def _call(self, method: str, repeatable: bool, **arguments: Any) -> Any:
         return self._agents.call(agents.Call(self.name, method, arguments, repeatable))[0]

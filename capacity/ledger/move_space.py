@@ -5,7 +5,8 @@ import sqlalchemy as sa
 from capacity import accounting
 from capacity.ledger import budgets, changes, claims, order
 from capacity.ledger.budgets import BudgetLeg
-from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.database import may_have_committed
 from capacity.ledger.schema import backends
 from capacity.ledger.schema import claims as table
 from capacity.ledger.view import read_pools
@@ -44,19 +45,26 @@ def claim_data(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owne
     changes.record(tx, [now.store_id], totals_only=True)
 
 
-def begin_once(tx: sa.Connection, target: ClaimRow, owner: Owner) -> None:
+def begin_once(tx: sa.Connection, target: ClaimRow) -> None:
     """Raises Superseded for a second copy, which could still be writing once the first is confirmed."""
-    claims.swap(tx, target, target.state, owner.lease_s, only_if=table.c.sent_bytes == 0, sent_bytes=1)
+    _note(tx, target, table.c.sent_bytes <= int(may_have_committed(tx)), sent_bytes=1)
 
 
-def record_sending(tx: sa.Connection, target: ClaimRow, sent_bytes: int, owner: Owner) -> None:
+def record_sending(tx: sa.Connection, target: ClaimRow, sent_bytes: int) -> None:
     """Call it before the copy writes that far. A report may put at most this much lost space down to the copy."""
-    claims.swap(tx, target, target.state, owner.lease_s, sent_bytes=sent_bytes)
+    _note(tx, target, sa.true(), sent_bytes=sent_bytes)
 
 
-def record_copied(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owner) -> None:
+def record_copied(tx: sa.Connection, target: ClaimRow, data_bytes: int) -> None:
     """All is durable, so the reports that begin from now on hold it."""
-    claims.swap(tx, target, target.state, owner.lease_s, sent_bytes=data_bytes, copied_round=order.newest_round(tx))
+    _note(tx, target, sa.true(), sent_bytes=data_bytes, copied_round=order.newest_round(tx))
+
+
+def _note(tx: sa.Connection, target: ClaimRow, only_if: sa.ColumnElement[bool], **values: int) -> None:
+    """It renews no lease, or an agent's copy would keep that of an owner that has died."""
+    unchanged = (table.c.id == target.id) & (table.c.state == target.state) & (table.c.owner == target.owner)
+    if not tx.execute(sa.update(table).where(unchanged, only_if).values(values)).rowcount:
+        raise Superseded
 
 
 def count_as_written(tx: sa.Connection, target: ClaimRow) -> None:

@@ -65,6 +65,18 @@ class Json(sa.TypeDecorator[Any]):
         return None if value is None else json.loads(value)
 
 
+class Blob(sa.TypeDecorator[bytes]):
+    impl = sa.LargeBinary
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect: sa.Dialect) -> Any:
+        if dialect.name != "mysql":
+            return sa.LargeBinary()
+        from sqlalchemy.dialects.mysql import LONGBLOB
+
+        return LONGBLOB()
+
+
 metadata = sa.MetaData()
 _ID = sa.String(36)
 _NAME = sa.String(255)
@@ -363,5 +375,5 @@ trace_parts = _table(
     sa.Column("file_id", _ID, primary_key=True),
     sa.Column("start_bytes", sa.BigInteger, primary_key=True, autoincrement=False),
     _required("streams", Json),  # the writers of its lines
-    _required("data", sa.LargeBinary((1 << 32) - 1)),  # whole lines, compressed with zlib
+    _required("data", Blob),  # whole lines, compressed with zlib
 )

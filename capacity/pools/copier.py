@@ -114,7 +114,7 @@ class Copier:
             target = self._storage.create(target)
             if target.location is not None:
                 self._db.write(claims.record_location, target)
-            self.verify(reading, target, self.copy(reading, target, owner, data_bytes))
+            self.verify(reading, target, self.copy(reading, target, data_bytes))
             reading.require_no_writer()
         return target
 
@@ -141,17 +141,17 @@ class Copier:
             raise NoRoomForData(f"{target.pool}: {reason}", verdicts=[verdict]) from None
         return data_bytes
 
-    def copy(self, reading: Reading, target: ClaimRow, owner: Owner, data_bytes: int) -> str:
+    def copy(self, reading: Reading, target: ClaimRow, data_bytes: int) -> str:
         """Returns the digest of what was read."""
         source, copy, pace = reading.source, self._storage.locate(target), reading.pace(1)
         limit = data_bytes if reading.claims_data else None
         if isinstance(copy.backend, RemoteBackend):
-            options = {"owner": owner, "data_bytes": limit, "subject": reading.subject}
+            options = {"owner": target.owner, "data_bytes": limit, "subject": reading.subject}
             return str(passes.with_source("write", source, copy, pace, exact=True, **options))
         with passes.read(source, pace, exact=True) as chunks:
-            return self.write(chunks, target, owner, limit, reading.subject)
+            return self.write(chunks, target, limit, reading.subject)
 
-    def write(self, chunks: Chunks, target: ClaimRow, owner: Owner, data_bytes: int | None, subject: str) -> str:
+    def write(self, chunks: Chunks, target: ClaimRow, data_bytes: int | None, subject: str) -> str:
         """In the process that has the target's driver. `data_bytes` is what was claimed for them on a thin pool."""
         recorded_bytes = 0
 
@@ -162,11 +162,11 @@ class Copier:
             if sent_bytes > data_bytes:
                 raise _written_to(subject)
             recorded_bytes = min(data_bytes, recorded_bytes + max(4 * MIB, data_bytes // _SENDING_STEPS))
-            self._db.write(move_space.record_sending, target, recorded_bytes, owner)
+            self._db.write(move_space.record_sending, target, recorded_bytes)
 
         digest = copying.write(chunks, self._storage.locate(target), before_write)
         if data_bytes is not None:
-            self._db.write(move_space.record_copied, target, data_bytes, owner)
+            self._db.write(move_space.record_copied, target, data_bytes)
         return digest
 
     def verify(self, reading: Reading, target: ClaimRow, digest: str) -> None:

@@ -4,7 +4,7 @@ import ctypes
 import errno
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -95,8 +95,8 @@ def _require_success(status: int) -> None:
 class Reader(io.RawIOBase):
     """Keeps its own position, since it may share the descriptor with a fence."""
 
-    def __init__(self, fd: int, path: str) -> None:
-        self._fd, self._path, self._position = fd, path, 0
+    def __init__(self, fd: int, path: str, is_open: Callable[[], bool]) -> None:
+        self._fd, self._path, self._is_open, self._position = fd, path, is_open, 0
 
     def readable(self) -> bool:
         return True
@@ -104,6 +104,9 @@ class Reader(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         with device_errors(self._path):
             count = os.preadv(self._fd, [buffer], self._position)
+        if not self._is_open():
+            # The descriptor's number may be another volume's by now.
+            raise BackendError(f"the fence around {self._path} was lifted while it was being read")
         self._position += count
         return count
 

@@ -179,7 +179,11 @@ class LvmDriver(BaseDriver):
             # A second descriptor would look to the fence like someone else's.
             fenced = self._fences.get(volume.backend_name)
             source = device.opened(self._client.runner, path, os.O_RDONLY) if fenced is None else nullcontext(fenced)
-            with source as fd, io.BufferedReader(device.Reader(fd, path)) as reader:
+
+            def is_open() -> bool:
+                return fenced in (None, self._fences.get(volume.backend_name))
+
+            with source as fd, io.BufferedReader(device.Reader(fd, path, is_open)) as reader:
                 yield reader
             return
         with device.opened(self._client.runner, path, os.O_WRONLY | os.O_EXCL) as fd:

@@ -78,6 +78,18 @@ def test_data_crosses_the_link_once_encrypted_and_without_its_holes(cluster):
     assert (claimed(manager), manager.audit()) == ({"h1@disks": 0, "h2@disks": 0.25}, [])
 
 
+def test_a_clone_that_ends_leaves_the_fence_of_another_from_the_same_source(cluster):
+    manager, clones = cluster.manager, []
+    volume, data = written(manager)
+
+    def clone():
+        clones.append(manager.create_volume(source_volume=volume, host="h2"))
+
+    with at(Point.AGENT_CALLED, clone, "write"):
+        clone()
+    assert [content(manager, each) == data for each in clones] == [True, True]
+
+
 def test_clones_and_a_rebalance_cross_hosts(cluster):
     manager = cluster.manager
     volume, data = written(manager)
@@ -106,6 +118,29 @@ def test_a_writer_that_comes_meanwhile_keeps_the_volume_where_it_is(cluster, ste
     with at(Point.AGENT_CALLED, write, step), pytest.raises(errors.VolumeInUse):
         manager.move_volume(volume)
     assert (content(manager, volume) == b"late" + data[4:], cluster.files(), manager.audit()) == (True, ["h1"], [])
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_source_that_is_written_to_while_its_delete_is_on_the_way_is_kept(cluster, restarted):
+    manager, source = cluster.manager, cluster.agents["h1"]
+    volume, _ = written(manager)
+
+    def write():
+        if restarted:
+            source.kill()
+        with open(volume.location, "r+b") as file:
+            file.write(b"late")
+        if restarted:
+            source.start()
+            eventually(lambda: manager.list_agents()[0].started_at > volume.created_at)
+            cluster.wait_until_up()
+
+    with at(Point.AGENT_CALLED, write, "delete_volume"):
+        manager.move_volume(volume)
+    manager.reconcile()
+    assert [each.code for each in manager.audit()] == ["diverged"]
+    manager.keep_copy(volume, volume.pool, volume.backend_name)
+    assert content(manager, volume)[:4] == b"late"
 
 
 def test_a_copy_that_differs_on_the_targets_disk_is_given_up(cluster):
@@ -139,7 +174,7 @@ def test_a_control_host_that_dies_leaves_nothing_listening_or_fenced(cluster):
 #: Each message of a move, with how many of its name come before it. `poll` is in the midst of the data.
 STEPS = [
     *((name, 0) for name in ("fence", "count", "create_volume", "export", "write", "digest")),
-    *(("digest", 1), ("adopt_volume", 0), ("is_in_use", 1), ("delete_volume", 0), ("in mid-copy", 0)),
+    *(("digest", 1), ("adopt_volume", 0), ("delete_volume", 0), ("in mid-copy", 0)),
 ]
 
 

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import itertools
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import mock
 import pytest
 
 from capacity import config, errors
 from capacity.agent import dispatcher as dispatching
-from capacity.agent import run
+from capacity.agent import jobs, run
 from capacity.agent.dispatcher import Dispatcher
 from capacity.agent.endpoint import Endpoint
 from capacity.agent.jobs import Jobs
@@ -22,6 +22,7 @@ from capacity.backends.transfer import Network
 from capacity.hooks import Point
 from capacity.manager import admin
 from capacity.manager.wiring import Services
+from capacity.testing import SimulatedDriver
 from capacity.units import GIB
 from tests.support.faults import at, interrupt
 from tests.support.site import in_mid_call, sql
@@ -30,10 +31,10 @@ from tests.support.site import in_mid_call, sql
 @contextmanager
 def dispatcher(manager):
     """An agent of the manager's backend a, without a bus."""
-    with closing(Services(manager.config)) as agent, closing(Jobs(agent.db, 60)) as jobs:
+    with closing(Services(manager.config)) as agent, closing(Jobs(agent.db, 60)) as own_jobs:
         parts = agent.db, agent.reporter, agent.storage
-        passes = Passes(*parts, agent.copier, Network(manager.config, [("127.0.0.1", 1)]), jobs)
-        yield Dispatcher({"a": Endpoint(*parts, agent.registry["a"])}, passes, jobs)
+        passes = Passes(*parts, agent.copier, Network(manager.config, [("127.0.0.1", 1)]), own_jobs)
+        yield Dispatcher({"a": Endpoint(*parts, own_jobs, agent.registry["a"])}, passes, own_jobs)
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def scene(site):
     with dispatcher(manager) as agent:
 
         def send(call, again=False, **changes):
-            arguments = {"call": call, "volume": to_wire(dataclasses.replace(message, **changes))}
+            arguments = {"call": call, "volume": to_wire(dataclasses.replace(message, **changes)), "fence": None}
             return agent.answer("a", "on_volume", arguments, again)
 
         yield manager, storage, volume, send
@@ -130,6 +131,43 @@ def test_a_create_that_was_sent_to_two_agents_is_swept_up_if_the_first_lands_aft
     assert storage.volumes() == []
 
 
+def test_a_late_delete_keeps_a_moves_source_that_has_changed(site):
+    manager, storage = site.start(a=10, b=10), site.storage("a")
+    volume = manager.create_volume(4 / 1024, pools="a")
+    storage.fail("delete_volume", error="timeout")
+    manager.move_volume(volume)
+    with dispatcher(manager) as agent:
+        late = {"call": "delete_volume", "volume": to_wire(storage.volumes()[0]), "fence": "gone"}
+        storage.write_data(volume.backend_name, b"late")
+        assert agent.answer("a", "on_volume", late, False)["error"] == "volume_in_use"
+        manager.reconcile()
+        storage.write_data(volume.backend_name, bytes(4))
+        assert "is kept" in agent.answer("a", "on_volume", late, False)["detail"]
+    assert len(storage.volumes()) == 1
+
+
+def test_a_fence_whose_check_hangs_holds_up_no_other_call(site):
+    manager, storage, stuck, released = site.start(a=10, b=10), site.storage("a"), threading.Event(), threading.Event()
+    volume = manager.create_volume(4 / 1024, pools="a")
+
+    def hanging():
+        stuck.set()
+        return released.wait(120)
+
+    def fence_and_die():
+        with mock.patch.object(SimulatedDriver, "fence_volume", return_value=nullcontext(hanging)):
+            threading.Thread(target=start, args=(agent, "fence", storage.volumes()[0])).start()
+            assert stuck.wait(60)
+        raise KeyboardInterrupt
+
+    with dispatcher(manager) as agent, mock.patch.object(jobs, "_JOIN_S", 0):
+        with at(Point.DRIVER_CALLED, fence_and_die, "create_volume"), pytest.raises(KeyboardInterrupt):
+            manager.move_volume(volume)
+        assert len(agent.answer("a", "list_volumes", {"pool": ""}, False)["result"]) == 1
+        assert "gave the copy up" in agent.answer("a", "poll", {"job_id": "1"}, False)["detail"]
+        released.set()
+
+
 def start(agent, call, volume, job_id="1", **options):
     arguments = {"call": call, "job_id": job_id, "volume": to_wire(volume), "options": options}
     return agent.answer("a", "start", arguments, False)
@@ -155,7 +193,7 @@ def test_a_copy_is_made_once_by_its_owner_and_never_into_its_source(site):
         ((token,),) = sql(manager, "SELECT owner FROM claims WHERE state = 'filling'")
         place = {"backend": "a", "volume": to_wire(source), "rate_mb": None, "exact": True}
         for number, (into, owner) in enumerate([(source, token), (target, "x"), (target, token), (target, token)]):
-            options = {"source": place, "owner": (owner, 60), "data_bytes": None, "subject": ""}
+            options = {"source": place, "owner": owner, "data_bytes": None, "subject": ""}
             reply = start(agent, "write", into, str(number), **options)
             while "result" in reply and "result" not in reply["result"]:
                 reply = agent.answer("a", "poll", {"job_id": str(number)}, False)

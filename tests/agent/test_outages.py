@@ -65,6 +65,18 @@ def test_a_call_waits_for_an_agent_that_was_killed_and_is_started_again(site, br
         assert (created.result(60).status, len(site.storage("a").volumes()), manager.audit()) == ("available", 1, [])
 
 
+def test_a_ledger_error_does_not_hide_that_a_call_was_lost(site, broker):
+    with agent(site, broker, "h1", a=100) as h1, ThreadPoolExecutor(1) as thread:
+        wait_until_up(manager := site.start(on_bus(broker, **NEVER)))
+        with site.storage("a").pause("create_volume", "before") as gate:
+            created = thread.submit(manager.create_volume, 1)
+            eventually(lambda: gate.reached)
+            with mock.patch.object(Agents, "choose", side_effect=errors.LedgerUnavailable):
+                h1.kill()
+                eventually(lambda: sql(manager, "SELECT 1 FROM claims WHERE tombstone"))
+        assert isinstance(created.exception(60), errors.CapacityError)
+
+
 def test_a_new_agent_with_the_same_file_takes_the_old_ones_place(site, broker):
     with agent(site, broker, "h1", a=100) as old:
         wait_until_up(manager := site.start(on_bus(broker, **NEVER)))

@@ -133,3 +133,12 @@ def test_released_tags_give_ids_back_unless_a_copy_has_them_too(site, release):
     assert manager.get_volume(old.KEY).tenant == "blue"
     # Three volumes were in mid-move.
     assert ["nothing shows which is current" in result.error for result in results if result.error] == [True] * 6
+
+
+def test_an_upgrade_waits_until_the_releases_agents_have_stopped(site, release):
+    write_old_site(site, release)
+    sql(site.config(), f"UPDATE backends SET agent_until_us = {1 << 60} WHERE name = 'b'")
+    with pytest.raises(errors.Conflict, match="agents still serve b;"):
+        admin.upgrade_ledger(site.config())
+    sql(site.config(), "UPDATE backends SET agent_until_us = 1")
+    assert admin.upgrade_ledger(site.config()) == ("0001", "0002")

@@ -12,7 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
-from sqlalchemy.dialects.mysql import MEDIUMTEXT
+from sqlalchemy.dialects.mysql import LONGBLOB, MEDIUMTEXT
 
 from capacity.ledger.schema import NOW
 
@@ -183,7 +183,7 @@ def _agents_and_trace() -> None:
         sa.Column("file_id", sa.String(36), primary_key=True),
         sa.Column("start_bytes", sa.BigInteger, primary_key=True, autoincrement=False),
         sa.Column("streams", JSON, nullable=False),
-        sa.Column("data", sa.LargeBinary((1 << 32) - 1), nullable=False),
+        sa.Column("data", sa.LargeBinary().with_variant(LONGBLOB(), "mysql"), nullable=False),
     )
 
 
