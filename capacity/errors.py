@@ -44,6 +44,13 @@ class NoValidPool(CapacityError):
         self.verdicts, self.hint = list(verdicts), hint
 
 
+class AgentDown(NoValidPool):
+    """A pool has room, but its agent is silent. Repeat the request once that is back."""
+
+    code = "agent_down"
+    summary = "The storage that has room can't be reached. Try again later."
+
+
 class QuotaExceeded(CapacityError):
     """Nothing was changed. Delete something, or have the quota raised."""
 

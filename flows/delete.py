@@ -94,7 +94,11 @@ class Delete:
     def _delete_on_backend(self, run: Run, volume_id: str, claim: ClaimRow | None, idle_claim_id: str | None) -> bool:
         if claim:
             run.report_on(claim.pool)
-            return self._resumer.delete_or_restore(claim, run.owner, known_idle=idle_claim_id == claim.id)
+            try:
+                return self._resumer.delete_or_restore(claim, run.owner, known_idle=idle_claim_id == claim.id)
+            except BackendError as error:
+                text = f"{error}; the delete is on record, and `reconcile` will finish it"
+                raise type(error)(text, public=error.public) from error
         self._resumer.delete_snapshots(volume_id, run.owner)
         self._clean_up_leftovers(run, volume_id)
         return False

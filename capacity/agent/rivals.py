@@ -19,7 +19,7 @@ class Rivals:
     def any_among(self, agents: Iterable[AgentRow], me: AgentRow, is_same_storage: Callable[[str], bool]) -> bool:
         """Whether there may be one that this agent must give way to. Raises ConfigError once that is sure."""
         found = False
-        for other in (each for each in agents if each.process != me.process and each.is_recent and each.queue):
+        for other in (each for each in agents if each.process != me.process and each.is_running):
             if conflict := self._conflict(other, me, is_same_storage):
                 found = True
                 if self._first_beats.setdefault(other.process, other.beat_us) != other.beat_us:

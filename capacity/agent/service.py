@@ -54,7 +54,7 @@ def serve(config: Config, stop_within: Callable[[float], bool]) -> None:
         raise ConfigError(f"{config.place('DEFAULT', 'enabled_backends')}: an agent needs at least one")
     with closing(Services(config)) as services, closing(_Agent(config, services)) as agent:
         while not agent.may_start():
-            if stop_within(_STEP_S):
+            if stop_within(2 * _STEP_S):
                 return
         agent.start()
         while not (stop_within(1) or agent.has_ended()):
@@ -81,7 +81,7 @@ class _Agent:
         self._said_s, self._beats = 0.0, 0
         self._beating = threading.Lock()
         self._stop = threading.Event()
-        self._leaving = False
+        self._has_waited = self._has_listened = self._leaving = False
         #: Set if it must end by itself: with an error, or because a newer process has taken its place.
         self._ended: futures.Future[None] = futures.Future()
 
@@ -89,12 +89,25 @@ class _Agent:
         """Before its first report, which would be taken for a rival's."""
         known = self._services.db.read(agents.everyone)
         agent_status.require_same_protocol(each for each in known if each.id != self._me.id)
-        return not self._rivals.any_among(known, self._me, self._is_same_storage)
+        if self._rivals.any_among(known, self._me, self._is_same_storage):
+            return False
+        if not any(each.id == self._me.id and self._may_be_alive(each) for each in known):
+            return True
+        if not self._has_waited:
+            LOG.warning("an agent with this configuration file is running already; this one waits for it to stop")
+        self._has_waited = True
+        return False
+
+    def _may_be_alive(self, other: AgentRow) -> bool:
+        """The queue of one that was killed goes at once, and its record only later."""
+        with suppress(BrokerUnavailable):
+            return other.is_running and (other.queue is None or self._bus.ping(other.queue))
+        return True
 
     def start(self) -> None:
         # A thread each: the broker, a backend and the ledger can all hang, and none may hold up another.
         self._repeat(self._listen, lambda: self._beat_s if self._me.queue else min(1, self._beat_s))
-        self._repeat(self._services.reporter.ask_due, lambda: 1)
+        self._repeat(self._report, lambda: 1 if self._said else _STEP_S)
         self._repeat(self._jobs.end_abandoned, lambda: 1)
         self._repeat(self._beat, lambda: _STEP_S)
 
@@ -116,18 +129,30 @@ class _Agent:
         self._dispatcher.close(max(1, until_s - time.monotonic()))
         self._stop.set()
         self._last_beat()
+        if self._ended.done():
+            with suppress(LedgerError):
+                self._services.db.write(agents.withdraw, self._me)
         self._listening.close()
+
+    @property
+    def _has_tried_the_broker(self) -> bool:
+        return bool(self._me.queue or self._me.broker_fault)
+
+    def _report(self) -> None:
+        # One whose login is refused must leave no pools on record.
+        if self._has_tried_the_broker:
+            self._services.reporter.ask_due()
 
     def _listen(self) -> None:
         try:
             queue, fault = self._listening.confirm(), None
         except BrokerUnavailable as error:
-            if isinstance(error, LoginRefused) and self._me.address is None:
+            if isinstance(error, LoginRefused) and not self._has_listened:
                 raise ConfigError(f"{self._config.place('DEFAULT', 'transport_url')}: {error}") from None
             queue, fault = None, str(error)
         if fault and not self._me.broker_fault:
             LOG.error("%s", fault)
-        address = self._me.address
+        address, self._has_listened = self._me.address, self._has_listened or bool(queue)
         if queue and queue != self._me.queue:
             with suppress(BackendError):
                 address = self._network.address()

@@ -19,6 +19,7 @@ _STATUSES = (
     (errors.InvalidRequest, 400),
     (errors.NotFound, 404),
     (errors.Conflict | errors.VolumeInUse, 409),
+    (errors.AgentDown, 503),
     (errors.NoValidPool | errors.QuotaExceeded, 413),
     (errors.LedgerUnavailable | errors.BackendBusy | errors.BrokerUnavailable | errors.AgentIncompatible, 503),
     (errors.CreateFailed | errors.BackendError, 502),

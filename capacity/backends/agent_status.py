@@ -21,15 +21,20 @@ class Outage(NamedTuple):
         """It is the way to the agent that fails, so the pools are neither full nor gone."""
         return self.kind is not BackendError or self == RESTARTING
 
+    @property
+    def has_no_agent(self) -> bool:
+        return self in (SILENT, STOPPED)
 
-SILENT = Outage("its agent is silent: it has stopped, or has lost the database")
+
+SILENT = Outage("its agent is silent: it has died, or has lost the database")
+STOPPED = Outage("its agent is silent: it has stopped")
 RESTARTING = Outage("its agent is silent, and may be restarting")
 
 
 def outage(agent: AgentRow, backend: str | None = None) -> Outage | None:
     """Of the agent as a whole, or for one of its backends."""
     if not agent.is_recent:
-        return SILENT
+        return SILENT if agent.queue or agent.broker_fault else STOPPED
     if agent.broker_fault:
         return Outage(f"for its agent on {agent.machine}, {agent.broker_fault}", BrokerUnavailable)
     if agent.queue is None:
@@ -50,7 +55,9 @@ def of_backend(agents: Iterable[AgentRow], backend: str) -> Outage | None:
     if None in found:
         return None
     return max(
-        filter(None, found), key=lambda it: (it == RESTARTING, it.storage_may_be_well, it != SILENT), default=SILENT
+        filter(None, found),
+        key=lambda it: (it == RESTARTING, it.storage_may_be_well, not it.has_no_agent),
+        default=SILENT,
     )
 
 

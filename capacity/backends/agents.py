@@ -58,7 +58,7 @@ class Agents:
         """For each backend that has ever had an agent, but for these."""
         self._read_all()
         found = {name: self._outage(name, self._known[name]) for name in self._known.keys() - but}
-        if any(each != agent_status.SILENT for each in found.values()) and (fault := self.bus.fault()):
+        if any(not (each and each.has_no_agent) for each in found.values()) and (fault := self.bus.fault()):
             return dict.fromkeys(found, Outage(str(fault), BrokerUnavailable))
         return found
 
@@ -85,7 +85,8 @@ class Agents:
         except CapacityError as error:
             if lost:
                 # Whatever a later call says, the first may still take effect.
-                raise OutcomeUnknown(f"{lost[0]}; and then: {error}") from None
+                repeats = isinstance(error, BrokerUnavailable) and "message broker" in str(lost[0])
+                raise OutcomeUnknown(str(lost[0]) if repeats else f"{lost[0]}; and then: {error}") from None
             raise
         raise lost[0]
 

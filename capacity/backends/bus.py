@@ -127,7 +127,7 @@ class Bus:
                     pass
             stopped.result()
             server.wait()
-            transport.cleanup()
+            self._rabbit.close_transport(transport)
 
         listener = Listener(queue, lambda: background.start("close a listener", stop))
         try:
@@ -138,7 +138,10 @@ class Bus:
         return listener
 
     def close(self) -> None:
-        futures.wait([background.start("close the bus", self._transport.cleanup)], _CLOSE_S)
+        futures.wait([self._discard(self._transport)], _CLOSE_S)
+
+    def _discard(self, transport: Any) -> "futures.Future[None]":
+        return background.start("close the bus", lambda: self._rabbit.close_transport(transport))
 
     def _client(self, transport: Any, queue: str, mandatory: bool = True, **limits: Any) -> Any:
         options = self._messaging.TransportOptions(at_least_once=mandatory)
@@ -162,7 +165,7 @@ class Bus:
                     # Its connections may be dead without knowing, and the broker would keep their queue locked.
                     self._transport, self.outages = self._rabbit.open_transport(self._config), self.outages + 1
                     self._fault, self._looked_s = fault, time.monotonic()
-                    background.start("close the bus", transport.cleanup)
+                    self._discard(transport)
             raise fault from None
         self._fault, self._looked_s = None, time.monotonic()
 

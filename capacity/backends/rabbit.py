@@ -5,6 +5,7 @@ of an agent that has gone. It has no option for exclusive queues, so this reache
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import amqp
@@ -79,6 +80,20 @@ def open_transport(config: Config) -> Any:
     if isinstance(transport._driver, impl_rabbit.RabbitDriver):
         transport._driver._connection_pool.connection_cls = _Connection
     return transport
+
+
+def close_transport(transport: Any) -> None:
+    if isinstance(transport._driver, impl_rabbit.RabbitDriver) and (pool := transport._driver._connection_pool):
+        # A connection on which a send is stuck comes back later, and would be kept alive in the pool for good.
+        pool.put = _close
+        for connection in list(pool.iter_free()):
+            _close(connection)
+    transport.cleanup()
+
+
+def _close(connection: Any) -> None:
+    with suppress(Exception):
+        connection.close()
 
 
 def is_refusal(error: BaseException | None) -> bool:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # Their warnings are news that no result carries: work left for reconcile or an operator, or a gap in the trace.
 _ALWAYS_HEARD = ("capacity.flows", "capacity.manager", "capacity.trace")
+# They tell each step of a migration, and each try to reach the broker. We log the outcome, once.
+_CHATTY = ("alembic", "oslo.messaging._drivers.impl_rabbit")
 _URL_PASSWORD = re.compile(r"(?:://|,)[^:/@,]*:([^@]+)@|[?&]\w*password=([^&]+)")
 
 
@@ -32,6 +34,7 @@ class Logs(logging.Formatter):
         root.setLevel(logging.INFO if self._detailed else logging.WARNING)
         ours.setLevel(logging.DEBUG if debug else logging.NOTSET)
         self._handler.addFilter(lambda record: self._detailed or record.name.startswith(_ALWAYS_HEARD))
+        self._handler.addFilter(lambda record: debug or not record.name.startswith(_CHATTY))
         root.addHandler(self._handler)
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ _MAX_USAGE_ERROR_CHARS = 1000
 
 # The first that matches counts. A create that a driver rejected is both of the first two, and has left a record.
 _STATUSES = (
-    (errors.CreateFailed, Exit.FAILED),
+    (errors.CreateFailed | errors.AgentDown, Exit.FAILED),
     (errors.InvalidRequest | errors.ConfigError, Exit.BAD_INPUT),
     (errors.NoValidPool | errors.QuotaExceeded, Exit.NO_ROOM),
 )

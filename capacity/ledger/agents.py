@@ -80,6 +80,11 @@ def heartbeat(tx: sa.Connection, me: AgentRow, first: bool) -> AgentRow | None:
     return None
 
 
+def withdraw(tx: sa.Connection, me: AgentRow) -> None:
+    """For one that has had to give way to another."""
+    tx.execute(sa.delete(agents).where(agents.c.id == me.id, agents.c.process == me.process))
+
+
 def note_absence(tx: sa.Connection, agent: AgentRow) -> None:
     """The broker has no such queue. If its agent lives, the next heartbeat says where it is."""
     tx.execute(sa.update(agents).where(agents.c.id == agent.id, agents.c.queue == agent.queue).values(queue=None))

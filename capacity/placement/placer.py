@@ -11,7 +11,7 @@ from capacity import accounting, hooks
 from capacity.backends.agent_status import RESTARTING
 from capacity.backends.shares import Slot
 from capacity.config.values import Config
-from capacity.errors import BackendBusy, Conflict, NoValidPool, QuotaExceeded
+from capacity.errors import AgentDown, BackendBusy, Conflict, NoValidPool, QuotaExceeded
 from capacity.hooks import Point
 from capacity.ledger import affinity, claims, proposals
 from capacity.ledger.claims import ClaimRow, LostRace, Owner
@@ -104,9 +104,7 @@ class Placer:
         self, claim: ClaimRow, size_bytes: int, owner: Owner, change: BeginOperation, unchecked: bool, final: bool
     ) -> ClaimRow:
         """Claim a volume's growth to this size, where it is. Space that it has taken already is claimed `unchecked`."""
-        return self._until_decided(
-            lambda _, last: self._grow_once(claim, size_bytes, owner, change, unchecked, last), final
-        )
+        return self._until_decided(lambda *_: self._grow_once(claim, size_bytes, owner, change, unchecked), final)
 
     def explain(self, asked: ClaimRequest) -> Explanation:
         def look(shard: Shard) -> Explanation:
@@ -197,7 +195,7 @@ class Placer:
             if final and not waits.busy:
                 self._trace_passes(passes, "refused")
             if final:
-                self._blame_outage(verdicts, functools.partial(self._would_take, passes[-1].request))
+                self._blame_outage(verdicts, passes[-1].request)
             hint = trash.to_blame(self._db, self._cache, passes[-1].request, verdicts) if final else None
             raise _refusal(passes[-1].asked, verdicts, len(asked), len(passes), hint)
         proposed = []
@@ -219,12 +217,18 @@ class Placer:
         ids, at_us = self._trace_passes(passes, "placed", proposed), self._cache.synced_us
         return [Placed(p.claim, p.pool.state, decision_id, at_us) for p, decision_id in zip(proposed, ids, strict=True)]
 
-    def _blame_outage(self, verdicts: Sequence[Verdict], would_take: Callable[[PoolState], bool]) -> None:
+    def _blame_outage(self, verdicts: Sequence[Verdict], request: Request) -> None:
         """A pool that has room and can't be reached just now must not make the cluster look full."""
+        silent = []
         for pool in (self._cache[each.pool] for each in verdicts if each.kind is VerdictKind.DOWN):
             outage = self._reporter.outage(pool.backend)
-            if outage and outage.storage_may_be_well and would_take(self._cache.cached_record(pool.name).state):
-                raise LostRace if outage == RESTARTING else outage.kind(f"{pool.name} has room, but {outage.reason}")
+            if outage and self._would_take(request, self._cache.cached_record(pool.name).state):
+                text = f"{pool.name} has room, but {outage.reason}"
+                if outage.storage_may_be_well:
+                    raise LostRace if outage == RESTARTING else outage.kind(text)
+                silent += [text] if outage.has_no_agent else []
+        if silent:
+            raise AgentDown(silent[0], verdicts=verdicts)
 
     def _would_take(self, request: Request, pool: PoolState) -> bool:
         return self._scheduler.judge(request, self._config.policy_for(request.tenant), pool).kind is VerdictKind.FITS
@@ -237,7 +241,7 @@ class Placer:
         return asked
 
     def _grow_once(
-        self, claim: ClaimRow, size_bytes: int, owner: Owner, change: BeginOperation, unchecked: bool, final: bool
+        self, claim: ClaimRow, size_bytes: int, owner: Owner, change: BeginOperation, unchecked: bool
     ) -> ClaimRow:
         record = self._cache.record(claim.pool)
         pool, specs = self._cache[claim.pool], claim.spec.get("extra_specs", {})
@@ -247,9 +251,6 @@ class Placer:
             kind, reason = VerdictKind.FULL, accounting.shortfall(pool, size_bytes, specs, claim.size_bytes) or ""
         if reason and not (unchecked and kind is VerdictKind.FULL):
             verdict = Verdict(pool.name, kind, reason=reason, room_gb=to_gb(accounting.room_bytes(pool)))
-            fits = not accounting.shortfall(pool, size_bytes, specs, claim.size_bytes)
-            if final:
-                self._blame_outage([verdict], lambda stored: fits and stored.status is PoolStatus.UP)
             text = f"volume {claim.volume_id} can't grow to {show_gb(size_bytes)} GB: {pool.name}: {reason}"
             asked = Request(size_bytes, extra_specs=specs)
             hint = trash.to_blame(self._db, self._cache, asked, [verdict], claim.size_bytes)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -77,13 +78,27 @@ def test_a_ledger_error_does_not_hide_that_a_call_was_lost(site, broker):
         assert isinstance(created.exception(60), errors.CapacityError)
 
 
-def test_a_new_agent_with_the_same_file_takes_the_old_ones_place(site, broker):
+def test_a_second_agent_with_the_same_file_waits_for_the_first_to_stop(site, broker):
     with agent(site, broker, "h1", a=100) as old:
         wait_until_up(manager := site.start(on_bus(broker, **NEVER)))
+        (first,) = manager.list_agents()
         with Agent(old.config_path):
-            assert old.process.wait(60) == 0
-            wait_until_up(manager)
+            eventually(lambda: "waits for it to stop" in old.log.read_text())
+            assert (manager.list_agents()[0].started_at, old.stop()) == (first.started_at, 0)
+            eventually(lambda: manager.list_agents()[0].started_at > first.started_at)
             assert manager.create_volume(1).pool == "h1@a"
+
+
+def test_a_stopped_agents_room_is_not_reported_as_a_full_cluster(site, broker):
+    with agent(site, broker, "h1", {"service_down_time": 1}, a=10) as h1:
+        wait_until_up(manager := site.start(on_bus(broker)))
+        volume = manager.create_volume(1)
+        h1.stop()
+    with pytest.raises(errors.AgentDown, match="h1@a has room, but its agent is silent: it has stopped"):
+        manager.create_volume(1)
+    assert [shell(site)("volume", "create", "--size", size).status for size in ("1", "100")] == [1, 3]
+    with pytest.raises(errors.BackendError, match="the delete is on record"):
+        manager.delete_volume(volume)
 
 
 def test_the_other_agent_of_a_backend_serves_the_calls_of_a_frozen_one(site, broker):
@@ -134,6 +149,8 @@ def test_an_agent_that_loses_only_the_broker_is_down_and_says_why(site, broker):
         relay.flowing.set()
         wait_until_up(manager)
         assert manager.create_volume(1).pool == "h1@a"
+        # Those from before the outage are closed.
+        eventually(lambda: relay.open_connections <= 3)
 
 
 @pytest.mark.parametrize("mistake", [(PASSWORD, "hunter3"), (r"/$", "/elsewhere")], ids=["password", "virtual host"])
@@ -142,6 +159,7 @@ def test_an_agent_that_the_broker_turns_away_exits_with_the_cause(site, broker, 
         assert h1.process.wait(60) == 2
     said = h1.log.read_text()
     assert "refuses the user, password or virtual host" in said.splitlines()[-1] and "hunter" not in said
+    assert site.start(on_bus(broker)).list_pools() == []
 
 
 def test_a_broker_that_is_away_is_named_and_nothing_is_blamed_on_the_pools(site, broker):
@@ -232,10 +250,22 @@ def test_a_cloned_machine_refuses_to_start_though_its_storage_has_the_same_ids(s
         with Agent(first.config_path, renamed("clone")) as second:
             assert second.process.wait(60) == 2
         assert f"machine {manager.list_agents()[0].machine} (127.0.0.1) has the host name h1" in first.log.read_text()
+        assert len(manager.list_agents()) == 1
         first.kill()
         # In its place, it is welcome.
         with Agent(first.config_path, renamed("clone")):
             eventually(lambda: {each.machine for each in manager.list_agents() if each.state == "up"} == {"clone"})
+
+
+@pytest.mark.storage
+def test_a_cloned_machine_refuses_to_start_while_the_broker_is_away_too(site):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        away = SimpleNamespace(url=f"rabbit://test:{PASSWORD}@127.0.0.1:{closed.getsockname()[1]}/")
+        with agent(site, away, "h1", a=10) as first:
+            eventually(site.start(a=1).list_agents)
+            with Agent(first.config_path, renamed("clone")) as second:
+                assert (second.process.wait(60), first.process.poll()) == (2, None)
 
 
 def test_agents_of_another_version_are_not_called_and_keep_others_from_starting(site, broker):

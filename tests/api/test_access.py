@@ -138,7 +138,7 @@ def test_every_error_class_has_a_status_and_keeps_its_detail_for_admins(api, cap
         413: {"NoValidPool", "QuotaExceeded"},
         500: {"CapacityError", "ConfigError", "LedgerError"},
         502: {"CreateFailed", "BackendError", "AccessDenied", "CopyInstead", "HypervisorError"},
-        503: {"LedgerUnavailable", "BackendBusy", "BrokerUnavailable", "AgentIncompatible"},
+        503: {"LedgerUnavailable", "BackendBusy", "BrokerUnavailable", "AgentIncompatible", "AgentDown"},
         504: {"OutcomeUnknown"},
     }
     for kind in [each for each in vars(errors).values() if isinstance(each, type) and issubclass(each, Exception)]:

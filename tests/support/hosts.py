@@ -37,11 +37,15 @@ class Relay:
         self._listener = listener or socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self._to = port
-        self._sockets = []
+        self._sockets, self._open = [], set()
         #: While it is clear, nothing gets through, and nobody is told.
         self.flowing = threading.Event()
         self.flowing.set()
         threading.Thread(target=self._accept, daemon=True).start()
+
+    @property
+    def open_connections(self):
+        return len(self._open)
 
     def close(self):
         self.flowing.set()
@@ -55,6 +59,7 @@ class Relay:
             while True:
                 near, _ = self._listener.accept()
                 self._sockets += [near, far := socket.socket()]
+                self._open.add(near)
                 far.connect_ex(("127.0.0.1", self._to))
                 for ends in ((near, far), (far, near)):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -64,6 +69,7 @@ class Relay:
         with contextlib.suppress(OSError):
             while (data := source.recv(1 << 16)) and self.flowing.wait(600):
                 target.sendall(data)
+        self._open -= {source, target}
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)
 
