@@ -91,7 +91,7 @@ class Reporter:
         pollers = self._pollers(backends)
         if restarting := [name for name in backends if self.outage(name) == RESTARTING]:
             for name in restarting:
-                with suppress(BackendError, BackendBusy):
+                with suppress(BackendError):
                     self._registry.remote[name].require_agent()
             self._rounds.read_backends()
         now_s = time.monotonic()
