@@ -12,7 +12,7 @@ from capacity.backends.shares import ThreadShares
 from capacity.errors import BackendBusy, CapacityError, LedgerError
 from capacity.hooks import Point
 from capacity.pools.cache import PoolCache
-from capacity.pools.poller import BackendPoller
+from capacity.pools.poller import BackendPoller, LocalPoller
 from capacity.pools.rounds import Rounds
 
 LOG = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class FollowUps:
             if poller not in self._pending:
                 background.start("follow-up report", lambda: self._follow(poller))
             self._pending[poller] = since_s = time.monotonic()
-            if poller.cost_s <= _QUICK_S and not poller.hung:
+            if _is_quick(poller) and not poller.hung:
                 self._wait(poller, since_s, _PATIENCE_S)
 
     def _wait(self, poller: BackendPoller, since_s: float, limit_s: float) -> None:
@@ -89,7 +89,7 @@ class FollowUps:
                 if self._pending[poller] is None:
                     del self._pending[poller]
                     return
-                if poller.cost_s > _QUICK_S:
+                if not _is_quick(poller):
                     rest_s = poller.ended_s + _REST_FACTOR * poller.cost_s - time.monotonic()
                     self._progress.wait_for(lambda: self._hurried, rest_s)
                 since_s, self._pending[poller] = self._pending[poller] or 0, None
@@ -100,3 +100,8 @@ class FollowUps:
             except BaseException as error:
                 # The operation before it stands, and the next round makes up for this one.
                 LOG.warning("no report of %s: %s", poller.name, error, exc_info=not isinstance(error, CapacityError))
+
+
+def _is_quick(poller: BackendPoller) -> bool:
+    """An agent's report takes a call and two processes' commits, which would double a create's time."""
+    return isinstance(poller, LocalPoller) and poller.cost_s <= _QUICK_S
