@@ -24,6 +24,7 @@ from capacity.manager import admin
 from capacity.manager.wiring import Services
 from capacity.testing import SimulatedDriver
 from capacity.units import GIB
+from tests.support.broker import through_agents
 from tests.support.faults import at, interrupt
 from tests.support.site import in_mid_call, sql
 
@@ -237,3 +238,18 @@ def test_a_bus_that_hangs_as_it_closes_holds_nothing_up(site):
         bus.close()
     assert ended == []
     released.set()
+
+
+def test_a_volume_moves_between_two_agents_and_its_target_is_opened_by_its_location(site):
+    real, locations = SimulatedDriver.open_volume, []
+
+    def open_volume(driver, volume, mode):
+        locations.append(volume.location)
+        return real(driver, volume, mode)
+
+    with through_agents(site, a=1, b=1) as manager, mock.patch.object(SimulatedDriver, "open_volume", open_volume):
+        volume = manager.create_volume(4 / 1024, pools="a")
+        site.storage("a").write_data(volume.backend_name, b"data")
+        moved = manager.move_volume(volume)
+    assert (site.storage("b").read_data(moved.backend_name, 4), site.storage("a").volumes()) == (b"data", [])
+    assert set(locations) == {volume.location, moved.location} and None not in locations

@@ -6,6 +6,7 @@ import pytest
 
 from capacity import errors
 from capacity.units import MIB
+from tests.support.broker import through_agents
 from tests.support.ceph import wait_for
 from tests.support.lvm import write_with_holes
 from tests.support.site import at_once, claimed
@@ -63,3 +64,13 @@ def test_data_and_holes_survive_moves_between_files_and_rbd(site, cluster):
     assert file.read_bytes() == b"late" + data[4:]
     assert file.stat().st_blocks * 512 < 2 * MIB
     assert (cluster.json("rbd", "list", "b"), manager.audit()) == ([], [])
+
+
+def test_data_survives_moves_between_the_agents_of_files_and_rbd(site, cluster, scratch):
+    ceph = {"volume_driver": "rbd", **cluster.options(scratch)}
+    with through_agents(site, files=site.files("files"), ceph=ceph) as manager:
+        volume = manager.create_volume(24 / 1024, pools="files")
+        data = write_with_holes(volume.location, 24)
+        assert cluster.run("rbd", "export", manager.move_volume(volume).location, "-") == data
+        assert Path(manager.move_volume(volume).location).read_bytes() == data
+        assert (cluster.json("rbd", "list", scratch), manager.list_work(), manager.audit()) == ([], [], [])

@@ -8,10 +8,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from capacity import config
+from capacity.agent.service import serve
 from tests.support.databases import free_port, unprivileged
 from tests.support.site import eventually
 
@@ -130,3 +134,21 @@ def agent(site, broker, host, default=None, **backends):
 
 def states(manager):
     return {pool.name: pool.state for pool in manager.list_pools()}
+
+
+@contextlib.contextmanager
+def through_agents(site, **backends):
+    """A manager, and an agent in this process for each backend. They need no broker, and data crosses loopback."""
+    bus, stop = {"transport_url": "fake:/", "service_down_time": 300, "rpc_response_timeout": 300}, threading.Event()
+    manager = site.start(bus)
+    paths = [site.write(bus | {"host": name}, file=f"{name}.conf", **{name: it}) for name, it in backends.items()]
+    with ThreadPoolExecutor(len(paths)) as threads:
+        running = [threads.submit(serve, config.load(path), stop.wait) for path in paths]
+        try:
+            eventually(lambda: list(states(manager).values()) == ["up"] * len(paths), 300)
+            yield manager
+        finally:
+            manager.close()
+            stop.set()
+    for each in running:
+        each.result()
