@@ -16,7 +16,7 @@ from capacity.flows.common.runs import Run
 from capacity.flows.common.steps import Step
 from capacity.flows.common.targets import Moving, Targets, Wanted, Way
 from capacity.flows.delete import DeleteResumer
-from capacity.ledger import claims, lifecycle, volumes
+from capacity.ledger import claims, connections, lifecycle, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.lifecycle import Switch
@@ -199,7 +199,8 @@ class MoveResumer(Resumer):
         try:
             # A message can be held up for any time, so an agent lifts its fence itself, in the call that deletes.
             by_agent = isinstance(self._storage.locate(source).backend, RemoteBackend) and not source.mark
-            if fence and not by_agent:
+            # A mapping is removed only from a copy that nobody has open, and a fence has it open.
+            if fence and (not by_agent or self._db.read(connections.of_copy, source)):
                 fence.close()
             space_kept = self._deleting.delete_data(source, owner, known_idle=by_agent)
         except (VolumeInUse, BackendError, OutcomeUnknown) as error:

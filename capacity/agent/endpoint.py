@@ -6,7 +6,7 @@ from typing import Any
 
 from capacity.agent.jobs import Jobs
 from capacity.backends import calls, copying, tags
-from capacity.backends.backend import Backend
+from capacity.backends.backend import Backend, Copy
 from capacity.backends.remote import to_wire
 from capacity.errors import BackendError, VolumeInUse
 from capacity.ledger import claims, connections, reverts
@@ -73,23 +73,31 @@ class Endpoint:
         if call is calls.REVERT:
             return claim.mark == asked.tags.get(REVERT_TAG) and not claim.disputed and self._revert(claim)
         if call is calls.DELETE and claim.state is ClaimState.RETIRING and not claim.mark:
-            self._require_unchanged(claim, fence)
+            return self._delete_source(claim, fence)
         if call is calls.EXTEND:
             claim = claim._replace(size_bytes=asked.size_bytes)
         return backend.call(call, self._storage.backend_volume(claim, pool))
 
-    def _require_unchanged(self, source: ClaimRow, fence: str | None) -> None:
+    def _delete_source(self, source: ClaimRow, fence: str | None) -> bool | None:
         """The call may have waited out a restart. So unless its fence still stands, the source is read once more."""
         copy, name = self._storage.locate(source), source.backend_name
+        held = self._jobs.lift(fence)
+        gone = not held and copy.backend.supports(calls.LIST) and not self._storage.searched(source)
         if source.disputed:
+            if gone:
+                return None
             raise BackendError(f"{name} was written to after it was copied, and is kept")
-        if not self._jobs.lift(fence) and source.digest:
-            if copy.backend.supports(calls.LIST) and not self._storage.searched(source):
-                return
-            with copying.fenced(copy) as intact:
-                if copying.digest(copy, lambda *_: None, exact=True) != source.digest or (intact and not intact()):
-                    raise VolumeInUse(f"{name} was written to after it was copied")
+        if not (held or gone or self._is_unchanged(source, copy, fence)):
+            raise VolumeInUse(f"{name} may have been written to after it was copied")
         copy.raise_if_in_use()
+        return copy.backend.call(calls.DELETE, copy.volume)
+
+    def _is_unchanged(self, source: ClaimRow, copy: Copy, lost_fence: str | None) -> bool:
+        if source.digest is None:
+            # Ledger version 0001 dropped it once a delete had begun, so only the caller can compare.
+            return lost_fence is None
+        with copying.fenced(copy) as intact:
+            return copying.digest(copy, lambda *_: None, exact=True) == source.digest and (not intact or intact())
 
     def _revert(self, claim: ClaimRow) -> bool:
         """A duplicate could find the volume opened by the first, and its refusal would call a running revert off."""

@@ -37,6 +37,8 @@ class Call(NamedTuple):
     patient: bool = True
     #: Only this process of an agent can take it.
     process: str | None = None
+    #: This process is to take it, if it can.
+    prefers: str | None = None
 
 
 class _Lost(OutcomeUnknown):
@@ -100,7 +102,9 @@ class Agents:
             if call.process and not (known := [each for each in known if each.process == call.process]):
                 raise BackendError("its agent was restarted, which ended its part of the work")
             if ready := [each for each in known if not self._outage(call.backend, [each])]:
-                return min(ready, key=lambda each: (each.is_late, each.id == avoid, random.random()))
+                return min(
+                    ready, key=lambda it: (it.is_late, it.process != call.prefers, it.id == avoid, random.random())
+                )
             outage = self._outage(call.backend, known)
             assert outage
             if outage == RESTARTING and time.monotonic() >= until_s:

@@ -1,6 +1,7 @@
 """A backend that agents serve. `agent/endpoint.py` and `agent/passes.py` are the other end."""
 
 import dataclasses
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -26,8 +27,8 @@ class RemoteBackend(Backend):
         self._agents = callable_agents
         #: This machine's side of a copy to it or from it.
         self.network = network
-        #: By a volume's pool and name, the job of this process's fence around it.
-        self._fences: dict[tuple[str, str], str] = {}
+        #: The fences that stand, each for the thread of the operation that has asked for it.
+        self._fences: dict[tuple[int, str, str], Job] = {}
 
     @property
     def address(self) -> str | None:
@@ -60,17 +61,17 @@ class RemoteBackend(Backend):
         with self.translated():
             status, agent = self._agents.call(agents.Call(self.name, "start", start, repeatable=True))
         job = Job(self, self._agents, job_id, agent.process)
-        place = volume.pool, volume.backend_name
         try:
-            self._fences |= {place: job_id} if what == "fence" else {}
+            if what == "fence":
+                self._fences[_fence_key(volume)] = job
             tick(status["offset"])
             while "result" not in status:
                 tick((status := job.poll())["offset"])
             job.result = status["result"]
             yield job
         finally:
-            if self._fences.get(place) == job_id:
-                self._fences.pop(place, None)
+            if what == "fence":
+                self._fences.pop(_fence_key(volume), None)
             job.end()
 
     def _has(self, call: Call[Any, Any]) -> bool:
@@ -83,9 +84,13 @@ class RemoteBackend(Backend):
             return [BackendVolume(**fields) for fields in self._call(call.name, True, pool=args[0])]
         if call in (calls.CONNECT, calls.DISCONNECT):
             return self._call("on_connection", False, call=call.name, volume=to_wire(args[0]), connector=args[1])
-        fence = self._fences.get((args[0].pool, args[0].backend_name)) if call is calls.DELETE else None
+        fence = self._fences.get(_fence_key(args[0])) if call is calls.DELETE else None
         # The agent takes a second volume, if the call has one, from the ledger.
-        return self._call("on_volume", call.repeatable, call=call.name, volume=to_wire(args[0]), fence=fence)
+        arguments = {"call": call.name, "volume": to_wire(args[0]), "fence": fence and fence.id}
+        asked = agents.Call(
+            self.name, "on_volume", arguments, call.repeatable, prefers=fence.process if fence else None
+        )
+        return self._agents.call(asked)[0]
 
     def _call(self, method: str, repeatable: bool, **arguments: Any) -> Any:
         return self._agents.call(agents.Call(self.name, method, arguments, repeatable))[0]
@@ -95,6 +100,7 @@ class Job:
     def __init__(self, backend: RemoteBackend, callable_agents: Agents, job_id: str, process: str) -> None:
         self._backend = backend
         self._agents = callable_agents
+        self.id, self.process = job_id, process
         self._poll = agents.Call(backend.name, "poll", {"job_id": job_id}, process=process)
         self.result: Any = None
 
@@ -116,6 +122,10 @@ class Job:
         # If this is lost, the agent ends the job once the ledger shows that its owner has gone.
         with suppress(CapacityError):
             self._agents.call(self._poll._replace(method="end", patient=False))
+
+
+def _fence_key(volume: BackendVolume) -> tuple[int, str, str]:
+    return threading.get_ident(), volume.pool, volume.backend_name
 
 
 def to_wire(volume: BackendVolume) -> dict[str, Any]:

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
 
 import mock
 import pytest
 
-from capacity import config, errors
+from capacity import config, errors, hooks
 from capacity.agent import dispatcher as dispatching
 from capacity.agent import jobs, run
 from capacity.agent.dispatcher import Dispatcher
@@ -26,7 +27,7 @@ from capacity.testing import SimulatedDriver
 from capacity.units import GIB
 from tests.support.broker import through_agents
 from tests.support.faults import at, interrupt
-from tests.support.site import in_mid_call, sql
+from tests.support.site import in_mid_call, let_leases_run_out, sql
 
 
 @contextmanager
@@ -144,7 +145,43 @@ def test_a_late_delete_keeps_a_moves_source_that_has_changed(site):
         manager.reconcile()
         storage.write_data(volume.backend_name, bytes(4))
         assert "is kept" in agent.answer("a", "on_volume", late, False)["detail"]
-    assert len(storage.volumes()) == 1
+        assert len(storage.volumes()) == 1
+        # An operator removes it by hand.
+        manager._parts.registry.local["a"].driver().delete_volume(storage.volumes()[0])
+        assert agent.answer("a", "on_volume", late, False) == {"result": None}
+
+
+def test_a_source_without_a_digest_is_kept_if_its_fence_has_gone(site):
+    manager, storage = site.start(a=10, b=10), site.storage("a")
+    storage.fail("delete_volume", error="timeout")
+    manager.move_volume(manager.create_volume(4 / 1024, pools="a"))
+    sql(manager, "UPDATE claims SET digest = NULL")
+    with dispatcher(manager) as agent:
+        late = {"call": "delete_volume", "volume": to_wire(storage.volumes()[0]), "fence": "gone"}
+        assert agent.answer("a", "on_volume", late, False)["error"] == "volume_in_use"
+
+
+def test_a_stalled_move_does_not_delete_its_source_under_the_fence_of_its_successor(site):
+    fenced, ended = threading.Event(), threading.Event()
+    with through_agents(site, a=1, b=1) as manager, ThreadPoolExecutor(1) as thread:
+        volume = manager.create_volume(4 / 1024, pools="a")
+
+        def hold_before_the_comparison(point, detail):
+            if (point, detail) == (Point.AGENT_CALLED, "digest"):
+                fenced.set()
+                ended.wait(120)
+
+        def stall():
+            site.storage("a").write_data(volume.backend_name, b"late")
+            let_leases_run_out(manager)
+            with hooks.observing(hold_before_the_comparison):
+                thread.submit(manager.reconcile)
+                assert fenced.wait(60)
+
+        with at(Point.DRIVER_CALLED, stall, "delete_volume"):
+            manager.move_volume(volume)
+        ended.set()
+    assert site.storage("a").read_data(volume.backend_name, 4) == b"late"
 
 
 def test_a_fence_whose_check_hangs_holds_up_no_other_call(site):

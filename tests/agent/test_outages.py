@@ -116,6 +116,17 @@ def test_the_other_agent_of_a_backend_serves_the_calls_of_a_frozen_one(site, bro
         assert (len(site.storage("a").volumes()), claimed(manager), manager.audit()) == (2, {"san@a": 2}, [])
 
 
+def test_the_agent_that_has_fenced_a_moves_source_is_the_one_to_delete_it(site, broker):
+    shared = site.files("a", backend_host="san", total_capacity_gb=1)
+    with agent(site, broker, "h1", a=shared, b=1) as first:
+        wait_until_up(manager := site.start(on_bus(broker, **NEVER)))
+        with agent(site, broker, "h2", a=shared):
+            wait_until_up(manager, 2)
+            for _ in range(6):
+                manager.move_volume(manager.create_volume(1 / 1024, pools="a"))
+    assert (list(site.folder.glob("a/vol-*")), manager.list_work()) == ([], []), first.log.read_text()
+
+
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("shorter", ["service_down_time", "rpc_response_timeout"])
 def test_a_delete_on_a_dead_agent_waits_once_and_then_not_at_all(site, broker, fate, shorter):
