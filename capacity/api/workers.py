@@ -76,8 +76,11 @@ class Workers:
         self._processes[number] = process
 
     def _run(self, number: int, parent: int, report: Connection | None) -> None:
+        has_served = False
+
         def ready() -> None:
-            nonlocal report
+            nonlocal report, has_served
+            has_served = True
             LOG.info("worker %d is process %d", number, os.getpid())
             if report:
                 report.send(None)
@@ -92,7 +95,7 @@ class Workers:
             else:
                 # Through the log, which hides passwords.
                 LOG.error("worker %d failed: %s", number, error, exc_info=not isinstance(error, CapacityError))
-                sys.exit(_MISCONFIGURED if isinstance(error, ConfigError) else 1)
+                sys.exit(_MISCONFIGURED if has_served and isinstance(error, ConfigError) else 1)
 
 
 def _die_with(parent: int) -> None:

@@ -201,12 +201,17 @@ class Scanner:
                     result.wrong_trash_mark.append(claim)
                 if REVERT_TAG in found.tags:
                     result.marked_for_revert.append(claim)
-        known = {claim.backend_name: claim.state for claim in (*before, *after)}
+        known = {claim.backend_name: claim for claim in (*before, *after)}
         for name, found in listed.items():
-            if found.tags and name not in gone and known.get(name) in (None, ClaimState.FORGOTTEN):
-                tag_match = tags.match(found, record.identity, pool_digests)
-                result.strays.append(Stray(record, found, tag_match, name in known))
+            last = known.get(name)
+            if found.tags and name not in gone and (last is None or last.state is ClaimState.FORGOTTEN):
+                forgotten = last is not None and not self._was_adopted_since(last, found)
+                result.strays.append(Stray(record, found, tags.match(found, record.identity, pool_digests), forgotten))
         return result
+
+    def _was_adopted_since(self, forgotten: ClaimRow, found: BackendVolume) -> bool:
+        """In a ledger from a backup, a volume that was forgotten may have come back onto the books."""
+        return found.tags.get(LEDGER_TAG) == self.storage.ledger_id and self.storage.is_foreign(forgotten, found)
 
 
 def is_resized(claim: ClaimRow, found: BackendVolume, pool: PoolRecord) -> bool:

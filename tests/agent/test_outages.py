@@ -101,7 +101,9 @@ def test_a_stopped_agents_room_is_not_reported_as_a_full_cluster(site, broker):
         manager.delete_volume(volume)
 
 
-def test_the_other_agent_of_a_backend_serves_the_calls_of_a_frozen_one(site, broker):
+def test_the_other_agent_of_a_backend_serves_the_calls_of_a_frozen_one(site, broker, postgresql):
+    # On SQLite, a process that is frozen in mid-commit blocks all others.
+    site.url = postgresql.new_database()
     shared = {"size_gb": 100, "backend_host": "san"}
     with agent(site, broker, "h1", a=shared) as h1, agent(site, broker, "h2", a=shared):
         wait_until_up(manager := site.start(on_bus(broker, **NEVER)), 2)
@@ -129,11 +131,14 @@ def test_the_agent_that_has_fenced_a_moves_source_is_the_one_to_delete_it(site, 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("shorter", ["service_down_time", "rpc_response_timeout"])
-def test_a_delete_on_a_dead_agent_waits_once_and_then_not_at_all(site, broker, fate, shorter):
+def test_a_delete_on_a_dead_agent_waits_once_and_then_not_at_all(site, broker, postgresql, fate, shorter):
+    site.url = postgresql.new_database()
     limits = {"service_down_time": 3600, **NEVER, shorter: 2}
     with agent(site, broker, "h1", limits, a=100) as h1:
         wait_until_up(manager := site.start(on_bus(broker, **limits)))
         volumes = [manager.create_volume(1) for _ in range(2)]
+        # It waits for the reports that follow the creates.
+        manager.list_pools()
         h1.process.send_signal(fate)
         with mock.patch.object(Agents, "_reply", autospec=True, side_effect=Agents._reply) as sent:
             with pytest.raises(errors.BackendError, match="silent"):

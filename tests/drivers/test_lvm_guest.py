@@ -1,4 +1,4 @@
-"""Runs tests/guest. CAPACITY_SLOW_TESTS=all adds the moves between LVM and RBD, which take five minutes more."""
+"""Runs tests/guest. CAPACITY_SLOW_TESTS=all adds moves between LVM and RBD and between agents, for six minutes more."""
 
 import os
 

@@ -7,7 +7,6 @@ import pytest
 from capacity import errors
 from capacity.units import MIB
 from tests.guest.moving import jobs
-from tests.support.broker import through_agents
 
 
 def test_an_empty_thin_pool_that_fills_its_whole_group_takes_volumes(site, lvm):
@@ -34,14 +33,3 @@ def test_data_and_holes_survive_moves_between_files_and_lvm(site, lvm, thin):
     assert file.read_bytes() == data
     assert file.stat().st_blocks * 512 < 2 * MIB
     assert list(lvm.sizes("vg")) == ["pool"]
-
-
-def test_data_survives_moves_between_the_agents_of_thick_and_thin_lvm(site, lvm):
-    thick = {"volume_driver": "lvm", "volume_group": "vg"}
-    with through_agents(site, thick=thick, thin=thick | {"lvm_thin_pool": "pool"}) as manager:
-        volume = manager.create_volume(8 / 1024, pools="thick")
-        with open(volume.location, "r+b") as device:
-            device.write(data := b"data".ljust(5 * MIB, b"\0") + b"more")
-        assert Path(manager.move_volume(volume).location).read_bytes() == data.ljust(8 * MIB, b"\0")
-        assert len(lvm.sizes("vg")) == 2
-        manager.delete_volume(volume)

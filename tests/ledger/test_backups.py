@@ -222,3 +222,13 @@ def test_the_ledger_is_not_restored_from_itself(site):
     site.start(a=10)
     with pytest.raises(errors.InvalidRequest, match="itself"):
         restore(site, site.folder / "state" / "ledger.db", replace=True)
+
+
+def test_audit_finds_a_volume_that_was_adopted_again_after_the_backup_that_has_it_as_forgotten(site):
+    manager = site.start(a=10)
+    manager.forget_volume(volume := manager.create_volume(1))
+    admin.backup_ledger(site.config(), site.folder / "backup.db")
+    assert manager.audit() == []
+    manager.adopt_volume("a", volume.backend_name)
+    restored = site.put_back(site.folder / "backup.db")
+    assert [(each.code, each.backend_name) for each in restored.audit()] == [("unknown", volume.backend_name)]
