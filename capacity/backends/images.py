@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
-from capacity.backends import calls
+from capacity.backends import calls, memory_file
 from capacity.backends.backend import Backend, Copy
 from capacity.backends.calls import Call
 from capacity.errors import AccessDenied, InvalidRequest
@@ -195,7 +195,7 @@ class _ImageBackend(Backend):
 
     @contextmanager
     def _invoke(self, call: Call[Any, Any], *args: Any) -> Iterator[IO[bytes]]:
-        with _opened(self._image.path) as fd, open(os.memfd_create("image"), "r+b", buffering=0) as window:
+        with _opened(self._image.path) as fd, open(memory_file.create("image"), "r+b", buffering=0) as window:
             yield _Reader(self._image, fd, window.fileno())  # type: ignore[misc]
 
 

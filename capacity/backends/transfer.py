@@ -23,7 +23,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from capacity import background
-from capacity.backends import copying
+from capacity.backends import copying, memory_file
 from capacity.backends.copying import CHUNK, Chunks, Tick
 from capacity.config.values import Config
 from capacity.drivers.command import Runner
@@ -279,7 +279,7 @@ def _context(side: "ssl._SSLMethod", key: str) -> ssl.SSLContext:
     )
     context.verify_flags |= _NO_CHECK_TIME
     # The library reads a key only from a file, and this one is never on a disk.
-    with open(os.memfd_create("key"), "w") as file:
+    with open(memory_file.create("key"), "w") as file:
         file.write(key)
         file.flush()
         context.load_cert_chain(path := f"/proc/self/fd/{file.fileno()}")
