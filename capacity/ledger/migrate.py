@@ -21,7 +21,10 @@ _LOCK_KEY = int.from_bytes(b"capacity", "big")
 def open_ledger(db: Database) -> str:
     """The ledger's id. An empty database gets the schema; any other is never changed here."""
     _make_file(db)
-    found = db.read(version) or db.write(_migrate, only_if_empty=True)
+    found = db.read(version)
+    # MySQL commits each migration on its own, so an older version may be that of a ledger which a rival is making.
+    if found is None or found < schema.VERSION:
+        found = db.write(_migrate, only_if_empty=True)
     _require_current(db, found)
     db.watch_version()
     return db.read(lambda tx: str(tx.execute(sa.select(schema.ledger.c.id)).scalar_one()))
