@@ -74,6 +74,7 @@ def _unescaped(text: str) -> str:
 
 def mount_of(fd: int) -> Mount:
     (mount_id,) = re.findall(r"^mnt_id:\s*(\d+)$", Path(f"/proc/self/fdinfo/{fd}").read_text(), re.MULTILINE)
-    if mount := mounts().get(int(mount_id)):
+    # Twice, since the kernel's list can skip a line while something else is being unmounted.
+    if mount := mounts().get(int(mount_id)) or mounts().get(int(mount_id)):
         return mount
     raise BackendError("the pool's filesystem is no longer mounted")
