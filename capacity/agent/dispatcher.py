@@ -1,6 +1,5 @@
 """Takes an agent's messages off the bus, and turns away those that it can't begin now."""
 
-import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,8 +11,6 @@ from capacity.agent.passes import Passes
 from capacity.backends.agents import LATER
 from capacity.errors import BackendError, CapacityError, LedgerError, OutcomeUnknown
 from capacity.model import BackendVolume
-
-LOG = logging.getLogger(__name__)
 
 #: So that one which hangs leaves threads for the others, and for the heartbeat.
 CALLS_PER_BACKEND = 64

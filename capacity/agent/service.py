@@ -134,13 +134,9 @@ class _Agent:
                 self._services.db.write(agents.withdraw, self._me)
         self._listening.close()
 
-    @property
-    def _has_tried_the_broker(self) -> bool:
-        return bool(self._me.queue or self._me.broker_fault)
-
     def _report(self) -> None:
         # One whose login is refused must leave no pools on record.
-        if self._has_tried_the_broker:
+        if self._me.is_started:
             self._services.reporter.ask_due()
 
     def _listen(self) -> None:
@@ -165,7 +161,7 @@ class _Agent:
                 me = me._replace(queue=None, broker_fault=None)
             due = now or me != self._said or time.monotonic() >= self._said_s + self._beat_s
             # Until it knows whether it listens, its predecessor's record says the right thing.
-            if not due or self._ended.done() or not (self._said or me.queue or me.broker_fault):
+            if not due or self._ended.done() or not (self._said or me.is_started):
                 return
             began_s = time.monotonic()
             successor = self._services.db.write(agents.heartbeat, me, first=self._said is None)

@@ -34,7 +34,7 @@ RESTARTING = Outage("its agent is silent, and may be restarting")
 def outage(agent: AgentRow, backend: str | None = None) -> Outage | None:
     """Of the agent as a whole, or for one of its backends."""
     if not agent.is_recent:
-        return SILENT if agent.queue or agent.broker_fault else STOPPED
+        return SILENT if agent.is_started else STOPPED
     if agent.broker_fault:
         return Outage(f"for its agent on {agent.machine}, {agent.broker_fault}", BrokerUnavailable)
     if agent.queue is None:
@@ -69,7 +69,7 @@ def require_same_protocol(agents: Iterable[AgentRow]) -> None:
 
 
 def describe(agent: AgentRow) -> Agent:
-    found, stopped = outage(agent), not (agent.queue or agent.broker_fault)
+    found, stopped = outage(agent), not agent.is_started
     reason = agent.broker_fault if agent.is_running else "it is silent: it has died, or has lost the database"
     return Agent(
         id=agent.id,

@@ -7,13 +7,11 @@ import uuid
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from capacity import background
 from capacity.config.values import Config
 from capacity.errors import BrokerUnavailable, ConfigError, OutcomeUnknown
-
-T = TypeVar("T")
 
 #: Of the calls between managers and agents. Raise the minor for an addition, and the major for any other change.
 PROTOCOL = "2.0"

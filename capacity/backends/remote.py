@@ -81,9 +81,11 @@ class RemoteBackend(Backend):
         if call in (calls.OPEN, calls.FENCE):
             raise BackendError(f"{call.name} doesn't travel over the message bus: this is a bug")
         if call is calls.LIST:
-            return [BackendVolume(**fields) for fields in self._call(call.name, True, pool=args[0])]
+            return [BackendVolume(**fields) for fields in self._call(call.name, call.repeatable, pool=args[0])]
         if call in (calls.CONNECT, calls.DISCONNECT):
-            return self._call("on_connection", False, call=call.name, volume=to_wire(args[0]), connector=args[1])
+            return self._call(
+                "on_connection", call.repeatable, call=call.name, volume=to_wire(args[0]), connector=args[1]
+            )
         fence = self._fences.get(_fence_key(args[0])) if call is calls.DELETE else None
         # The agent takes a second volume, if the call has one, from the ledger.
         arguments = {"call": call.name, "volume": to_wire(args[0]), "fence": fence and fence.id}

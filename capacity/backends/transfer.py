@@ -272,11 +272,9 @@ def _link_errors(ticket: Ticket, what: str, advice: str = "") -> Iterator[None]:
 
 def _context(side: "ssl._SSLMethod", key: str) -> ssl.SSLContext:
     context = ssl.SSLContext(side)
-    context.minimum_version, context.check_hostname, context.verify_mode = (
-        ssl.TLSVersion.TLSv1_3,
-        False,
-        ssl.CERT_REQUIRED,
-    )
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_REQUIRED
     context.verify_flags |= _NO_CHECK_TIME
     # The library reads a key only from a file, and this one is never on a disk.
     with open(memory_file.create("key"), "w") as file:

@@ -38,8 +38,13 @@ class AgentRow(NamedTuple):
         return 0 <= self.age_us < self.down_after_us
 
     @property
+    def is_started(self) -> bool:
+        """It listens, or says why it can't. One that has stopped does neither."""
+        return bool(self.queue or self.broker_fault)
+
+    @property
     def is_running(self) -> bool:
-        return self.is_recent and bool(self.queue or self.broker_fault)
+        return self.is_recent and self.is_started
 
     @property
     def is_late(self) -> bool:
