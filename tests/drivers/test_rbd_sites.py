@@ -177,6 +177,7 @@ def test_a_pool_that_cannot_take_images_says_why(cluster, driver):
     cluster.remove_pool("coded")
     cluster.run("ceph", "osd", "pool", "create", "snapped", 1)
     cluster.run("ceph", "osd", "pool", "mksnap", "snapped", "once")
+    wait_for(lambda: cluster.stats("snapped"), "the pool's first figures")
     assert "pool snapshots" in make_driver(RbdDriver, **cluster.options("snapped")).get_capacity_info().full_because
     cluster.remove_pool("snapped")
     cluster.run("ceph", "osd", "pause")
