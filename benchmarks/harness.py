@@ -35,6 +35,8 @@ class Scale:
     clients: int = 64
     agents: int = 50
     idle_s: float = 120
+    series: int = 2000
+    history_days: int = 365
     rivals: tuple[int, ...] = (1, 2, 4)
     turns: int = 10
     turn_s: float = 0.4
@@ -51,6 +53,8 @@ QUICK = Scale(
     mirrored_mb=256,
     agents=10,
     idle_s=10,
+    series=200,
+    history_days=30,
     turns=2,
     turn_s=0.2,
 )

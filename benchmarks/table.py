@@ -14,13 +14,14 @@ class Goal(Enum):
     #: Ours over theirs, as is the next.
     AT_LEAST_TIMES = "at least {}x"
     WITHIN_TIMES = "at most {}x"
-    #: These three look at our figure alone.
+    #: These four look at our figure alone.
     UNDER = "under {}"
     AT_MOST = "at most {}"
+    AT_LEAST = "at least {}"
     EXACTLY = "exactly {}"
 
 
-_ABSOLUTE = (Goal.UNDER, Goal.AT_MOST, Goal.EXACTLY)
+_ABSOLUTE = (Goal.UNDER, Goal.AT_MOST, Goal.AT_LEAST, Goal.EXACTLY)
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Row:
             Goal.WITHIN_TIMES: self.ours <= self.bound * theirs,
             Goal.UNDER: self.ours < self.bound,
             Goal.AT_MOST: self.ours <= self.bound,
+            Goal.AT_LEAST: self.ours >= self.bound,
             Goal.EXACTLY: self.ours == self.bound,
         }[self.goal]
 

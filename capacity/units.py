@@ -10,6 +10,8 @@ from capacity.errors import InvalidRequest
 
 MIB = 1 << 20
 GIB = 1 << 30
+HOUR_US = 3600 * 10**6
+DAY_US = 24 * HOUR_US
 MAX_VOLUME_BYTES = 1 << 50
 # Leaves the ledger's 64-bit totals room for sums.
 MAX_POOL_BYTES = 1 << 61

@@ -81,6 +81,10 @@ class BaseDriver(abc.ABC):
         """Every finished volume in the pool, ours or not, with its size, location and tags."""
         raise NotImplementedError
 
+    def measure_volumes(self, pool: str, name: str | None) -> Mapping[str, int]:
+        """The physical bytes that this volume takes, or each in the pool, by name. For where a listing can't say."""
+        raise NotImplementedError
+
     def adopt_volume(self, volume: BackendVolume) -> str | None:
         """Replace all our tags on an existing volume with these, keeping its name and data. May return a location."""
         raise NotImplementedError

@@ -86,6 +86,15 @@ groups:
           summary: "{{ $labels.pool }} is over 90% written, and has promised more than is left"
           action: Writes will fail when it is full. Add space or move volumes out now.
 
+      - alert: CapacityPoolWillFill
+        # One that is full already has the alerts above. Raise the 30 days to your time for getting disks.
+        expr: 0 < min by (pool) (capacity_pool_until_full_seconds{bound="likely"}) < 30 * 86400
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pool }} will be full in {{ $value | humanizeDuration }}"
+          action: "`capacity pool forecast` has the range, and what runs out. Add space, or move volumes out."
+
       - alert: CapacityCleanupStuck
         # The count drops for a moment each time that reconcile tries again.
         expr: max(max_over_time(capacity_stuck_cleanups[3m])) > 0

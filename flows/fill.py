@@ -33,7 +33,8 @@ from capacity.ledger.proposals import RetryCreate
 from capacity.ledger.volumes import NewVolume
 from capacity.model import Volume
 from capacity.model.states import ClaimKind, ClaimState
-from capacity.placement.placer import Placed, reasons
+from capacity.placement.placer import Placed
+from capacity.placement.refusals import reasons
 from capacity.placement.request import ClaimRequest, Source
 from capacity.pools.cache import PoolCache
 from capacity.pools.copier import Copier, NoRoomForData, Progress

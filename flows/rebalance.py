@@ -30,15 +30,15 @@ from capacity.ledger import affinity, attachments, claims, pools, volumes
 from capacity.ledger.affinity import Affinity
 from capacity.ledger.database import Database
 from capacity.ledger.volumes import Among, VolumeRow
-from capacity.model import MoveResult, PoolStatus, Request, Volume
+from capacity.model import MoveResult, PoolState, PoolStatus, Request, Volume
 from capacity.model.load import Load
 from capacity.model.states import MIRRORED
 from capacity.placement.request import ClaimRequest
-from capacity.pools import storage
 from capacity.pools.cache import PoolCache
 from capacity.pools.copier import Copier
 from capacity.pools.follow_ups import FollowUps
 from capacity.pools.reporter import Reporter
+from capacity.pools.written import Written
 from capacity.rebalance import values
 from capacity.rebalance.values import PlacedVolume, Plan, PlannerInput, Settings
 from capacity.recovery.reconciler import Reconciler
@@ -56,6 +56,7 @@ class Rebalance:
     _follow_ups: FollowUps
     _reconciler: Reconciler
     _copier: Copier
+    _written: Written
     _mover: Mover
 
     def drain(self, pool: str, options: MoveOptions) -> list[MoveResult]:
@@ -84,7 +85,11 @@ class Rebalance:
         """Only the VMs of planned moves are asked, and it plans again without those that can't move now."""
         from capacity.rebalance import planner
 
-        given = self._planner_input(loads, "allocated" in settings.metrics)
+        self._reporter.ensure_fresh()
+        self._follow_ups.catch_up()
+        self._cache.sync(everything=True)
+        settings = settings.for_pools(states := self._cache.states())
+        given = self._planner_input(states, loads, "allocated" in settings.metrics)
         unasked = set(self._db.read(attachments.everything)) if self._config.hypervisor else set()
         for _ in range(_MAX_PLANS):
             plan = planner.plan(given, settings, max_moves=max_moves, max_gb=max_gb)
@@ -113,11 +118,9 @@ class Rebalance:
         self._reporter.refresh()
         return [self._move_one(each.volume_id, each.source, each.size_gb, options, (plan, each)) for each in plan.moves]
 
-    def _planner_input(self, loads: Mapping[str, Load], with_allocations: bool) -> PlannerInput:
-        self._reporter.ensure_fresh()
-        self._follow_ups.catch_up()
-        self._cache.sync(everything=True)
-        states = self._cache.states()
+    def _planner_input(
+        self, states: Sequence[PoolState], loads: Mapping[str, Load], with_allocations: bool
+    ) -> PlannerInput:
         no_copy = self._copier.no_copy_reasons(states)
         thin = (p.name for p in states if p.figures.thin and p.status is PoolStatus.UP and p.name not in no_copy)
         allocated = self._allocations(thin) if with_allocations else {}
@@ -155,14 +158,12 @@ class Rebalance:
             return "attached; detach it, or set [DEFAULT] hypervisor"
         return "attached to several holders; detach all but one" if holders > 1 else None
 
-    def _allocations(self, names: Iterable[str]) -> dict[tuple[str, str], int | None]:
+    def _allocations(self, names: Iterable[str]) -> dict[tuple[str, str], int]:
         found = {}
         for pool in names:
             # The planner then estimates from the pool's own figures.
             with suppress(BackendError, OutcomeUnknown):
-                backend, record = self._reporter.backend_for(pool)
-                listed = storage.listing(backend, record.driver_key)
-                found.update({(pool, name): each.allocated_bytes for name, each in listed.items()})
+                found.update({(pool, name): size_bytes for name, size_bytes in self._written.sizes(pool).items()})
         return found
 
     def _move_one(
@@ -218,7 +219,11 @@ class Rebalance:
         if volume.size_bytes != move.size_bytes:
             return "its size has changed since the plan was made"
         self._follow_ups.catch_up()
-        if not still_helps({pool.name: pool for pool in self._cache.states()}, plan, move):
+        pools, written = {pool.name: pool for pool in self._cache.states()}, None
+        if "allocated" in plan.thresholds and move.source in pools and pools[move.source].figures.thin:
+            with suppress(BackendError, OutcomeUnknown):
+                written = self._written.sizes(move.source, volume.backend_name).get(str(volume.backend_name))
+        if not still_helps(pools, plan, move, written):
             return "the pools have changed, and this move would no longer even them out"
         return None
 

@@ -158,7 +158,8 @@ class RevertResumer(Resumer):
                 self.clear_mark(claim)
                 self.end(claim, owner, reverted=False)
             raise
-        self.end(claim, owner, reverted)
+        self._db.write(reverts.end, claim, owner, reverted, was_done=not first_try)
+        self._clean_up(claim, owner)
         if first_try and not reverted:
             raise BackendError(f"{claim.backend_name} on {claim.pool} had lost the mark of this revert; try again")
         return reverted

@@ -1,6 +1,6 @@
 """The measurements. Each group is a function from a bench to its rows and the raw figures behind them."""
 
-from benchmarks.groups import footprint, hosts, live_moves, rebalancing, rivals, service, snapshots, speed
+from benchmarks.groups import footprint, history, hosts, live_moves, rebalancing, rivals, service, snapshots, speed
 
 #: By the name that --only takes: the table's heading, and the function.
 GROUPS = {
@@ -17,5 +17,8 @@ GROUPS = {
     "snapshots": ("Snapshots and clones", snapshots.on_xfs),
     "live-move": ("A live move", live_moves.beside_libvirt),
     "hosts": ("Many hosts", hosts.with_agents),
+    "forecast": ("The forecast", history.forecast),
+    "samples": ("The samples", history.samples),
+    "pages": ("The dashboard", history.pages),
     "service": ("The service", service.under_load),
 }

@@ -7,7 +7,6 @@ from capacity.accounting.room import (
     all_capabilities,
     charge,
     demands,
-    describe,
     legs,
     legs_of,
     limit_bytes,
@@ -22,6 +21,7 @@ from capacity.accounting.room import (
     total_bytes,
     used_bytes,
 )
+from capacity.accounting.usage import describe
 
 __all__ = [
     "Leg",

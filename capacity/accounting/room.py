@@ -7,10 +7,10 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from capacity.errors import InvalidRequest
-from capacity.model import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Request, Resource
+from capacity.model import Budget, Figures, PoolSettings, PoolState, Request, Resource
 from capacity.model.backend import FULL_BECAUSE, GROWTH_NEEDS_TWICE, SHARING_MARGIN
 from capacity.model.pool import STORE_RESOURCES
-from capacity.units import GIB, MAX_VOLUME_BYTES, exact, round_up, show_gb, to_gb
+from capacity.units import GIB, MAX_VOLUME_BYTES, exact, round_up, show_gb
 
 _ONE = Fraction(1)
 _AMOUNT = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9})?")
@@ -20,7 +20,7 @@ _DEMAND_SPECS = {
     "resources:throughput_mbps": (Resource.THROUGHPUT, False),
     "resources:throughput_mbps_per_gb": (Resource.THROUGHPUT, True),
 }
-_UNITS = {Resource.COUNT: "volumes", Resource.IOPS: "IOPS", Resource.THROUGHPUT: "MB/s"}
+UNITS = {Resource.COUNT: "volumes", Resource.IOPS: "IOPS", Resource.THROUGHPUT: "MB/s"}
 
 
 class Leg(NamedTuple):
@@ -141,10 +141,10 @@ def sharing_margin(pool: PoolState, size_bytes: int) -> int:
 
 def room_bytes(pool: PoolState) -> int:
     """The largest volume that the pool's budgets would take now, whatever the pool's status."""
-    if _left(pool.budgets[Resource.COUNT]) < 1:
+    if left(pool.budgets[Resource.COUNT]) < 1:
         return 0
     step = pool.figures.step_bytes
-    return max(0, min(_bounds(pool))) // step * step
+    return max(0, min(growth_bounds(pool))) // step * step
 
 
 def physical_room_bytes(pool: PoolState, unreported_bytes: int = 0) -> int:
@@ -156,17 +156,18 @@ def shortfall(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], 
     """Both sides of the inequality that fails, or None if the claim fits."""
     wanted = legs(pool, size_bytes, extra_specs, from_bytes)
     growth = wanted[Resource.SPACE].amount
-    if growth > min(_bounds(pool)):
+    # First, since its room is then 0 whatever space it has.
+    if Resource.COUNT in wanted and left(count := pool.budgets[Resource.COUNT]) < 1:
+        return f"holds {count.claimed} volumes, and may hold {count.limit}"
+    if growth > min(growth_bounds(pool)):
         return _too_little_space(pool, growth)
-    if from_bytes and any(wanted[resource].need > _left(pool.budgets[resource]) for resource in STORE_RESOURCES):
+    if from_bytes and any(wanted[resource].need > left(pool.budgets[resource]) for resource in STORE_RESOURCES):
         return f"copies volumes on write, so growth counts twice: {_too_little_space(pool, 2 * growth)}"
-    for resource, unit in _UNITS.items():
+    for resource, unit in UNITS.items():
         budget = pool.budgets[resource]
-        if resource in wanted and wanted[resource].need > _left(budget):
-            if resource is Resource.COUNT:
-                return f"holds {budget.claimed} {unit}, and may hold {budget.limit}"
+        if resource in wanted and wanted[resource].need > left(budget):
             return (
-                f"needs {wanted[resource].need} {unit}, has {max(0, _left(budget))} left "
+                f"needs {wanted[resource].need} {unit}, has {max(0, left(budget))} left "
                 f"({budget.limit} total, {budget.claimed} claimed)"
             )
     return None
@@ -174,18 +175,18 @@ def shortfall(pool: PoolState, size_bytes: int, extra_specs: Mapping[str, str], 
 
 def sharing_shortfall(pool: PoolState, size_bytes: int) -> str | None:
     """As `shortfall`, for what takes nothing but space, and may share its source's blocks."""
-    if size_bytes > min(_bounds(pool)):
+    if size_bytes > min(growth_bounds(pool)):
         return _too_little_space(pool, size_bytes)
     wanted = _space_legs(pool, size_bytes, margin := sharing_margin(pool, size_bytes))
-    if any(wanted[resource].need > _left(pool.budgets[resource]) for resource in STORE_RESOURCES):
+    if any(wanted[resource].need > left(pool.budgets[resource]) for resource in STORE_RESOURCES):
         return f"keeps space for the records of shared blocks, so it {_too_little_space(pool, size_bytes + margin)}"
     return None
 
 
 def shortfall_of(pool: PoolState, request: Request) -> str | None:
-    if request.space_only:
+    if request.space_only and not request.from_bytes:
         return sharing_shortfall(pool, request.size_bytes)
-    return shortfall(pool, request.size_bytes, request.extra_specs)
+    return shortfall(pool, request.size_bytes, request.extra_specs, request.from_bytes)
 
 
 def charge(store: Iterable[PoolState], name: str, amounts: Mapping[Resource, int]) -> list[PoolState]:
@@ -205,52 +206,23 @@ def all_capabilities(pool: PoolState) -> dict[str, Any]:
     return {**pool.capabilities, **pool.settings.extra_capabilities}
 
 
-def describe(pool: PoolState) -> Pool:
-    figures, total = reported(pool), total_bytes(pool)
-    return Pool(
-        name=pool.name,
-        host=pool.host,
-        state=pool.status,
-        reason=pool.reason,
-        thin=figures.thin,
-        total_gb=to_gb(total),
-        provisioned_gb=to_gb(figures.provisioned_bytes),
-        allocated_gb=to_gb(figures.allocated_bytes),
-        available_gb=to_gb(max(0, min(figures.available_bytes, total - used_bytes(figures)))),
-        claimed_gb=to_gb(pool.claimed_bytes),
-        room_gb=to_gb(room_bytes(pool) if pool.status is PoolStatus.UP else 0),
-        limit_gb=to_gb(limit_bytes(pool)),
-        reserved_percentage=float(pool.settings.reserved_percentage),
-        max_over_subscription_ratio=float(ratio(pool.settings, figures)),
-        volume_count=pool.volume_count,
-        availability_zone=pool.settings.availability_zone,
-        volume_backend_name=pool.settings.volume_backend_name,
-        capabilities=all_capabilities(pool),
-        resources={
-            resource.value: {"limit": budget.limit, "claimed": budget.claimed}
-            for resource in _UNITS
-            if (budget := pool.budgets[resource]).limit is not None
-        },
-    )
-
-
-def _left(budget: Budget) -> int:
+def left(budget: Budget) -> int:
     return 1 << 63 if budget.limit is None else budget.limit - budget.claimed
 
 
 def _physically_free(pool: PoolState, unreported_bytes: int = 0) -> int:
-    free = _left(pool.budgets[Resource.DISK])
+    free = left(pool.budgets[Resource.DISK])
     if pool.figures.thin and (cap := cap_bytes(pool.settings, pool.figures)) is not None:
         return min(free, cap - reported(pool).allocated_bytes - unreported_bytes)
     return free
 
 
-def _bounds(pool: PoolState) -> tuple[int, int, int, int]:
+def growth_bounds(pool: PoolState) -> tuple[int, int, int, int]:
     """The most growth that each rule allows: the cap, the store's promises, the physical space, any volume."""
     r, reserve = ratio(pool.settings, pool.figures), reserve_bytes(pool)
-    promisable = _left(pool.budgets[Resource.PROMISE]) - reserve
+    promisable = left(pool.budgets[Resource.PROMISE]) - reserve
     return (
-        _left(pool.budgets[Resource.SPACE]),
+        left(pool.budgets[Resource.SPACE]),
         # The largest size whose floor(size / r) is still promisable.
         ((promisable + 1) * r.numerator - 1) // r.denominator,
         (_physically_free(pool) - reserve) * r.numerator // r.denominator,
@@ -261,7 +233,7 @@ def _bounds(pool: PoolState) -> tuple[int, int, int, int]:
 def _too_little_space(pool: PoolState, growth: int) -> str:
     if reason := pool.capabilities.get(FULL_BECAUSE):
         return f"is full: {reason}"
-    by_cap, by_promise, by_disk, _ = bounds = _bounds(pool)
+    by_cap, by_promise, by_disk, _ = bounds = growth_bounds(pool)
     figures, step = reported(pool), pool.figures.step_bytes
     room = max(0, min(bounds)) // step * step
     facts = [f"{show_gb(total_bytes(pool))} total", f"{show_gb(pool.claimed_bytes)} claimed"]

@@ -67,6 +67,8 @@ class Dispatcher:
                 return endpoint.report()
             case "list_volumes":
                 return endpoint.list_volumes(**arguments)
+            case "measure_volumes":
+                return endpoint.measure_volumes(**arguments)
             case "on_volume":
                 return endpoint.on_volume(
                     arguments["call"], BackendVolume(**arguments["volume"]), again, arguments["fence"]

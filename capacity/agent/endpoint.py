@@ -1,7 +1,7 @@
 """The driver calls that an agent answers. A message only names a volume: what is done to it comes from the ledger."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from capacity.agent.jobs import Jobs
@@ -35,6 +35,10 @@ class Endpoint:
     def list_volumes(self, pool: str) -> list[dict[str, Any]]:
         backend, _ = self._reporter.backend_for(pool_name(self._backend.name, pool))
         return [to_wire(volume) for volume in backend.call(calls.LIST, pool)]
+
+    def measure_volumes(self, pool: str, name: str | None) -> Mapping[str, int]:
+        backend, _ = self._reporter.backend_for(pool_name(self._backend.name, pool))
+        return backend.call(calls.MEASURE, pool, name)
 
     def on_connection(self, method: str, asked: BackendVolume, connector: dict[str, Any]) -> Any:
         """A late disconnect would cut a new holder off, and a late connect would leave a mapping off the record."""

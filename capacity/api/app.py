@@ -5,17 +5,20 @@ import logging
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 from urllib.parse import unquote
 
 import falcon
 import orjson
 
+from capacity import actors
 from capacity.api import auth, faults
 from capacity.api.counters import Counters
-from capacity.api.dashboard import Dashboard
+from capacity.api.dashboard import PAGES, Dashboard
 from capacity.api.discovery import VERSION, Health, Versions
 from capacity.api.metrics import Metrics
+from capacity.api.pages import Pages, home
 from capacity.api.pools import Pools
 from capacity.api.quotas import Projects, Quotas
 from capacity.api.scheduler_actions import SchedulerActions
@@ -50,7 +53,8 @@ def make_app(
 ) -> "falcon.App[Any, Any]":
     table = routes(manager, tokens, jobs, Metrics(manager, counters))
     gate = _Gate(table, tokens, rules, counters, manager.config.conf.api.public_endpoint)
-    app = falcon.App(request_type=Request, middleware=[gate])
+    middleware: list[Any] = [gate, Pages(manager.config)]
+    app = falcon.App(request_type=Request, middleware=middleware)
     app.resp_options.media_handlers[falcon.MEDIA_JSON] = falcon.media.JSONHandler(
         dumps=functools.partial(orjson.dumps, default=dict)
     )
@@ -68,11 +72,13 @@ def routes(manager: VolumeManager, tokens: Tokens, jobs: Jobs, metrics: Metrics)
     quotas, projects = Quotas(manager), Projects(manager, tokens)
     actions, dashboard = SchedulerActions(manager), Dashboard(manager)
     return {
-        "/": (Versions(), None),
-        "/v3": (Versions(), None),
+        "/": (Versions(home(manager.config)), None),
+        "/v3": (Versions(home(manager.config)), None),
         "/healthz": (Health(manager), None),
         "/metrics": (metrics, None),
         "/ui": (dashboard, None),
+        **{f"/ui/{page.replace('_', '-')}": (dashboard, page) for page in PAGES},
+        "/ui/volumes/{volume_id}": (dashboard, "volume"),
         "/ui/decisions/{decision_id}": (dashboard, "decision"),
         "/v3/volumes": (volumes, None),
         "/v3/volumes/detail": (volumes, "detail"),
@@ -108,16 +114,19 @@ class _Gate:
 
     def process_request(self, req: Request, resp: falcon.Response) -> None:
         req.context.id, req.context.began_s = f"req-{uuid.uuid4()}", time.monotonic()
+        req.context.acting = ExitStack()
         req.root = self._root or f"{req.scheme}://{req.netloc}"
         # Routed as it was sent, since once it is decoded, a slash in a name can't be told from the others.
         req.path = self._plain(req.env["REQUEST_URI"].partition("?")[0].rstrip("/") or "/")
         if req.path not in OPEN_PATHS:
             req.caller = auth.identify(req, self._tokens, self._rules)
+            req.context.acting.enter_context(actors.acting_as(req.caller.principal.actor))
 
     def process_resource(self, req: Request, resp: falcon.Response, resource: object, params: dict[str, Any]) -> None:
         params.update({name: unquote(value) for name, value in params.items()})
 
     def process_response(self, req: Request, resp: falcon.Response, resource: object, succeeded: bool) -> None:
+        req.context.acting.close()
         resp.set_headers({**_HEADERS, "X-OpenStack-Request-Id": req.context.id})
         # The route and not the URL, into which a user may have put a token.
         method, route = req.method if req.method in _METHODS else "other", req.uri_template or "other"

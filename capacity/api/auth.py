@@ -36,11 +36,15 @@ class Caller:
 def identify(req: falcon.Request, tokens: Tokens, rules: Rules) -> Caller:
     secret = req.get_header("X-Auth-Token") or _from_authorization(req)
     if not secret or (principal := tokens.authenticate(secret)) is None:
-        raise falcon.HTTPUnauthorized(
-            description="Send a valid token: in X-Auth-Token, as a bearer token, or as a basic-auth password.",
-            challenges=['Basic realm="capacity"' if req.path.startswith("/ui") else 'Bearer realm="capacity"'],
-        )
+        raise unauthorized(req)
     return Caller(principal, rules)
+
+
+def unauthorized(req: falcon.Request) -> falcon.HTTPUnauthorized:
+    return falcon.HTTPUnauthorized(
+        description="Send a valid token: in X-Auth-Token, as a bearer token, or as a basic-auth password.",
+        challenges=['Basic realm="capacity"' if req.path.startswith("/ui") else 'Bearer realm="capacity"'],
+    )
 
 
 def _from_authorization(req: falcon.Request) -> str | None:

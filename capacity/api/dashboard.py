@@ -1,110 +1,193 @@
-"""/ui: pages with no script, that load nothing."""
+"""/ui: what each page shows. Pools and tenants are named in the query, since a browser would rewrite a path of `..`."""
 
-import base64
 import functools
-import hashlib
-from collections import Counter
-from dataclasses import replace
-from datetime import UTC, datetime
-from urllib.parse import urlsplit
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 import falcon
-import jinja2
 
+from capacity.api import auth, chart, wire
+from capacity.api.pages import Pages, home
 from capacity.api.wire import Request, Resource
 from capacity.auth.rules import Rule
-from capacity.errors import CapacityError
+from capacity.errors import CapacityError, InvalidRequest, NotFound
 from capacity.manager import VolumeManager
-from capacity.model import Pool, PoolStatus
-from capacity.trace.reader import ShownDecision
-from capacity.units import show_age
+from capacity.manager.browser import ORDERS, SEARCHED_WITHIN
+from capacity.model import Agent, Snapshot
+from capacity.model.history import LimitedBy
+from capacity.trace.reader import OUTCOMES, ShownDecision
 
-MAX_POOLS = 50
-MAX_WORK = 25
-MAX_DECISIONS = 20
-MAX_VERDICTS = 200
-# Working a decision's verdicts out again reads a whole file of the trace.
-_MAX_EXPLAINED = 3
-_BRIEF_VERDICTS = 3
+#: Those at /ui/NAME.
+PAGES = ("pools", "pool", "volumes", "tenants", "tenant", "agents", "decisions", "work", "search", "sign_in")
+PER_PAGE = 50
+#: Rows in each part of a page that has several.
+BRIEF = 10
+_MAX_PAGE = 10**6
+_CHART_DAYS = {"8": 8, "91": 91, "all": 1000}
+# Working a decision's verdicts out again reads a whole file of the trace, so they are kept for the reader's next page.
+_DECISIONS_KEPT, _KEPT_S = 8, 120
+
+
+class Paging(NamedTuple):
+    number: int
+    has_next: bool
+    #: Where it is cheap to know.
+    total: int | None = None
 
 
 class Dashboard(Resource):
     def __init__(self, manager: VolumeManager) -> None:
         super().__init__(manager)
-        self._brief = functools.lru_cache(maxsize=64)(self._explain_briefly)
-        self._templates = jinja2.Environment(
-            loader=jinja2.PackageLoader("capacity.api"),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        self._templates.filters.update(size=_size, age=_age)
-        style = self._templates.get_template("style.css").render()
-        digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-        self._security_policy = (
-            f"default-src 'none'; style-src 'sha256-{digest}'; img-src data:; "
-            "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-        )
+        self._pages = Pages(manager.config)
+        self._browser = manager.browser
+        self._decision = functools.lru_cache(maxsize=_DECISIONS_KEPT)(self._shown)
 
     def on_get(self, req: Request, resp: falcon.Response) -> None:
-        req.caller.require(Rule.DASHBOARD)
-        search = (req.get_param("pool") or "").strip()
-        pools, work = self.manager.list_pools(wait=False), self.manager.list_work()
-        matching = sorted((pool for pool in pools if search.lower() in pool.name.lower()), key=_urgency)
-        self._render(
+        _begin(req)
+        work, agents = self.manager.list_work(), self.manager.list_agents()
+        self._pages.render(
+            req,
             resp,
             "overview.html",
-            states=Counter(pool.state.value for pool in pools),
-            volume_count=sum(pool.volume_count for pool in pools),
-            claimed_gb=sum(pool.claimed_gb for pool in pools),
-            largest_gb=max((pool.room_gb for pool in pools), default=0),
-            search=search,
-            pools=matching[:MAX_POOLS],
-            pool_count=len(matching),
-            work=sorted(work, key=lambda each: not each.overdue)[:MAX_WORK],
+            site=self._browser.site(BRIEF),
+            work=sorted(work, key=lambda each: not each.overdue)[:BRIEF],
             work_count=len(work),
             overdue_count=sum(each.overdue for each in work),
-            **self._recent(),
+            agents_away=sum(each.state != "up" for each in agents),
+            agent_count=len(agents),
+            **self._decisions(limit=BRIEF),
         )
 
-    def on_get_decision(self, req: Request, resp: falcon.Response, decision_id: str) -> None:
-        req.caller.require(Rule.DASHBOARD)
-        decision = self.manager.decisions.show(decision_id)
-        self._render(resp, "decision.html", decision=decision, verdicts=decision.verdicts[:MAX_VERDICTS])
+    def on_get_pools(self, req: Request, resp: falcon.Response) -> None:
+        number, offset = _begin(req)
+        asked = {name: _text(req, name) for name in ("state", "text", "backend")}
+        asked["order"] = _text(req, "order") or "fullest"
+        rows, total = self._browser.pools(offset, PER_PAGE, **asked)
+        paging = Paging(number, offset + PER_PAGE < total, total)
+        self._pages.render(req, resp, "pools.html", rows=rows, paging=paging, orders=ORDERS, **asked)
 
-    def _recent(self) -> dict[str, object]:
+    def on_get_pool(self, req: Request, resp: falcon.Response) -> None:
+        number, offset = _begin(req)
+        if (days := _text(req, "days") or "91") not in _CHART_DAYS:
+            raise InvalidRequest(f"days is one of {', '.join(_CHART_DAYS)}")
+        shown = self._browser.pool(_text(req, "name"), offset, PER_PAGE + 1, BRIEF)
+        recent = [s for s in shown.samples if shown.samples[-1].time - s.time <= timedelta(_CHART_DAYS[days])]
+        physical = shown.pool.thin or shown.forecast.limited_by == "allocated"
+        kinds: Sequence[LimitedBy] = ("provisioned", "allocated") if physical else ("provisioned",)
+        charts = [chart.chart(kind, recent, shown.forecast) for kind in kinds if len(recent) > 1]
+        values = shown._asdict() | _one_more(number, "volumes", shown.volumes)
+        self._pages.render(req, resp, "pool.html", charts=charts, days=days, **values)
+
+    def on_get_volumes(self, req: Request, resp: falcon.Response) -> None:
+        number, offset = _begin(req)
+        page = _one_more(number, "volumes", self._browser.volumes(None, offset, PER_PAGE + 1))
+        self._pages.render(req, resp, "volumes.html", **page)
+
+    def on_get_volume(self, req: Request, resp: falcon.Response, volume_id: str) -> None:
+        number, offset = _begin(req)
+        volume = self._browser.volume(volume_id)
+        if isinstance(volume, Snapshot):
+            raise falcon.HTTPFound(f"{home(self.manager.config)}/volumes/{volume.volume_id}")
+        events = self.manager.volume_history(volume or volume_id)[::-1]
+        snapshots = self._browser.snapshots(volume, offset, PER_PAGE + 1) if volume else []
+        values = _one_more(number, "snapshots", snapshots) | {"why": volume and self._browser.why_there(volume)}
+        self._pages.render(req, resp, "volume.html", volume=volume, events=events, **values)
+
+    def on_get_tenants(self, req: Request, resp: falcon.Response) -> None:
+        number, offset = _begin(req)
+        found, default = self._browser.tenants(offset, PER_PAGE), self.manager.get_default_quota()
+        paging = Paging(number, offset + PER_PAGE < found.number, found.number)
+        self._pages.render(req, resp, "tenants.html", tenants=found, default=default, paging=paging)
+
+    def on_get_tenant(self, req: Request, resp: falcon.Response) -> None:
+        number, offset = _begin(req)
+        quota = self.manager.get_quota(_text(req, "name"))
+        page = _one_more(number, "volumes", self._browser.volumes(quota.tenant, offset, PER_PAGE + 1))
+        self._pages.render(req, resp, "tenant.html", quota=quota, **page)
+
+    def on_get_agents(self, req: Request, resp: falcon.Response) -> None:
+        number, offset = _begin(req)
+        agents = sorted(self._agents(_text(req, "text")), key=lambda each: each.state == "up" and not each.faults)
+        values = _slice(number, offset, "agents", agents) | {"broker_fault": self.manager.broker_fault()}
+        self._pages.render(req, resp, "agents.html", **values)
+
+    def on_get_work(self, req: Request, resp: falcon.Response) -> None:
+        number, offset = _begin(req)
+        work = sorted(self.manager.list_work(), key=lambda each: (not each.overdue, each.claim_id))
+        self._pages.render(req, resp, "work.html", **_slice(number, offset, "work", work))
+
+    def on_get_decisions(self, req: Request, resp: falcon.Response) -> None:
+        _begin(req)
+        asked = {name: _text(req, name) or None for name in ("outcome", "tenant", "volume_id", "marker")}
+        found = self._decisions(limit=PER_PAGE + 1, **asked)
+        older = found["decisions"][PER_PAGE - 1].id if len(found["decisions"]) > PER_PAGE else None
+        found["decisions"] = found["decisions"][:PER_PAGE]
+        self._pages.render(req, resp, "decisions.html", older=older, outcomes=OUTCOMES, **found, **asked)
+
+    def on_get_decision(self, req: Request, resp: falcon.Response, decision_id: str) -> None:
+        number, offset = _begin(req)
+        decision = self._decision(decision_id, int(time.monotonic() / _KEPT_S))
+        self._pages.render(
+            req, resp, "decision.html", decision=decision, **_slice(number, offset, "verdicts", decision.verdicts)
+        )
+
+    def on_get_search(self, req: Request, resp: falcon.Response) -> None:
+        _begin(req)
+        text, decision = _text(req, "q").strip(), None
+        stream, _, number = text.partition("-")
+        if len(stream) == 12 and stream.isalnum() and number.isdecimal():
+            with suppress(CapacityError):
+                decision = self._decision(text, int(time.monotonic() / _KEPT_S))
+        found = self._browser.search(text, PER_PAGE) if text else None
+        values = {"agents": self._agents(text)[:PER_PAGE], "most": PER_PAGE, "within": SEARCHED_WITHIN}
+        self._pages.render(req, resp, "search.html", q=text, found=found, decision=decision, **values)
+
+    def on_get_sign_in(self, req: Request, resp: falcon.Response) -> None:
+        """A browser asks for another password only when it gets a 401."""
+        if not req.caller.may(Rule.DASHBOARD):
+            raise auth.unauthorized(req)
+        raise falcon.HTTPFound(home(self.manager.config))
+
+    def _agents(self, text: str) -> list[Agent]:
+        def words(agent: Agent) -> str:
+            return "\n".join((agent.id, agent.host, agent.machine, *agent.backends)).casefold()
+
+        return [each for each in self.manager.list_agents() if text.casefold() in words(each)]
+
+    def _decisions(self, **filters: Any) -> dict[str, Any]:
         """A trace that can't be read must not hide the pools."""
         try:
-            decisions = self.manager.decisions.list(limit=MAX_DECISIONS)
-            refused = [each.id for each in decisions if each.outcome == "refused"][:_MAX_EXPLAINED]
-            explained = {each: self._brief(each) for each in refused}
+            decisions = self.manager.decisions.list(**filters)
+        except (InvalidRequest, NotFound):
+            raise
         except CapacityError as error:
-            return {"decisions": [], "explained": {}, "no_decisions": str(error)}
-        none = "None yet." if self.manager.config.conf.trace.enabled else "The trace is turned off."
-        return {"decisions": decisions, "explained": explained, "no_decisions": none}
+            return {"decisions": [], "no_decisions": str(error)}
+        none = "None." if self.manager.config.conf.trace.enabled else "The trace is turned off."
+        return {"decisions": decisions, "no_decisions": none}
 
-    def _explain_briefly(self, decision_id: str) -> ShownDecision:
-        shown = self.manager.decisions.show(decision_id)
-        return replace(shown, verdicts=shown.verdicts[:_BRIEF_VERDICTS], suggestions=shown.suggestions[:1])
-
-    def _render(self, resp: falcon.Response, template: str, **values: object) -> None:
-        # Behind a proxy, the service may have a path in front of its own.
-        home = urlsplit(self.manager.config.conf.api.public_endpoint or "").path.rstrip("/").removesuffix("/v3") + "/ui"
-        page = self._templates.get_template(template).render(home=home, now=datetime.now(UTC), **values)
-        resp.data, resp.content_type = page.encode(errors="replace"), falcon.MEDIA_HTML
-        resp.set_headers({"Content-Security-Policy": self._security_policy, "Referrer-Policy": "no-referrer"})
+    def _shown(self, decision_id: str, _period: int) -> ShownDecision:
+        return self.manager.decisions.show(decision_id)
 
 
-def _urgency(pool: Pool) -> tuple[bool, float, str]:
-    """Those that are down, and then the fullest."""
-    return pool.state is not PoolStatus.DOWN, -pool.provisioned_gb / (pool.limit_gb or 1), pool.name
+def _begin(req: Request) -> tuple[int, int]:
+    """Check the rule. Returns the page's number, and how many rows come before it."""
+    req.caller.require(Rule.DASHBOARD)
+    if not 1 <= (number := wire.whole("a page", _text(req, "page") or 1)) <= _MAX_PAGE:
+        raise InvalidRequest(f"a page is a number from 1 to {_MAX_PAGE}")
+    return number, (number - 1) * PER_PAGE
 
 
-def _size(gb: float) -> str:
-    value, unit = next(((gb / n, unit) for n, unit in ((1 << 20, "PB"), (1024, "TB")) if gb >= n), (gb, "GB"))
-    return f"{value:.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+def _text(req: Request, name: str) -> str:
+    return req.get_param(name) or ""
 
 
-def _age(moment: datetime) -> str:
-    return show_age((datetime.now(UTC) - moment).total_seconds())
+def _one_more(number: int, name: str, rows: Sequence[object]) -> dict[str, Any]:
+    """For rows that were read with one to spare, which shows that there is a next page."""
+    return {name: rows[:PER_PAGE], "paging": Paging(number, len(rows) > PER_PAGE)}
+
+
+def _slice(number: int, offset: int, name: str, rows: Sequence[object]) -> dict[str, Any]:
+    return {name: rows[offset : offset + PER_PAGE], "paging": Paging(number, offset + PER_PAGE < len(rows), len(rows))}

@@ -1,5 +1,6 @@
-"""/metrics. A label is a pool's or an agent's name, or one of a fixed set: no caller can add a series."""
+"""/metrics. A label is a pool's or an agent's name, one of the largest tenants, or one of a fixed set."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
@@ -12,9 +13,13 @@ from capacity.api.counters import Counters
 from capacity.api.wire import Request
 from capacity.auth.rules import Rule
 from capacity.manager import VolumeManager
-from capacity.model import Agent, Pool, PoolStatus, Work
+from capacity.manager.browser import Tenants
+from capacity.model import Agent, Forecast, Pool, PoolStatus, Quota, Work
 from capacity.model.states import LEASED, REMOVING
 from capacity.units import GIB
+
+#: Callers can make any number of tenants, and must not make any number of series.
+MAX_TENANTS = 50
 
 _SIZES: Mapping[str, tuple[Callable[[Pool], float], str]] = {
     "size": (lambda pool: pool.total_gb, "The pool's total size."),
@@ -47,6 +52,8 @@ class _Books(Collector):
         pools = self._manager.list_pools(wait=False)
         yield from _sizes(pools)
         yield from _conditions(pools)
+        yield from _forecasts(self._manager.forecast(wait=False))
+        yield from _tenants(self._manager.browser.tenants(0, MAX_TENANTS))
         yield from _work(self._manager.list_work())
         yield from _agents(self._manager.list_agents())
         if self._manager.config.conf.transport_url:
@@ -85,10 +92,39 @@ def _conditions(pools: Sequence[Pool]) -> Iterator[Metric]:
     )
     yield _gauge(
         "pool_report_age_seconds",
-        "The age of the pool's last report. Absent if there has been none.",
+        "The age of the pool's last figures. Absent if it has given none.",
         ["pool"],
         {(p.name,): max(0, (now - p.reported_at).total_seconds()) for p in pools if p.reported_at},
     )
+
+
+def _forecasts(forecasts: Sequence[Forecast]) -> Iterator[Metric]:
+    seconds: dict[tuple[str, ...], float] = {}
+    for each in (each for each in forecasts if each.limited_by):
+        bounds = {"earliest": each.earliest_days, "likely": each.days_until_full, "latest": each.latest_days}
+        seconds |= {(each.pool, name): math.inf if days is None else days * 86400 for name, days in bounds.items()}
+    about = "The forecast and its range. Absent where there is too little history, or no growth."
+    yield _gauge("pool_until_full_seconds", about, ["pool", "bound"], seconds)
+    rates: dict[tuple[str, ...], float] = {
+        (f.pool, f.limited_by or "provisioned"): f.gb_per_day * GIB / 86400
+        for f in forecasts
+        if f.gb_per_day is not None
+    }
+    yield _gauge("pool_growth_bytes_per_second", "Of what will run out first.", ["pool", "limited_by"], rates)
+
+
+def _tenants(tenants: Tenants) -> Iterator[Metric]:
+    figures: Mapping[str, tuple[Callable[[Quota], float | None], str]] = {
+        "claimed_bytes": (lambda q: q.claimed_gb * GIB, "The sizes of its volumes and snapshots."),
+        "limit_bytes": (lambda q: None if q.limit_gb is None else q.limit_gb * GIB, "Its quota, if it has one."),
+        "volumes": (lambda q: q.claimed_volumes, "Its volumes."),
+        "snapshots": (lambda q: q.claimed_snapshots, "Its snapshots."),
+    }
+    for name, (figure, about) in figures.items():
+        values: dict[tuple[str, ...], float] = {(q.tenant,): n for q in tenants.page if (n := figure(q)) is not None}
+        yield _gauge(f"tenant_{name}", f"{about} Only for the {MAX_TENANTS} largest tenants.", ["tenant"], values)
+    yield _gauge("tenants", "Those that have a quota, or have ever claimed.", [], {(): tenants.number})
+    yield _gauge("tenants_claimed_bytes", "What all of them have claimed.", [], {(): tenants.claimed_gb * GIB})
 
 
 def _agents(agents: Sequence[Agent]) -> Iterator[Metric]:

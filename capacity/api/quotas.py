@@ -1,6 +1,7 @@
 """Quotas, and as much of the identity API's projects as `openstack quota` needs to find a tenant."""
 
 import math
+from dataclasses import replace
 
 from falcon import Response
 
@@ -26,7 +27,7 @@ class Quotas(Resource):
 
     def on_get_defaults(self, req: Request, resp: Response, tenant: str) -> None:
         req.caller.require(Rule.GET_QUOTA, tenant)
-        resp.media = _view(Quota(tenant, None, 0, None, 0))
+        resp.media = _view(replace(self.manager.get_default_quota(), tenant=tenant))
 
     def on_put(self, req: Request, resp: Response, tenant: str) -> None:
         req.caller.require(Rule.SET_QUOTA, tenant)
@@ -37,7 +38,7 @@ class Quotas(Resource):
 
     def on_delete(self, req: Request, resp: Response, tenant: str) -> None:
         req.caller.require(Rule.SET_QUOTA, tenant)
-        self.manager.set_quota(tenant, gb=UNLIMITED, volumes=UNLIMITED, snapshots=UNLIMITED)
+        self.manager.reset_quota(tenant)
 
 
 class Projects(Resource):

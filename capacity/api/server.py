@@ -47,7 +47,8 @@ def serve(config: Config, host: str | None = None, port: int | None = None) -> N
     with closing(Stop()) as stop, _common(config, host, port, count) as common:
 
         def announce() -> None:
-            print(f"capacity is listening on {common.listener.url}", file=sys.stderr, flush=True)
+            url = common.listener.url
+            print(f"capacity is listening on {url}\nits dashboard is at {url}/ui", file=sys.stderr, flush=True)
 
         def work(number: int, ready: Callable[[], object]) -> None:
             with _worker(common, number) as (manager, counters):

@@ -1,5 +1,6 @@
 """Volume types and their extra specs."""
 
+import json
 from contextlib import suppress
 
 from falcon import Response
@@ -8,6 +9,7 @@ from capacity.api import paging, wire
 from capacity.api.wire import Json, Request, Resource
 from capacity.auth.rules import Rule
 from capacity.errors import InvalidRequest, NotFound
+from capacity.manager import VolumeManager
 from capacity.model import VolumeType
 from capacity.scheduler.extra_specs import PROVISIONING, ZONES
 
@@ -27,6 +29,7 @@ class Types(Resource):
         kind = self.manager.create_type(
             fields.get("name", ""), fields.get("extra_specs"), description=fields.get("description")
         )
+        _warn(self.manager, resp, kind.id)
         resp.media = {"volume_type": _view(req, kind)}
 
     def on_get_default(self, req: Request, resp: Response) -> None:
@@ -64,6 +67,7 @@ class ExtraSpecs(Resource):
     def on_post(self, req: Request, resp: Response, type_id: str) -> None:
         req.caller.require(Rule.MANAGE_TYPES)
         kind = self.manager.update_type(type_id, wire.texts("extra_specs", req.member("extra_specs")))
+        _warn(self.manager, resp, kind.id)
         resp.media = {"extra_specs": _specs(req, kind)}
 
     def on_get_one(self, req: Request, resp: Response, type_id: str, key: str) -> None:
@@ -75,6 +79,7 @@ class ExtraSpecs(Resource):
         if list(item := wire.texts("the body", req.document())) != [key]:
             raise InvalidRequest("the body must have one key, the same as in the path")
         self.manager.update_type(type_id, item)
+        _warn(self.manager, resp, type_id)
         resp.media = item
 
     def on_delete_one(self, req: Request, resp: Response, type_id: str, key: str) -> None:
@@ -86,6 +91,12 @@ class ExtraSpecs(Resource):
         if key not in (specs := _specs(req, self.manager.get_type(type_id))):
             raise NotFound(f"the volume type has no extra spec {key!r:.300}")
         return {key: specs[key]}
+
+
+def _warn(manager: VolumeManager, resp: Response, type_id: str) -> None:
+    """In a header, since clients check a body against Cinder's schema."""
+    if problem := manager.check_type(type_id):
+        resp.set_header("Warning", f"199 capacity {json.dumps(problem[:1000])}")
 
 
 def _fields(req: Request, *more: str) -> Json:

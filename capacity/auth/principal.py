@@ -12,3 +12,8 @@ class Principal(NamedTuple):
     #: The tenant that it acts as.
     project: str
     roles: frozenset[str]
+
+    @property
+    def actor(self) -> str:
+        """As a volume's history names it."""
+        return f"token {self.user}"

@@ -1,7 +1,7 @@
 """The driver methods that the core calls, with their types. Local and remote calls both go by this table."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -41,6 +41,13 @@ def _listing(result: Iterable[object]) -> list[object]:
     return listed
 
 
+def _sizes(result: Mapping[str, object]) -> dict[str, object]:
+    for size_bytes in result.values():
+        if type(size_bytes) is not int or size_bytes < 0:
+            raise BackendError(f"measure_volumes must give whole numbers of bytes, not {size_bytes!r:.60}")
+    return dict(result)
+
+
 CREATE = Call(BaseDriver.create_volume, _location)
 DELETE = Call(BaseDriver.delete_volume, lambda kept: kept is True)
 EXTEND = Call(BaseDriver.extend_volume)
@@ -54,6 +61,7 @@ CONNECT = Call(BaseDriver.connect_volume, dict, repeatable=False)
 DISCONNECT = Call(BaseDriver.disconnect_volume, repeatable=False)
 PREALLOCATE = Call(BaseDriver.preallocate_volume)
 LIST = Call(BaseDriver.list_volumes, _listing)
+MEASURE = Call(BaseDriver.measure_volumes, _sizes)
 OPEN = Call(BaseDriver.open_volume)
 FENCE = Call(BaseDriver.fence_volume)
 

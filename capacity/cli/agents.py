@@ -5,6 +5,7 @@ from importlib import import_module
 
 import click
 
+from capacity import wording
 from capacity.cli import formats, params
 from capacity.cli.screen import Screen
 from capacity.cli.services import needing
@@ -45,7 +46,7 @@ def forget(session: Session, name: str) -> None:
     Stop it and forget its pools first. It comes back if it is started again.
     """
     ids = session.manager.forget_agent(name)
-    session.show({"ids": ids}, f"Forgot {formats.count(len(ids), 'agent')}: {', '.join(ids)}.")
+    session.show({"ids": ids}, f"Forgot {wording.count(len(ids), 'agent')}: {', '.join(ids)}.")
 
 
 def _table(screen: Screen, agents: Sequence[Agent]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from capacity import wording
 from capacity.cli import formats, params
 from capacity.cli.params import NAME, Pairs
 from capacity.cli.screen import Screen
@@ -59,24 +60,42 @@ def delete(session: Session, name: str) -> None:
 
 
 @quota.command("set")
-@click.argument("tenant", type=params.TENANT)
+@click.argument("tenant", type=params.TENANT, required=False)
+@click.option("--default", is_flag=True, help="For every tenant that has not been given that limit.")
 @click.option("--gb", type=params.QUOTA_GB, help="The most that its volumes and snapshots may add up to, or `none`.")
 @click.option("--volumes", type=params.QUOTA_COUNT, help="The most volumes that it may have, or `none`.")
 @click.option("--snapshots", type=params.QUOTA_COUNT, help="The most snapshots that it may have, or `none`.")
-def set_quota(session: Session, tenant: str, **limits: Any) -> None:
-    """Set or lift a tenant's limits.
+def set_quota(session: Session, tenant: str | None, default: bool, **limits: Any) -> None:
+    """Set or lift a tenant's limits, or the default ones.
 
     A limit below its present use only stops growth.
     """
+    if default == (tenant is not None):
+        raise click.UsageError("Give either TENANT or --default.")
     params.require_some(**limits)
-    session.show(session.manager.set_quota(tenant, **limits), _quota)
+    if tenant is None:
+        session.show(session.manager.set_default_quota(**limits), _default)
+    else:
+        session.show(session.manager.set_quota(tenant, **limits), _quota)
+
+
+@quota.command()
+@click.argument("tenant", type=params.TENANT)
+def reset(session: Session, tenant: str) -> None:
+    """Drop a tenant's own limits, so that the default applies."""
+    session.show(session.manager.reset_quota(tenant), _quota)
 
 
 @quota.command()
 @click.argument("tenant", type=params.TENANT, required=False)
-def show(session: Session, tenant: str | None) -> None:
+@click.option("--default", is_flag=True, help="The limits of a tenant that has been given none.")
+def show(session: Session, tenant: str | None, default: bool) -> None:
     """Show the limits and use of one tenant, or of all."""
-    if tenant is None:
+    if default and tenant is not None:
+        raise click.UsageError("Give either TENANT or --default.")
+    if default:
+        session.show(session.manager.get_default_quota(), _default)
+    elif tenant is None:
         session.show(session.manager.list_quotas(), _quotas)
     else:
         session.show(session.manager.get_quota(tenant), _quota)
@@ -112,16 +131,10 @@ def _quotas(screen: Screen, quotas: Sequence[Quota]) -> None:
     if not quotas:
         screen.say("No tenant has a limit or a volume.")
         return
-    rows = [
-        (
-            each.tenant,
-            formats.gb(each.claimed_gb),
-            "none" if each.limit_gb is None else formats.gb(each.limit_gb),
-            str(each.claimed_volumes),
-            "none" if each.limit_volumes is None else str(each.limit_volumes),
-            str(each.claimed_snapshots),
-            "none" if each.limit_snapshots is None else str(each.limit_snapshots),
-        )
-        for each in quotas
-    ]
+    rows = [(each.tenant, *(cell for pair in wording.quota_figures(each).values() for cell in pair)) for each in quotas]
     screen.table(("TENANT", ">GB", ">GB LIMIT", ">VOLUMES", ">VOLUME LIMIT", ">SNAPSHOTS", ">SNAPSHOT LIMIT"), rows)
+
+
+def _default(screen: Screen, default: Quota) -> None:
+    screen.say("The limits of each tenant that has not been given its own:")
+    screen.fields([(name, limit) for name, (_, limit) in wording.quota_figures(default).items()], indent=2)

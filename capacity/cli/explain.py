@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from capacity.cli import formats, params
+from capacity import wording
+from capacity.cli import params
 from capacity.cli.screen import Screen, Styled
 from capacity.cli.session import Command, Exit, Session
 from capacity.model import Explanation, Verdict, VerdictKind
@@ -37,7 +38,7 @@ def explain(session: Session, **request: Any) -> Exit:
 
 
 def _explanation(screen: Screen, found: Explanation) -> None:
-    size = formats.size(found.size_gb)
+    size = wording.size(found.size_gb)
     if found.quota:
         screen.say(Styled(f"The quota refuses {size}: {found.quota}", "bold red"))
         screen.say("The verdicts below are the pools' own, and leave the quota aside.")
@@ -63,7 +64,7 @@ def show_verdicts(screen: Screen, verdicts: Sequence[Verdict], suggestions: Sequ
 
 def _why(verdict: Verdict) -> str:
     if verdict.kind is VerdictKind.FITS:
-        room = f"weight {verdict.weight or 0:.3f}, room for {formats.about_gb(verdict.room_gb)} GB"
+        room = f"weight {verdict.weight or 0:.3f}, room for {wording.about_gb(verdict.room_gb)} GB"
         return f"{room}; {verdict.reason}" if verdict.reason else room
     by = f" ({verdict.filter})" if verdict.kind is VerdictKind.UNSUITABLE and verdict.filter else ""
     return f"{verdict.reason}{by}"

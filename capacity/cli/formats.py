@@ -1,11 +1,10 @@
-"""Sizes, times, states and bars as people read them."""
+"""Times, states and bars as people read them."""
 
-import math
 from collections.abc import Mapping
 from datetime import datetime
 
 from capacity.cli.screen import Screen, Styled
-from capacity.units import GIB, MIB, show_gb
+from capacity.wording import percent
 
 NOTHING = "-"
 
@@ -30,27 +29,8 @@ _COLOURS = {
 }
 
 
-def gb(size_gb: float) -> str:
-    return show_gb(round(size_gb * GIB))
-
-
-def size(size_gb: float) -> str:
-    """With its unit: a volume that was asked for as 100M reads better as that than as 0.0977 GB."""
-    return f"{size_gb * GIB / MIB:g} MB" if 0 < size_gb < 1 else f"{gb(size_gb)} GB"
-
-
-def about_gb(size_gb: float) -> str:
-    """Rounded down, so that a room that is shown fits when it is typed back."""
-    steps = 100 if size_gb >= 1 else 10_000
-    return gb(math.floor(size_gb * steps) / steps)
-
-
 def when(time: datetime, zone: bool = True) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S{' %Z' if zone else ''}}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def state(word: str) -> Styled:
@@ -74,5 +54,4 @@ def bar(screen: Screen, taken: float, promised: float = 0) -> Styled:
     )
     lengths = (solid, filled - solid, _BAR_CELLS - filled)
     drawn = "".join(mark * length for mark, length in zip(marks(screen), lengths, strict=True))
-    percent = round(100 * share) if share >= 1 else min(round(100 * share), 99)
-    return Styled(f"{drawn} {percent:3}%", "red" if share >= 0.9 else "yellow" if share >= 0.75 else "green")
+    return Styled(f"{drawn} {percent(share):>4}", "red" if share >= 0.9 else "yellow" if share >= 0.75 else "green")

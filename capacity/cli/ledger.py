@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from capacity.cli import data, formats, params, recovery
+from capacity import wording
+from capacity.cli import data, params, recovery
 from capacity.cli.screen import Screen
 from capacity.cli.session import Exit, Group, Session
 
@@ -46,14 +47,14 @@ def restore(session: Session, file: Path, replace: bool, keep_tokens: bool) -> E
     restored = admin.restore_ledger(session.config, file.absolute(), replace=replace, keep_tokens=keep_tokens)
     # Said at once, since the audit can take long, or fail.
     if not session.json:
-        session.out.say(f"Restored {formats.count(restored.volumes, 'volume')} from {file}.")
+        session.out.say(f"Restored {wording.count(restored.volumes, 'volume')} from {file}.")
     if restored.damaged_file:
         session.err.say(f"The damaged ledger is now {restored.damaged_file}.")
     if restored.tokens_left_out:
         hint = (
             "" if keep_tokens or restored.tokens else " If none was revoked since, repeat with --replace --keep-tokens."
         )
-        session.err.say(f"Left out {formats.count(restored.tokens_left_out, 'token')} of the backup.{hint}")
+        session.err.say(f"Left out {wording.count(restored.tokens_left_out, 'token')} of the backup.{hint}")
     session.manager.refresh()
     findings = session.manager.audit()
 
@@ -73,4 +74,4 @@ def recount(session: Session) -> None:
     from capacity.manager import admin
 
     count = admin.recount_ledger(session.config)
-    session.show({"corrected": count}, f"Corrected {formats.count(count, 'figure')}." if count else "All adds up.")
+    session.show({"corrected": count}, f"Corrected {wording.count(count, 'figure')}." if count else "All adds up.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from capacity import wording
 from capacity.cli import data, formats, params
 from capacity.cli.screen import Screen
 from capacity.cli.session import Exit, Group, Session
@@ -133,9 +134,9 @@ def report(session: Session, results: Sequence[MoveResult]) -> Exit:
     behind, copies = unmoved & present, retiring & {(each.volume_id, each.source) for each in results}
     session.show(results, _results)
     if behind:
-        session.complain(f"{formats.count(len(behind), 'volume')} could not be moved")
+        session.complain(f"{wording.count(len(behind), 'volume')} could not be moved")
     if copies:
-        session.complain(f"the old copy of {formats.count(len(copies), 'volume')} is left; run `capacity reconcile`")
+        session.complain(f"the old copy of {wording.count(len(copies), 'volume')} is left; run `capacity reconcile`")
     return Exit.FAILED if behind or copies or any(each.outcome == "failed" for each in results) else Exit.DONE
 
 
@@ -146,7 +147,7 @@ def _results(screen: Screen, results: Sequence[MoveResult]) -> None:
     rows = [
         (
             each.volume_id,
-            formats.size(each.size_gb),
+            wording.size(each.size_gb),
             each.source,
             each.target or formats.NOTHING,
             formats.state(each.outcome),
@@ -155,15 +156,15 @@ def _results(screen: Screen, results: Sequence[MoveResult]) -> None:
     ]
     screen.table(("VOLUME", ">SIZE", "FROM", "TO", "OUTCOME"), rows, dict(enumerate(each.reason for each in results)))
     moved_gb = [each.size_gb for each in results if each.outcome == "moved"]
-    screen.say(f"Moved {len(moved_gb)} of {formats.count(len(results), 'volume')}, {formats.size(sum(moved_gb))}.")
+    screen.say(f"Moved {len(moved_gb)} of {wording.count(len(results), 'volume')}, {wording.size(sum(moved_gb))}.")
 
 
 def _plan(screen: Screen, plan: "Plan") -> None:
     if plan.moves:
         ending = "would even out the pools" if plan.balanced else "would leave the pools still uneven"
-        screen.say(f"{formats.count(len(plan.moves), 'move')}, {formats.size(plan.total_gb)} in all, {ending}.")
+        screen.say(f"{wording.count(len(plan.moves), 'move')}, {wording.size(plan.total_gb)} in all, {ending}.")
         screen.say()
-        rows = [(each.volume_id, formats.size(each.size_gb), each.source, each.target) for each in plan.moves]
+        rows = [(each.volume_id, wording.size(each.size_gb), each.source, each.target) for each in plan.moves]
         screen.table(("VOLUME", ">SIZE", "FROM", "TO"), rows)
     elif not plan.groups:
         screen.say("No two pools could be compared.")

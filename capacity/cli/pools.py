@@ -5,12 +5,13 @@ from typing import Any
 
 import click
 
+from capacity import wording
 from capacity.cli import formats, moves
-from capacity.cli.formats import about_gb
 from capacity.cli.params import NAME
 from capacity.cli.screen import Cell, Screen, Styled
 from capacity.cli.session import Exit, Group, Session
-from capacity.model import Pool
+from capacity.model import Forecast, Pool, Sample
+from capacity.wording import about_gb
 
 pool = Group("pool", help="See how full the pools are; close, drain or retire one.")
 
@@ -33,8 +34,27 @@ def show(session: Session, name: str) -> None:
 @pool.command()
 @click.argument("name", type=NAME, required=False)
 def refresh(session: Session, name: str | None) -> None:
-    """Ask every backend, or one pool's, for a report now."""
+    """Ask every backend, or one pool's, for a report now.
+
+    It also measures what the volumes on thin pools have written. Where no service runs, run it from cron.
+    """
     session.show(session.manager.refresh(name), _table)
+    for where, reason in session.manager.measure_volumes(name).items():
+        session.err.say(f"warning: the volumes on {where} were not measured: {reason}")
+
+
+@pool.command()
+@click.argument("name", type=NAME, required=False)
+def forecast(session: Session, name: str | None) -> None:
+    """Say when each pool, or one, will be full."""
+    session.show(session.manager.forecast(name), _forecasts)
+
+
+@pool.command()
+@_name
+def history(session: Session, name: str) -> None:
+    """List a pool's figures over time, oldest first."""
+    session.show(session.manager.usage_history(name), _samples)
 
 
 @pool.command()
@@ -86,7 +106,7 @@ def forget(session: Session, name: str, force: bool) -> None:
     lost = session.manager.forget_pool(name, force=force)
 
     def view(screen: Screen, _: object) -> None:
-        screen.say(f"Forgot {name}" + (f", and {formats.count(len(lost), 'volume')} with it:" if lost else "."))
+        screen.say(f"Forgot {name}" + (f", and {wording.count(len(lost), 'volume')} with it:" if lost else "."))
         for volume_id in lost:
             screen.say(volume_id, indent=2)
 
@@ -96,8 +116,7 @@ def forget(session: Session, name: str, force: bool) -> None:
 def _usage(screen: Screen, pool: Pool) -> Cell:
     if not pool.total_gb:
         return formats.NOTHING
-    promised = pool.provisioned_gb / pool.limit_gb if pool.limit_gb else 1
-    bar = formats.bar(screen, pool.allocated_gb / pool.total_gb, promised)
+    bar = formats.bar(screen, pool.physical_fill, pool.fill)
     # A pool that doesn't answer has only its last figures.
     return Styled(bar.text, "dim") if pool.reason else bar
 
@@ -116,22 +135,42 @@ def _table(screen: Screen, pools: Sequence[Pool]) -> None:
         for each in pools
     ]
     titles = ("POOL", "STATE", "USAGE", ">ALLOCATED", ">PROVISIONED", ">LIMIT", ">ROOM")
-    screen.table(titles, rows, dict(enumerate(each.reason for each in pools)))
+    screen.table(titles, rows, dict(enumerate(map(_note, pools))))
     if screen.is_terminal:
         taken, promised, _ = formats.marks(screen)
         screen.say(Styled(f"Sizes are GB.  {taken} allocated  {promised} provisioned", "dim"))
 
 
-def _details(screen: Screen, pool: Pool) -> None:
-    figures = [
-        ("total", pool.total_gb, "its size, or its cap"),
-        ("limit", pool.limit_gb, "the most that may be provisioned"),
-        ("provisioned", pool.provisioned_gb, "the sizes of all in it, ours or not"),
-        ("allocated", pool.allocated_gb, "the physical space that those take"),
-        ("available", pool.available_gb, "what the backend can still guarantee"),
-        ("claimed", pool.claimed_gb, f"ours, for {formats.count(pool.volume_count, 'volume')}"),
-        ("room", pool.room_gb, "the largest volume that fits now"),
+def _note(pool: Pool) -> str:
+    figures = f"figures of {formats.when(pool.reported_at)}" if pool.reported_at else "no figures"
+    since = f" (since {formats.when(pool.down_since)}; {figures})" if pool.down_since else ""
+    return "; ".join(filter(None, (pool.reason and pool.reason + since, *pool.warnings)))
+
+
+def _forecasts(screen: Screen, forecasts: Sequence[Forecast]) -> None:
+    if not forecasts:
+        screen.say("No pools.")
+        return
+    cells = ((wording.full_in(f), wording.full_between(f), f.limited_by, wording.growth(f)) for f in forecasts)
+    rows = [(f.pool, *(cell or formats.NOTHING for cell in row)) for f, row in zip(forecasts, cells, strict=True)]
+    screen.table(
+        ("POOL", "FULL IN", "RANGE", "LIMITED BY", ">GROWTH"), rows, dict(enumerate(f.note for f in forecasts))
+    )
+
+
+def _samples(screen: Screen, samples: Sequence[Sample]) -> None:
+    if not samples:
+        screen.say("It has never reported.")
+        return
+    rows = [
+        (formats.when(s.time), *map(about_gb, (s.total_gb, s.allocated_gb, s.provisioned_gb, s.claimed_gb, s.room_gb)))
+        for s in samples
     ]
+    screen.table(("TIME", ">TOTAL", ">ALLOCATED", ">PROVISIONED", ">CLAIMED", ">ROOM"), rows)
+
+
+def _details(screen: Screen, pool: Pool) -> None:
+    figures = wording.pool_figures(pool)
     width = max(len(about_gb(size_gb)) for _, size_gb, _ in figures)
     screen.fields(
         [
@@ -139,7 +178,9 @@ def _details(screen: Screen, pool: Pool) -> None:
             ("host", pool.host),
             ("state", formats.state(pool.state)),
             ("reason", pool.reason),
-            ("reported", formats.when(pool.reported_at) if pool.reported_at else "never"),
+            ("down since", formats.when(pool.down_since) if pool.down_since else None),
+            ("warning", list(pool.warnings)),
+            ("reported", formats.when(pool.reported_at) if pool.reported_at else "no figures on record"),
             ("usage", _usage(screen, pool)),
             *((label, f"{about_gb(size_gb):>{width}} GB  {meaning}") for label, size_gb, meaning in figures),
             *((name, f"{each['claimed']} of {each['limit']} claimed") for name, each in pool.resources.items()),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import click
 
+from capacity import wording
 from capacity.cli import formats
 from capacity.cli.formats import NOTHING
 from capacity.cli.screen import Screen
@@ -31,7 +32,7 @@ def reconcile(session: Session) -> Exit:
     repairs = session.manager.reconcile()
     session.show(repairs, _repairs)
     if session.err.is_terminal and (leased := sum(not each.overdue for each in session.manager.list_work())):
-        session.err.say(f"{formats.count(leased, 'claim')} still within a lease: under way, or for a later reconcile.")
+        session.err.say(f"{wording.count(leased, 'claim')} still within a lease: under way, or for a later reconcile.")
     return Exit.FAILED if any(each.error for each in repairs) else Exit.DONE
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from capacity import wording
 from capacity.cli import formats, moves, params
 from capacity.cli.formats import NOTHING
 from capacity.cli.params import NAME, Pairs
@@ -85,7 +86,7 @@ def _table(screen: Screen, snapshots: Sequence[Snapshot]) -> None:
         return
     rows = [
         (
-            *(each.id, each.name or NOTHING, formats.size(each.size_gb), formats.state(each.status)),
+            *(each.id, each.name or NOTHING, wording.size(each.size_gb), formats.state(each.status)),
             *(each.pool or NOTHING, each.volume_id, formats.when(each.created_at)),
         )
         for each in snapshots

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from capacity import wording
 from capacity.cli import formats, params
 from capacity.cli.explain import show_verdicts
 from capacity.cli.formats import NOTHING
@@ -30,7 +31,7 @@ trace = Group(
 )
 
 # The parts of a request that `trace show` has on lines of their own, or that tell a reader nothing.
-_SHOWN_APART = ("size_bytes", "tenant", "volume_type", "extra_specs", "seed", "beside", "space_only")
+_SHOWN_APART = ("size_bytes", "tenant", "volume_type", "extra_specs", "seed", "beside", "space_only", "from_bytes")
 
 _folders = click.argument(
     "folders", metavar="[FOLDER]...", nargs=-1, type=click.Path(exists=True, file_okay=False, path_type=Path)
@@ -133,7 +134,12 @@ def _table(screen: Screen, page: Sequence["TracedDecision"]) -> None:
     rows = [
         (
             *(each.id, formats.when(each.time, zone=False), each.operation, formats.state(each.outcome)),
-            *(formats.size(each.size_gb), each.pool or NOTHING, each.volume_id or NOTHING, each.tenant),
+            *(
+                wording.size(each.size_gb),
+                each.pool if each.pool and each.took_its_pool else NOTHING,
+                each.volume_id or NOTHING,
+                each.tenant,
+            ),
         )
         for each in page
     ]
@@ -147,11 +153,11 @@ def _decision(screen: Screen, made: "ShownDecision") -> None:
         [
             ("decision", made.id),
             ("time", formats.when(made.time)),
-            ("request", f"{made.operation} {formats.size(made.size_gb)}, attempt {made.attempt}"),
+            ("request", f"{made.operation} {wording.size(made.size_gb)}, attempt {made.attempt}"),
             ("outcome", formats.state(made.outcome)),
-            ("pool", made.pool),
+            ("pool" if made.took_its_pool else "would have gone to", made.pool),
             ("cause", made.cause),
-            ("detail", made.detail),
+            ("detail", None if made.verdicts and made.outcome == "refused" else made.detail),
             ("volume", made.volume_id),
             ("made from", made.source_id),
             ("claim", made.claim_id),
@@ -177,14 +183,14 @@ def _words(value: object) -> str:
 
 
 def _replay(screen: Screen, result: "Replay") -> None:
-    screen.say(f"{formats.count(result.decisions, 'decision')}: {result.same} the same, {result.different} different.")
+    screen.say(f"{wording.count(result.decisions, 'decision')}: {result.same} the same, {result.different} different.")
     screen.fields([(each.id, each.message) for each in result.differences], indent=2)
     if result.different > len(result.differences):
         screen.say(f"and {result.different - len(result.differences)} more", indent=2)
     _skipped(screen, result.skipped)
     if result.damaged_lines or result.missing_records:
-        damaged = formats.count(result.damaged_lines, "damaged line")
-        screen.say(f"The trace has {damaged} and {formats.count(result.missing_records, 'missing record')}.")
+        damaged = wording.count(result.damaged_lines, "damaged line")
+        screen.say(f"The trace has {damaged} and {wording.count(result.missing_records, 'missing record')}.")
 
 
 def _skipped(screen: Screen, skipped: Mapping[str, int]) -> None:
@@ -193,7 +199,7 @@ def _skipped(screen: Screen, skipped: Mapping[str, int]) -> None:
 
 
 def _simulation(screen: Screen, run: "Simulation") -> None:
-    screen.say(f"{run.changed} of {formats.count(run.requests, 'request')} would have ended otherwise.")
+    screen.say(f"{run.changed} of {wording.count(run.requests, 'request')} would have ended otherwise.")
     screen.say()
     recorded, simulated = _measures(run.recorded), _measures(run.simulated)
     rows = [(label, recorded[label], simulated[label]) for label in recorded]
@@ -204,8 +210,8 @@ def _simulation(screen: Screen, run: "Simulation") -> None:
         bars = [
             (
                 each.name,
-                *(formats.bar(screen, each.recorded_fill / 100), formats.about_gb(each.recorded_claimed_gb)),
-                *(formats.bar(screen, each.simulated_fill / 100), formats.about_gb(each.simulated_claimed_gb)),
+                *(formats.bar(screen, each.recorded_fill / 100), wording.about_gb(each.recorded_claimed_gb)),
+                *(formats.bar(screen, each.simulated_fill / 100), wording.about_gb(each.simulated_claimed_gb)),
             )
             for each in run.pools
         ]
@@ -217,7 +223,7 @@ def _measures(outcome: "Outcome") -> dict[str, str]:
     return {
         "placed": str(outcome.placed),
         "refused": str(outcome.refused),
-        "GB refused": formats.gb(outcome.refused_gb),
+        "GB refused": wording.gb(outcome.refused_gb),
         "pools used": str(outcome.pools_used),
         "deviation of fill, mean": f"{outcome.mean_deviation:.1f}%",
         "deviation of fill, at the end": f"{outcome.end_deviation:.1f}%",

@@ -1,18 +1,23 @@
 """`capacity volume`"""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import click
 
+from capacity import wording
 from capacity.cli import data, formats, moves, params
 from capacity.cli.formats import NOTHING
 from capacity.cli.params import NAME, Pairs
 from capacity.cli.screen import Cell, Screen
 from capacity.cli.session import Exit, Group, Session
-from capacity.model import Adoption, Affinities, Attachment, Snapshot, Status, Volume
+from capacity.errors import BackendError, OutcomeUnknown
+from capacity.model import Adoption, Affinities, Attachment, Event, Snapshot, Status, Volume
 
 volume = Group("volume", help="Create, change, move and delete volumes.", epilog="A VOLUME is an id or a name.")
+
+_MEASURE_S = 3
 
 _force = click.option(
     "--force", is_flag=True, help="You know that no unanswered delete or revert of it can still land."
@@ -63,10 +68,24 @@ def show(session: Session, volume: str, tenant: str | None, connection_info: boo
     """Show all that is on record of a volume."""
     manager = session.manager
     found = manager.get_volume(volume, tenant=tenant)
+    # The last figure will do where the backend is away, or slow.
+    with suppress(BackendError, OutcomeUnknown):
+        found = manager.measure_volume(found, timeout_s=_MEASURE_S)
     more: dict[str, Any] = {"holders": manager.list_attachments(found), "affinity": manager.get_affinity(found)}
+    more["why_there"] = manager.browser.why_there(found)
     if connection_info or holder:
         more["connection_info"] = manager.connection_info(found, holder=holder)
     session.show(data.attributes(found) | more, lambda screen, _: details(screen, found, **more))
+
+
+@volume.command()
+@params.volume
+def history(session: Session, volume: str, tenant: str | None) -> None:
+    """Say who did what to a volume, and when.
+
+    It works for one that has been deleted too.
+    """
+    session.show(session.manager.volume_history(volume, tenant=tenant), _events)
 
 
 @volume.command("set")
@@ -276,7 +295,7 @@ def untie(session: Session, volume: str, tenant: str | None, other: str | None) 
     found = session.manager.get_volume(volume, tenant=tenant)
     before, left = session.manager.get_affinity(found), session.manager.remove_affinity(found, other)
     had, has = (len(each.same_pool_as) + len(each.different_pool_from) for each in (before, left))
-    session.show(left, f"Removed {formats.count(had - has, 'rule')}. Volume {named(found)} has {has} left.")
+    session.show(left, f"Removed {wording.count(had - has, 'rule')}. Volume {named(found)} has {has} left.")
 
 
 def named(volume: Volume) -> str:
@@ -284,7 +303,7 @@ def named(volume: Volume) -> str:
 
 
 def placed(volume: Volume) -> str:
-    return f"{formats.size(volume.size_gb)} on {volume.pool}"
+    return f"{wording.size(volume.size_gb)} on {volume.pool}"
 
 
 def former(volume: Volume) -> dict[str, Any]:
@@ -303,16 +322,40 @@ def _table(screen: Screen, volumes: Sequence[Volume]) -> None:
     columns: dict[str, list[Cell]] = {
         "ID": [each.id for each in volumes],
         "NAME": [each.name or NOTHING for each in volumes],
-        ">SIZE": [formats.size(each.size_gb) for each in volumes],
+        ">SIZE": [wording.size(each.size_gb) for each in volumes],
         "STATUS": [formats.state(each.status) for each in volumes],
         "POOL": [each.pool or NOTHING for each in volumes],
     }
+    if any(each.written_gb is not None for each in volumes):
+        columns[">WRITTEN"] = [
+            NOTHING if each.written_gb is None else wording.amount(each.written_gb) for each in volumes
+        ]
     if any(each.tenant != "default" or each.volume_type for each in volumes):
         columns["TENANT"] = [each.tenant for each in volumes]
         columns["TYPE"] = [each.volume_type or NOTHING for each in volumes]
     if deleted := [formats.when(each.trashed_at) for each in volumes if each.trashed_at]:
         columns["DELETED"] = list(deleted)
     screen.table(list(columns), zip(*columns.values(), strict=True))
+
+
+def _events(screen: Screen, events: Sequence[Event]) -> None:
+    if not events:
+        screen.say("Nothing is on record yet.")
+        return
+    rows = [
+        (
+            *(formats.when(each.time), each.action, each.actor, each.name or NOTHING),
+            *(wording.size(each.size_gb) if each.size_gb else NOTHING, each.pool or NOTHING),
+        )
+        for each in events
+    ]
+    screen.table(("TIME", "ACTION", "BY", "NAME", ">SIZE", "POOL"), rows, dict(enumerate(e.detail for e in events)))
+
+
+def _written(volume: Volume) -> str | None:
+    if volume.written_gb is None or volume.measured_at is None:
+        return None
+    return f"{wording.amount(volume.written_gb)}, at {formats.when(volume.measured_at)}"
 
 
 def _held(each: Attachment) -> str:
@@ -325,6 +368,7 @@ def details(
     holders: Sequence[Attachment] = (),
     affinity: Affinities | None = None,
     connection_info: Mapping[str, Any] | None = None,
+    why_there: str | None = None,
 ) -> None:
     screen.fields(
         [
@@ -332,7 +376,8 @@ def details(
             ("name", volume.name),
             ("description", volume.description),
             ("snapshot of", volume.volume_id if isinstance(volume, Snapshot) else None),
-            ("size", formats.size(volume.size_gb)),
+            ("size", wording.size(volume.size_gb)),
+            ("written", _written(volume)),
             ("status", formats.state(volume.status)),
             ("protected", "yes" if volume.protected else None),
             ("made from", volume.snapshot_id or volume.source_volume_id),
@@ -343,6 +388,7 @@ def details(
             ("tenant", volume.tenant),
             ("type", volume.volume_type),
             ("pool", volume.pool),
+            ("why there", why_there),
             ("zone", volume.availability_zone),
             ("backend name", volume.backend_name),
             ("location", volume.location),
@@ -359,7 +405,7 @@ def _adoptions(screen: Screen, results: Sequence[Adoption]) -> None:
         screen.say("Nothing to adopt: all that the pool holds is on record.")
         return
     rows = [
-        (each.backend_name, formats.state("adopted"), formats.size(each.volume.size_gb), each.volume.id)
+        (each.backend_name, formats.state("adopted"), wording.size(each.volume.size_gb), each.volume.id)
         if each.volume
         else (each.backend_name, formats.state("failed"), NOTHING, NOTHING)
         for each in results

@@ -10,10 +10,11 @@ from capacity.model.load import Load
 
 
 class Upkeep(NamedTuple):
-    """Take new reports from every backend, and start to finish interrupted work."""
+    """Take new reports from every backend, start to finish interrupted work, and measure the volumes that are due."""
 
     refresh: Callable[[], object]
     reconcile: Callable[[], object]
+    measure: Callable[[], object] = list
 
 
 class BaseCollector(abc.ABC):

@@ -1,4 +1,4 @@
-"""Takes the backends' capacity reports, and finishes interrupted work."""
+"""Takes the backends' capacity reports, finishes interrupted work, and measures what volumes have written."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,4 +13,4 @@ class CapacityCollector(BaseCollector):
         return {}
 
     def side_jobs(self) -> Mapping[str, Callable[[], object]]:
-        return {"reconcile": self.upkeep.reconcile}
+        return {"reconcile": self.upkeep.reconcile, "measure": self.upkeep.measure}

@@ -72,7 +72,7 @@ class _Job:
 class Collectors:
     """Thread-safe. Making one checks the collectors' options, and starts nothing."""
 
-    def __init__(self, config: Config, *, refresh: Callable[[], object], reconcile: Callable[[], object]) -> None:
+    def __init__(self, config: Config, upkeep: Upkeep) -> None:
         self._config = config
         self._jobs: list[_Job] = []
         self._sources: dict[str, _Job] = {}
@@ -81,14 +81,14 @@ class Collectors:
         self._closed = threading.Event()
         for name, (kind, section) in config.collectors.items():
             try:
-                self._add(kind(name, section, Upkeep(refresh, reconcile)), section.interval)
+                self._add(kind(name, section, upkeep), section.interval)
             except Exception as error:
                 raise ConfigError(f"{config.path}: [collector:{name}] {describe(error)}") from error
 
     @classmethod
     def check_config(cls, config: Config) -> None:
         """Raise `ConfigError` for a collector's options, or for a metric of the rebalancer that none measures."""
-        cls(config, refresh=list, reconcile=list).check(config.conf.rebalance.metrics)
+        cls(config, Upkeep(list, list)).check(config.conf.rebalance.metrics or ())
 
     def check(self, metrics: Iterable[str]) -> None:
         """Raise `ConfigError` for a metric that no enabled collector measures."""

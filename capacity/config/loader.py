@@ -18,6 +18,7 @@ from capacity.config.reader import Reader, url_path, with_plugin_options
 from capacity.config.values import Config
 from capacity.errors import ConfigError
 from capacity.hypervisors.base import BaseHypervisor
+from capacity.model.load import SPACE_METRICS
 from capacity.rebalance.values import DEFAULT_THRESHOLD, DEFAULT_WEIGHT
 
 LEDGER_FILE = "ledger.db"
@@ -132,13 +133,14 @@ def _problem_with_url(url: str) -> str | None:
 def _complete_rebalance(reader: Reader) -> None:
     """Give each metric a threshold and a weight."""
     conf = reader.conf.rebalance
+    metrics = conf.metrics or SPACE_METRICS
     for option, default in [("thresholds", DEFAULT_THRESHOLD), ("weights", DEFAULT_WEIGHT)]:
         given = conf[option] or {}
         for metric in given:
-            if metric not in conf.metrics:
-                hint = plugins.did_you_mean(metric, conf.metrics)
+            if metric not in metrics:
+                hint = plugins.did_you_mean(metric, metrics)
                 reader.complain("rebalance", option, f"{metric!r:.80} is not listed in metrics{hint}")
-        reader.conf.set_override(option, dict.fromkeys(conf.metrics, default) | given, "rebalance")
+        reader.conf.set_override(option, dict.fromkeys(metrics, default) | given, "rebalance")
     if not any(conf.weights.values()):
         reader.complain("rebalance", "weights", "at least one must be above 0")
 

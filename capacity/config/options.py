@@ -251,8 +251,8 @@ REBALANCE_OPTIONS: tuple[cfg.Opt, ...] = (
     cfg.Opt(
         "metrics",
         type=Words(),
-        default=["provisioned"],
-        help="What to even out: provisioned, allocated, or the name of a load that a collector measures.",
+        help="What to even out: provisioned, allocated, or the name of a load that a collector measures. The default "
+        "is provisioned, and allocated too if any pool can run out of physical space.",
     ),
     cfg.Opt(
         "thresholds",

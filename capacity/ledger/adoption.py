@@ -13,6 +13,7 @@ from capacity.ledger import (
     claims,
     connections,
     dependants,
+    events,
     lifecycle,
     order,
     trash,
@@ -74,6 +75,7 @@ def adopt(
             volumes.change(tx, volume.id, {}, created_us=created_us)
         if parent and (parent.operation or parent.volume.pool != proposal.claim.pool):
             raise volumes.busy(parent.volume, "given a snapshot")
+        events.done(tx, volumes.require(tx, volume.id).volume, "adopt", f"as {proposal.claim.backend_name}")
         if proposal.claim.mark or (parent and parent.volume.trashed_at):
             trash.put(tx, volumes.require(tx, volume.id), retention_s)
         if deleting:
@@ -107,6 +109,7 @@ def replace_copy(
         size_bytes=proposal.claim.size_bytes,
         availability_zone=proposal.pool.state.settings.availability_zone,
         operation=next((rule.resumed_by for rule in rules if rule.blocks_volume), None),
+        actor=row.actor,
     )
     if row.volume.trashed_at and isinstance(row.volume, Snapshot):
         budgets.give_back(tx, proposal.claim.id, TENANT_RESOURCES)
@@ -114,7 +117,11 @@ def replace_copy(
         # Its new tags have no trash mark.
         trash.charge_again(tx, row.volume.id, check=False)
         trash.take_out(tx, row.volume.id)
-    return volumes.require(tx, row.volume.id).volume
+    volume, was = volumes.require(tx, row.volume.id).volume, row.volume
+    instead = f", in place of {was.backend_name} on {was.pool}" if was.pool else ""
+    same = (was.pool, was.backend_name) == (volume.pool, volume.backend_name)
+    events.done(tx, volume, "adopt", f"as {volume.backend_name}{', again' if same else instead}")
+    return volume
 
 
 def forget(tx: sa.Connection, volume_id: str, force: bool) -> list[ClaimRow]:
@@ -130,7 +137,7 @@ def forget(tx: sa.Connection, volume_id: str, force: bool) -> list[ClaimRow]:
         raise Conflict(
             f"volume {volume_id} may still be mapped to a host; run `capacity reconcile`, or unmap it and use --force"
         )
-    ended = remove_volume(tx, row)
+    ended = remove_volume(tx, row, "its data was left on the backend")
     if not force:
         require_no_open_call(ended)
     return ended
@@ -146,7 +153,7 @@ def require_no_open_call(copies: Sequence[ClaimRow]) -> None:
         )
 
 
-def remove_volume(tx: sa.Connection, row: VolumeRow) -> list[ClaimRow]:
+def remove_volume(tx: sa.Connection, row: VolumeRow, why: str) -> list[ClaimRow]:
     """Remove the records of a volume and its snapshots, and end their claims. Leftovers are still cleaned up."""
     ended = claims.copies_of(tx, row.volume.id, with_growth=True)
     for claim in ended:
@@ -156,10 +163,11 @@ def remove_volume(tx: sa.Connection, row: VolumeRow) -> list[ClaimRow]:
         end(tx, claim, ClaimState.FORGOTTEN if claim.id == row.claim_id else ClaimState.ORPHANED)
     _orphan_scratch_copies(tx, row.volume.id)
     budgets.give_back(tx, row.volume.id)
+    events.done(tx, row.volume, "forget", why, last=True)
     volumes.remove(tx, row.volume.id)
     affinity.drop(tx, row.volume.id)
     for snapshot in volumes.snapshots_of(tx, row.volume.id):
-        ended += remove_volume(tx, volumes.lock(tx, snapshot.volume.id))
+        ended += remove_volume(tx, volumes.lock(tx, snapshot.volume.id), why)
     return ended
 
 
@@ -193,6 +201,6 @@ def _insert_claim(tx: sa.Connection, proposal: ProposedClaim, listed_round: int,
     pool = proposal.pool.state
     omitted = claim.kind == ClaimKind.SNAPSHOT and OMITS_SNAPSHOTS in pool.capabilities
     budgets.add(tx, proposal.legs, shift_limits=pool.figures.measured and not omitted)
-    claims.insert(tx, [claim], lease_s=0, ended_round=order.newest_round(tx))
+    claims.insert(tx, [(claim, None)], lease_s=0, ended_round=order.newest_round(tx))
     budgets.write_legs(tx, {claim.id: proposal.legs})
     changes.record(tx, [claim.store_id], totals_only=True)

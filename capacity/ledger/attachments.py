@@ -6,7 +6,7 @@ from dataclasses import asdict
 import sqlalchemy as sa
 
 from capacity.errors import Conflict, InvalidRequest, NotFound, VolumeInUse
-from capacity.ledger import connections, volumes
+from capacity.ledger import connections, events, volumes
 from capacity.ledger.schema import attachments
 from capacity.model import Attachment, Volume
 
@@ -32,6 +32,8 @@ def attach(tx: sa.Connection, volume_id: str, asked: Attachment) -> str | None:
         raise InvalidRequest(f"a volume can have at most {MAX_HOLDERS} holders")
     _remove(tx, volume_id, asked.holder)
     tx.execute(sa.insert(attachments).values(id=(row_id := str(uuid.uuid4())), volume_id=volume_id, **asdict(asked)))
+    if not had:
+        events.done(tx, row.volume, "attach", f"to {asked.holder}" + (f" on {asked.host}" if asked.host else ""))
     return None if had else row_id
 
 
@@ -39,12 +41,13 @@ def take_back(tx: sa.Connection, volume_id: str, holder: str, row_id: str) -> No
     """For an attach that failed, unless a repeat of it has come since, and may have succeeded."""
     volumes.lock(tx, volume_id)
     if tx.execute(sa.select(attachments.c.id).where(attachments.c.id == row_id)).first():
-        detach(tx, volume_id, holder)
+        detach(tx, volume_id, holder, ", since the attach failed")
 
 
-def detach(tx: sa.Connection, volume_id: str, holder: str) -> Volume:
+def detach(tx: sa.Connection, volume_id: str, holder: str, why: str = "") -> Volume:
     """The connections that only this holder needed are left to be disconnected."""
-    volumes.lock(tx, volume_id)
+    if holder in (volume := volumes.lock(tx, volume_id).volume).attachments:
+        events.done(tx, volume, "detach", f"from {holder}{why}")
     _remove(tx, volume_id, holder)
     connections.give_up_unneeded(tx, volume_id, [each.connector for each in of_volume(tx, volume_id)])
     return volumes.require(tx, volume_id).volume

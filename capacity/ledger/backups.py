@@ -208,8 +208,12 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     tx.execute(sa.insert(rounds).values(id=round_number, boot_id="", began_us=0))
     tx.execute(sa.update(pools).values(generation=generation))
     # The limits know nothing of what was made since the backup, so nothing is claimed before a new report.
-    window = sa.select(backends.c.window_round).where(backends.c.name == pools.c.backend).scalar_subquery()
+    window, figures_us = (
+        sa.select(column).where(backends.c.name == pools.c.backend).scalar_subquery()
+        for column in (backends.c.window_round, backends.c.began_us)
+    )
     unreported = {"fault": _UNREPORTED, "window_round": sa.func.coalesce(window, 0)}
+    unreported |= {"down_us": schema.NOW, "figures_us": figures_us}
     tx.execute(sa.update(pools).where(pools.c.fault.is_(None)).values(unreported))
     # The owners of its work in flight have long gone.
     in_flight = claims.c.state.in_(states_where(lambda rule: rule.resumed_by))

@@ -9,9 +9,8 @@ import sqlalchemy as sa
 from capacity.ledger.database import chunks
 from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import budgets, legs, pools
-from capacity.model import Budget, Quota, Resource
-from capacity.model.pool import TENANT_COUNTS, TENANT_RESOURCES
-from capacity.units import show_gb, to_gb
+from capacity.model import Budget, Resource
+from capacity.model.pool import TENANT_COUNTS
 
 #: The budgets whose limits follow the reports.
 MEASURED = (Resource.PROMISE, Resource.DISK, Resource.SPACE)
@@ -175,60 +174,13 @@ def of_stores(tx: sa.Connection, store_ids: Sequence[int]) -> dict[tuple[int, in
     return found
 
 
-def of_tenant(tx: sa.Connection, tenant: str) -> BudgetSet:
-    """Empty for a tenant that the ledger has never seen."""
-    rows = tx.execute(sa.select(budgets).where(budgets.c.tenant == tenant)).all()
-    return BudgetSet(
-        {Resource(row.resource): row.id for row in rows},
-        {Resource(row.resource): Budget(row.ceiling, row.claimed) for row in rows},
+def charge_tenant_legs(tx: sa.Connection, tenant_legs: Iterable[BudgetLeg], check: bool) -> bool:
+    """After False, the quota is full: the caller must roll back."""
+    statement, ordered = _CHARGE_TENANT if check else _ADD, sorted(tenant_legs, key=_lock_order)
+    rows = (
+        {"budget": leg.budget_id, "amount": leg.amount} | ({"need": leg.amount} if check else {}) for leg in ordered
     )
-
-
-def tenant_ids(tx: sa.Connection, tenant: str) -> dict[Resource, int]:
-    """Every tenant has budgets, limited or not, so that a quota set later starts from the right totals."""
-    if not (ids := of_tenant(tx, tenant).ids):
-        create(tx, [{"tenant": tenant}], TENANT_RESOURCES)
-        ids = of_tenant(tx, tenant).ids
-    return ids
-
-
-def quota(tx: sa.Connection, tenant: str) -> Quota:
-    values = of_tenant(tx, tenant).values
-    space, count, snapshots = (values.get(resource, Budget()) for resource in TENANT_RESOURCES)
-    limit_gb = None if space.limit is None else to_gb(space.limit)
-    return Quota(tenant, limit_gb, to_gb(space.claimed), *count, *snapshots)
-
-
-def charge_tenant(tx: sa.Connection, claim_id: str, tenant: str, amounts: Mapping[Resource, int], check: bool) -> bool:
-    """Add legs to a claim that has none on its tenant. After False, the quota is full: the caller must roll back."""
-    ids = tenant_ids(tx, tenant)
-    new = sorted((BudgetLeg(ids[resource], resource, amount) for resource, amount in amounts.items()), key=_lock_order)
-    write_legs(tx, {claim_id: new})
-    statement = _CHARGE_TENANT if check else _ADD
-    rows = ({"budget": leg.budget_id, "amount": leg.amount} | ({"need": leg.amount} if check else {}) for leg in new)
     return all(tx.execute(statement, row).rowcount for row in rows)
-
-
-def quota_refusal(tx: sa.Connection, tenant: str, amounts: Mapping[Resource, int]) -> str | None:
-    """Why the tenant's quota has no room for this much more, if it hasn't."""
-    values = of_tenant(tx, tenant).values
-    for resource, unit in zip(TENANT_RESOURCES, ("GB", "volumes", "snapshots"), strict=True):
-        more, (limit, claimed) = amounts.get(resource, 0), values.get(resource, Budget())
-        if more and limit is not None and claimed + more > limit:
-            needs, used, most = map(show_gb if resource is Resource.TENANT_SPACE else str, (more, claimed, limit))
-            return f"tenant {tenant} needs {needs} more, and has used {used} of its {most} {unit}"
-    return None
-
-
-def quotas(tx: sa.Connection) -> list[Quota]:
-    tenants = tx.execute(sa.select(budgets.c.tenant).where(budgets.c.tenant.is_not(None)).distinct()).scalars()
-    return [quota(tx, tenant) for tenant in sorted(tenants)]
-
-
-def set_quota(tx: sa.Connection, tenant: str, limits: Mapping[Resource, int | None]) -> Quota:
-    ids = tenant_ids(tx, tenant)
-    set_limits(tx, {ids[resource]: limit for resource, limit in limits.items()})
-    return quota(tx, tenant)
 
 
 def _lock_order(leg: BudgetLeg) -> tuple[int, int]:

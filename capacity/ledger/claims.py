@@ -14,6 +14,7 @@ from capacity.ledger.database import Row, chunks, may_have_committed
 from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import NEWEST_ROUND, NOT_ENDED, NOW, claims, connections, pools, to_text, to_us, volumes
 from capacity.ledger.view import PoolRecord
+from capacity.model.decision import Choice
 from capacity.model.states import LEASED, MAKING, PRUNED, READING, ClaimKind, ClaimState, Content, Operation, may_follow
 
 TOMBSTONE_S = 24 * 3600
@@ -120,11 +121,20 @@ def new(
     return ClaimRow(claim_id, state, pool.id, pool.state.name, pool.state.store, tenant, size_bytes, name, spec, kind)
 
 
-def insert(tx: sa.Connection, new_claims: Iterable[ClaimRow], lease_s: float, ended_round: int) -> None:
+def insert(
+    tx: sa.Connection, new_claims: Iterable[tuple[ClaimRow, Choice | None]], lease_s: float, ended_round: int
+) -> None:
     same = {"lease_us": to_us(lease_s), "ended_round": ended_round, "deletes": 0, "sent_bytes": 0, "copied_round": None}
     rows = [
-        c._asdict() | same | {"spec": to_text(c.spec), "location": to_text(c.location), "mirror": to_text(c.mirror)}
-        for c in new_claims
+        c._asdict()
+        | same
+        | {
+            "spec": to_text(c.spec),
+            "location": to_text(c.location),
+            "mirror": to_text(c.mirror),
+            "decision": to_text(why),
+        }
+        for c, why in new_claims
     ]
     _INSERT.run(tx, rows)
 
@@ -234,6 +244,12 @@ def join_delete_ids(*lists: str | None) -> str:
 def get(tx: sa.Connection, claim_id: str | None) -> ClaimRow | None:
     row = tx.execute(_BY_ID, {"claim": claim_id}).first() if claim_id else None
     return None if row is None else _claim(row)
+
+
+def choice_of(tx: sa.Connection, claim_id: str | None) -> Choice | None:
+    """Why it went to its pool."""
+    stored = tx.execute(sa.select(claims.c.decision).where(claims.c.id == claim_id)).scalar()
+    return Choice(*stored) if stored else None
 
 
 def of_volume(tx: sa.Connection, volume_id: str) -> list[ClaimRow]:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from capacity import actors, wording
 from capacity.errors import Conflict
-from capacity.ledger import affinity, budgets, claims, dependants, move_space, volume_types, volumes
+from capacity.ledger import affinity, budgets, claims, dependants, events, move_space, volume_types, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import may_have_committed
 from capacity.ledger.schema import NOW, to_us
@@ -18,6 +19,7 @@ from capacity.model.pool import TENANT_RESOURCES
 from capacity.model.states import ClaimState, Operation
 from capacity.model.volume import PARTICIPLES
 
+_SOURCES = ("snapshot", "source_volume", "image")
 _COUNT_DELETES = (
     sa.update(claim_table)
     .where(claim_table.c.id == sa.bindparam("claim"))
@@ -42,10 +44,12 @@ def retry_create(tx: sa.Connection, claim: ClaimRow, zone: str | None, owner: Ow
 
 
 def confirm_create(tx: sa.Connection, claim: ClaimRow) -> Volume:
-    if claims.swap(tx, claim, ClaimState.ACTIVE, location=claim.location):
+    if is_first := claims.swap(tx, claim, ClaimState.ACTIVE, location=claim.location):
         volumes.change(tx, claim.volume_id, {"claim_id": claim.id}, operation=None)
     if (row := volumes.get(tx, str(claim.volume_id))) is None:
         raise Superseded
+    if is_first:
+        events.finished(tx, row, "create")
     return row.volume
 
 
@@ -56,6 +60,11 @@ def confirm_filled(tx: sa.Connection, filled: Sequence[ClaimRow]) -> list[Volume
         if claims.swap(tx, claim, ClaimState.ACTIVE, **values):
             move_space.count_as_written(tx, claim)
             volumes.change(tx, claim.volume_id, {"claim_id": claim.id}, operation=None)
+            source = next(
+                (f"from {word.removeprefix('source_')} {claim.spec[word]}" for word in _SOURCES if word in claim.spec),
+                None,
+            )
+            events.finished(tx, volumes.require(tx, str(claim.volume_id)), "create", source)
     return [volumes.require(tx, str(claim.volume_id)).volume for claim in filled]
 
 
@@ -101,7 +110,10 @@ def fail_create(tx: sa.Connection, volume_id: str, token: str | None, cause: str
         raise Superseded
     if changed and cause:
         volumes.change(tx, volume_id, {}, causes=volumes.with_cause(row.volume, cause))
-    return volumes.require(tx, volume_id).volume
+    row = volumes.require(tx, volume_id)
+    if changed:
+        events.finished(tx, row, "fail to create", "; ".join(row.volume.causes[-3:]))
+    return row.volume
 
 
 def discard(tx: sa.Connection, volume_ids: Sequence[str], token: str) -> None:
@@ -152,12 +164,14 @@ def end_on_own_claim(tx: sa.Connection, claim: ClaimRow, mark: str | None = None
     return volumes.change(tx, claim.volume_id, {}, operation=None)
 
 
-def set_type(tx: sa.Connection, row: VolumeRow, spec: Mapping[str, Any]) -> None:
+def set_type(tx: sa.Connection, row: VolumeRow, spec: Mapping[str, Any], actor: str | None = None) -> None:
     """Give a locked volume the type and extra specs in `spec`."""
     if (changed := with_type(row.spec, spec)) != row.spec:
         if name := changed.get("volume_type"):
             volume_types.require_type(tx, name)
         volumes.change(tx, row.volume.id, {}, spec=changed, volume_type=name)
+        row = volumes.require(tx, row.volume.id)._replace(actor=actor or actors.current())
+        events.finished(tx, row, "retype", f"to {name or 'no type'}")
 
 
 def with_type(spec: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
@@ -168,10 +182,12 @@ def with_type(spec: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, An
 def confirm_growth(tx: sa.Connection, growth: ClaimRow) -> Volume:
     """Merge the growth into its parent."""
     if claims.swap(tx, growth, ClaimState.MERGED):
-        size_bytes = volumes.lock(tx, str(growth.volume_id)).volume.size_bytes + growth.size_bytes
+        before = volumes.lock(tx, str(growth.volume_id)).volume
+        size_bytes = before.size_bytes + growth.size_bytes
         tx.execute(sa.update(claim_table).where(claim_table.c.id == growth.parent_id).values(size_bytes=size_bytes))
         budgets.join_legs(tx, str(growth.parent_id), budgets.pop_legs(tx, growth.id))
         volumes.change(tx, growth.volume_id, {}, size_bytes=size_bytes, operation=None)
+        events.finished(tx, volumes.require(tx, before.id), "extend", f"from {wording.size(before.size_gb)}")
     return volumes.require(tx, str(growth.volume_id)).volume
 
 
@@ -209,8 +225,10 @@ def switch(tx: sa.Connection, source: ClaimRow, target: ClaimRow, owner: Owner, 
             row = row._replace(spec={**row.spec, "host": host})
         values = {"claim_id": target.id, "size_bytes": target.size_bytes, "availability_zone": zone, "spec": row.spec}
         volumes.change(tx, target.volume_id, {}, operation=None, **values)
+        moved = f"from {source.pool}" + ("" if how.digest else ", live")
+        events.finished(tx, volumes.require(tx, row.volume.id), "move", moved)
         if how.retype:
-            set_type(tx, row, target.spec)
+            set_type(tx, row, target.spec, row.actor)
     return source._replace(state=ClaimState.RETIRING, **retiring)
 
 
@@ -245,7 +263,9 @@ def begin_delete(tx: sa.Connection, volume_id: str, owner: Owner, asked: Deletio
         claim = None
     elif row.operation not in (None, Operation.DELETE):
         raise volumes.busy(row.volume, "deleted")
-    volumes.change(tx, volume_id, {}, operation=Operation.DELETE)
+    if row.operation is not Operation.DELETE:
+        actor = volumes.require(tx, asked.part_of).actor if asked.part_of else actors.current()
+        volumes.change(tx, volume_id, {}, operation=Operation.DELETE, actor=actor)
     if claim is None:
         return None
     # Two deletes of one volume may run at once, so a second one needn't wait for the first one's lease.
@@ -295,6 +315,8 @@ def finish_delete(tx: sa.Connection, volume_id: str, claim: ClaimRow | None, spa
         return False
     if not volumes.change(tx, volume_id, {"operation": Operation.DELETE, "claim_id": claim and claim.id}):
         return False
+    row = volumes.require(tx, volume_id)
+    events.finished(tx, row, "purge" if row.volume.trashed_at else "delete", last=True)
     volumes.remove(tx, volume_id)
     affinity.drop(tx, volume_id)
     if claim is None:

@@ -15,9 +15,11 @@ from capacity.ledger import (
     claims,
     move_space,
     report_limits,
+    samples,
     settings,
     store_names,
     volumes,
+    written,
 )
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.database import chunks, may_have_committed
@@ -47,8 +49,10 @@ class BackendRow(NamedTuple):
     age_us: int
 
 
-def backend_rows(tx: sa.Connection) -> dict[str, BackendRow]:
-    return {row[0]: BackendRow(*row) for row in tx.execute(_BACKENDS)}
+def backend_rows(tx: sa.Connection, names: Collection[str] | None = None) -> dict[str, BackendRow]:
+    """Of these backends at least, or of all."""
+    query = _BACKENDS.where(backends.c.name.in_(names)) if names is not None and len(names) < 500 else _BACKENDS
+    return {row[0]: BackendRow(*row) for row in tx.execute(query)}
 
 
 def add_backends(tx: sa.Connection, names: Sequence[str]) -> None:
@@ -138,7 +142,7 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
         if claim.state.rule.move_target:
             volumes.change(tx, claim.volume_id, {}, operation=None)
         elif claim.volume_id and volumes.change(tx, claim.volume_id, {"claim_id": claim.id}):
-            adoption.remove_volume(tx, volumes.lock(tx, claim.volume_id))
+            adoption.remove_volume(tx, volumes.lock(tx, claim.volume_id), "its pool was forgotten")
             lost += [claim.volume_id] if claim.kind == ClaimKind.VOLUME else []
         budgets.give_back(tx, claim.id, shift_limits=True)
         affinity.drop(tx, claim.id)
@@ -146,6 +150,8 @@ def forget(tx: sa.Connection, seen: PoolRecord, with_volumes: bool) -> list[str]
     tx.execute(sa.delete(claim_table).where(claim_table.c.pool_id == record.id))
     tx.execute(sa.delete(budget_table).where(budget_table.c.pool_id == record.id))
     tx.execute(sa.delete(pools).where(pools.c.id == record.id))
+    samples.drop(tx, record.id)
+    written.drop(tx, record.id)
     if not tx.execute(sa.select(pools.c.id).where(pools.c.backend == record.state.backend)).first():
         tx.execute(sa.delete(backends).where(backends.c.name == record.state.backend))
     settings.record_forgotten(tx, record.state.backend, [name])

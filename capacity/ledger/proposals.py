@@ -13,6 +13,7 @@ from capacity.ledger.database import may_have_committed
 from capacity.ledger.schema import NOT_ENDED
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import NewVolume, VolumeRow
+from capacity.model.decision import Choice
 from capacity.model.pool import STORE_RESOURCES
 from capacity.model.states import Operation
 
@@ -53,6 +54,7 @@ class ProposedClaim(NamedTuple):
     source: VolumeRow | None = None
     #: What its driver will keep back for the records of shared blocks.
     margin_bytes: int = 0
+    choice: Choice | None = None
 
 
 def take(tx: sa.Connection, proposals: Sequence[ProposedClaim], lease_s: float) -> list[int]:
@@ -63,7 +65,7 @@ def take(tx: sa.Connection, proposals: Sequence[ProposedClaim], lease_s: float) 
         budgets.lock_stores(tx, store_ids)
         if claims.get(tx, proposals[0].claim.id):
             return []
-    claims.insert(tx, [each.claim for each in proposals], lease_s, NOT_ENDED)
+    claims.insert(tx, [(each.claim, each.choice) for each in proposals], lease_s, NOT_ENDED)
     budgets.write_legs(tx, {each.claim.id: each.legs for each in proposals})
     for each in proposals:
         _change_volume(tx, each, lease_s)

@@ -21,7 +21,7 @@ SAME_STORAGE = "is the same storage as"
 
 _UPDATE = sa.update(table).where(table.c.id == sa.bindparam("pool"))
 _UPDATE_BACKEND = sa.update(backends).where(backends.c.name == sa.bindparam("backend"))
-_BACKEND_ROWS = sa.select(backends.c.name, backends.c.began_round, backends.c.window_round, backends.c.section).where(
+_BACKEND_ROWS = sa.select(*backends.c["name", "began_us", "began_round", "window_round", "section"]).where(
     backends.c.name.in_(sa.bindparam("backends", expanding=True))
 )
 _LOCK_BACKENDS = (
@@ -78,7 +78,7 @@ def save_round(tx: sa.Connection, began: Round, answers: Sequence[BackendReport]
     names = (answer.backend for answer in answers)
     stored_rows = {row.name: row for chunk in chunks(names) for row in tx.execute(_BACKEND_ROWS, {"backends": chunk})}
 
-    pool_changes = _PoolChanges(tx, records, directory)
+    pool_changes = _PoolChanges(tx, records, directory, began.time_us)
     for answer in sorted(answers, key=lambda each: each.backend):
         known, stored_row = by_backend.get(answer.backend, []), stored_rows[answer.backend]
         stored = Section.from_json(stored_row.section) if stored_row.section else answer.section
@@ -92,7 +92,7 @@ def save_round(tx: sa.Connection, began: Round, answers: Sequence[BackendReport]
         if began.number >= stored_row.began_round or newest.settings != stored.settings:
             age_s = max((report.age_s for _, report in answer.good().values()), default=0)
             window = order.round_before(tx, began.number, age_s)
-            pool_changes.add_answer(answer, newest.settings, known, window, stored_row.window_round)
+            pool_changes.add_answer(answer, newest.settings, known, window, stored_row)
             values |= {"began_round": began.number, "window_round": window, "hung": answer.hung}
             values |= {"began_us": began.time_us, "fresh_until_us": began.time_us + to_us(answer.fresh_s)}
         tx.execute(_UPDATE_BACKEND, {"backend": answer.backend, **values})
@@ -164,8 +164,9 @@ def _lock(tx: sa.Connection, answers: Sequence[BackendReport]) -> tuple[set[int]
 class _PoolChanges:
     """The changes that a round makes to the pools' rows."""
 
-    def __init__(self, tx: sa.Connection, records: Mapping[str, PoolRecord], directory: Directory) -> None:
+    def __init__(self, tx: sa.Connection, records: Mapping[str, PoolRecord], directory: Directory, now_us: int) -> None:
         self._tx = tx
+        self._now_us = now_us
         self._directory = directory
         self._records = records
         self._stores = {r.store_identity: r.state.store for r in records.values() if r.store_identity}
@@ -179,15 +180,20 @@ class _PoolChanges:
         self.left: set[int] = set()
 
     def add_answer(
-        self, answer: BackendReport, newest: PoolSettings, known: Sequence[PoolRecord], window: int, window_before: int
+        self, answer: BackendReport, newest: PoolSettings, known: Sequence[PoolRecord], window: int, before: Row
     ) -> None:
+        """`before` is the backend's row, as its last report left it."""
         good = answer.good()
         for record in known:
             if record.state.name not in good:
                 fault = answer.error or answer.pools.get(record.driver_key) or "its backend no longer reports it"
                 if fault != record.fault:
-                    last_good = {} if record.fault else {"window_round": window_before}
-                    self._tx.execute(_UPDATE, {"pool": record.id, "fault": fault, **last_good})
+                    since = {
+                        "window_round": before.window_round,
+                        "figures_us": before.began_us,
+                        "down_us": self._now_us,
+                    }
+                    self._tx.execute(_UPDATE, {"pool": record.id, "fault": fault, **({} if record.fault else since)})
                     self.changed.add(record.state.store)
         for key, said in answer.pools.items():
             name = pool_name(answer.backend, key)
@@ -248,7 +254,8 @@ class _PoolChanges:
         row = self._row(
             answer, _settings_to_store(newest, answer, report), report, self._store_id(self._identity(report))
         )
-        self._new.append(row | names | {"disabled": False, "generation": 0, "fault": fault, "window_round": window})
+        state = {"disabled": False, "fault": fault, "down_us": self._now_us if fault else None}
+        self._new.append(row | names | state | {"generation": 0, "window_round": window})
 
     def _update(self, record: PoolRecord, answer: BackendReport, newest: PoolSettings, report: PoolReport) -> None:
         was, settings = record.state, _settings_to_store(newest, answer, report)

@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from capacity.ledger import adoption, budgets, claims, dependants, lifecycle, move_space, volumes
+from capacity.ledger import adoption, budgets, claims, dependants, events, lifecycle, move_space, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.schema import claims as table
 from capacity.ledger.volumes import VolumeRow
@@ -50,9 +50,18 @@ def scratch_of(tx: sa.Connection, claim: ClaimRow) -> ClaimRow | None:
     return next((each for each in others if each.state is ClaimState.SCRATCH and each.mark == claim.mark), None)
 
 
-def end(tx: sa.Connection, claim: ClaimRow, owner: Owner, reverted: bool, keep_scratch: bool = False) -> None:
-    """Its scratch copy, if it has one, is left to be cleaned up, or with `keep_scratch` leaves the books."""
-    if not (lifecycle.end_on_own_claim(tx, claim) and (scratch := scratch_of(tx, claim))):
+def end(
+    tx: sa.Connection, claim: ClaimRow, owner: Owner, reverted: bool, keep_scratch: bool = False, was_done: bool = False
+) -> None:
+    """Its scratch copy, if it has one, is left to be cleaned up, or with `keep_scratch` leaves the books.
+
+    With `was_done`, an earlier call had reverted it, and its answer was lost.
+    """
+    if not lifecycle.end_on_own_claim(tx, claim):
+        return
+    if reverted or was_done:
+        _record(tx, claim)
+    if (scratch := scratch_of(tx, claim)) is None:
         return
     if keep_scratch:
         adoption.end(tx, scratch, ClaimState.ORPHANED)
@@ -71,6 +80,7 @@ def switch(tx: sa.Connection, claim: ClaimRow, scratch: ClaimRow, owner: Owner) 
         values: dict[str, Any] = {
             "location": scratch.location,
             "spec": claim.spec,
+            "decision": claims.choice_of(tx, claim.id),
             "parent_id": None,
             "mark": None,
             "disputed": False,
@@ -79,3 +89,13 @@ def switch(tx: sa.Connection, claim: ClaimRow, scratch: ClaimRow, owner: Owner) 
         move_space.count_as_written(tx, scratch)
         budgets.join_legs(tx, scratch.id, budgets.pop_legs(tx, claim.id, _NOT_SPACE))
         volumes.change(tx, claim.volume_id, {}, claim_id=scratch.id, operation=None)
+        _record(tx, claim)
+
+
+def _record(tx: sa.Connection, claim: ClaimRow) -> None:
+    # Its parent is the snapshot, or a scratch copy whose own parent that is.
+    scratch = scratch_of(tx, claim)
+    source = claims.get(tx, scratch.parent_id if scratch else claim.parent_id)
+    snapshot = source and volumes.get(tx, str(source.volume_id))
+    to = f"to {snapshot.volume.name or snapshot.volume.id}" if snapshot else None
+    events.finished(tx, volumes.require(tx, str(claim.volume_id)), "revert", to)

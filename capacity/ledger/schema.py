@@ -8,6 +8,8 @@ import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
+from capacity.model.history import Reading
+
 #: The newest migration.
 VERSION = "0002"
 #: The `ended_round` of a claim whose work hasn't ended: later than any round of reports.
@@ -98,7 +100,12 @@ def _number(name: str, kind: Any, default: int = 0) -> sa.Column[Any]:
 
 
 # `restores` rises with each `db restore`, which tells a running process that the ids it has cached mean nothing.
-ledger = _table("ledger", sa.Column("id", _ID, primary_key=True), _number("restores", sa.Integer))
+ledger = _table(
+    "ledger",
+    sa.Column("id", _ID, primary_key=True),
+    _number("restores", sa.Integer),
+    sa.Column("default_quota", Json),  # limits by resource
+)
 
 # One row for each round of reports, and never none. Its times are the uptime of the machine that asked.
 rounds = _table(
@@ -189,6 +196,9 @@ pools = _table(
     _required("unbacked_bytes", sa.BigInteger),
     _required("measured", sa.Boolean),
     _number("window_round", sa.BigInteger),  # while it is down: its backend's, when it last gave figures
+    sa.Column("down_us", sa.BigInteger),  # while it is down: since when, and when it last gave figures
+    sa.Column("figures_us", sa.BigInteger),
+    _number("written_us", sa.BigInteger),  # when its volumes were last measured
     sa.UniqueConstraint("name", name="pools_name"),
     sa.UniqueConstraint("identity", name="pools_identity"),
     sa.Index("pools_backend", "backend"),
@@ -206,6 +216,8 @@ budgets = _table(
     sa.Column("tenant", _NAME),
     sa.Column("ceiling", sa.BigInteger),  # the limit, if any
     _required("claimed", sa.BigInteger),
+    # A tenant's limit was set for it, or lifted. Any other tenant's is a copy of the default.
+    sa.Column("own", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.UniqueConstraint("tenant", "resource", name="budgets_tenant"),
     sa.Index("budgets_store", "store_id"),
     sqlite_autoincrement=True,
@@ -243,6 +255,7 @@ claims = _table(
     # Of a live move's target: the `holder` and `host` whose VM the hypervisor mirrors, or the connection `info` that
     # was handed over; and after the switch only `committed` and `checked`.
     sa.Column("mirror", Json),
+    sa.Column("decision", Json),  # its policy, the best pools, and how many each filter ruled out
     sa.Index("claims_state", "state", "ended_round"),
     sa.Index("claims_volume", "volume_id"),
     sa.Index("claims_name", "pool_id", "backend_name"),
@@ -283,6 +296,7 @@ volumes = _table(
     sa.Column("protected", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("trashed_us", sa.BigInteger),  # a volume's snapshots go to the trash with it
     sa.Column("retention_us", sa.BigInteger),  # as it was set then; none is for good
+    sa.Column("actor", Json),  # who asked for its last operation
     sa.Index("volumes_parent", "parent_id"),
     sa.Index("volumes_trashed", "trashed_us"),
     sa.Index("volumes_name", "name"),
@@ -328,6 +342,45 @@ affinities = _table(
     sa.Column("other", _ID, primary_key=True),
     _required("together", sa.Boolean),
     sa.Index("affinities_other", "other"),
+)
+
+# A ring of slots for each pool, each of which a later sample overwrites.
+samples = _table(
+    "samples",
+    sa.Column("pool_id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("slot", sa.Integer, primary_key=True, autoincrement=False),
+    *(_required(name, sa.BigInteger) for name in Reading._fields),
+    sqlite_with_rowid=False,
+)
+
+# The physical space that the copies on thin pools took when they were last measured.
+written = _table(
+    "written",
+    sa.Column("claim_id", _ID, primary_key=True),
+    _required("pool_id", sa.Integer),
+    _required("written_bytes", sa.BigInteger),
+    _required("written_us", sa.BigInteger),
+    sa.Index("written_pool", "pool_id"),
+    sqlite_with_rowid=False,
+)
+
+events = _table(
+    "events",
+    sa.Column("id", _SERIAL, primary_key=True),
+    _required("volume_id", _ID),
+    _required("time_us", sa.BigInteger),
+    _required("action", sa.String(32)),
+    sa.Column("actor", Json),
+    sa.Column("name", _NAME),
+    _required("tenant", _NAME),
+    sa.Column("pool", _NAME),
+    sa.Column("size_bytes", sa.BigInteger),
+    sa.Column("detail", Json),
+    _required("is_last", sa.Boolean),  # the volume left the books with it
+    sa.Index("events_volume", "volume_id", "id"),
+    sa.Index("events_name", "is_last", "name"),
+    sa.Index("events_last", "is_last", "id"),
+    sqlite_autoincrement=True,
 )
 
 # Which stores have changed, so that a process rereads only those.

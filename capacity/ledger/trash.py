@@ -6,7 +6,7 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from capacity.errors import QuotaExceeded
-from capacity.ledger import budgets, claims, dependants, lifecycle, volumes
+from capacity.ledger import budgets, claims, dependants, events, lifecycle, quotas, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import chunks
 from capacity.ledger.schema import NOW, pools, to_us
@@ -39,8 +39,10 @@ def begin(tx: sa.Connection, seen: VolumeRow, owner: Owner, asked: lifecycle.Del
 
 def confirm(tx: sa.Connection, claim: ClaimRow, retention_s: float) -> None:
     if lifecycle.end_on_own_claim(tx, claim, claim.mark):
-        for row in _with_snapshots(tx, str(claim.volume_id)):
+        rows = _with_snapshots(tx, str(claim.volume_id))
+        for row in rows:
             put(tx, row, retention_s)
+        events.finished(tx, rows[0], "delete", "to the trash")
 
 
 def put(tx: sa.Connection, row: VolumeRow, retention_s: float) -> None:
@@ -67,6 +69,7 @@ def begin_undelete(tx: sa.Connection, volume_id: str, owner: Owner) -> ClaimRow:
 def confirm_undelete(tx: sa.Connection, claim: ClaimRow) -> Volume:
     if lifecycle.end_on_own_claim(tx, claim):
         take_out(tx, str(claim.volume_id))
+        events.finished(tx, volumes.require(tx, str(claim.volume_id)), "undelete")
     return volumes.require(tx, str(claim.volume_id)).volume
 
 
@@ -83,10 +86,10 @@ def charge_again(tx: sa.Connection, volume_id: str, check: bool) -> None:
         budgets.give_back(tx, row.claim_id or row.volume.id, TENANT_RESOURCES)
         needed.setdefault(row.volume.tenant, Counter()).update(_amounts(row))
     for tenant, amounts in needed.items() if check else ():
-        if reason := budgets.quota_refusal(tx, tenant, amounts):
+        if reason := quotas.refusal(tx, tenant, amounts):
             raise QuotaExceeded(reason)
     for row in rows:
-        if not budgets.charge_tenant(tx, row.claim_id or row.volume.id, row.volume.tenant, _amounts(row), check):
+        if not quotas.charge(tx, row.claim_id or row.volume.id, row.volume.tenant, _amounts(row), check):
             raise QuotaExceeded(f"another request has just taken the rest of tenant {row.volume.tenant}'s quota")
 
 
@@ -104,8 +107,8 @@ def due(tx: sa.Connection, retention_s: float) -> list[ClaimRow]:
 
 def over_the_cap(tx: sa.Connection, tenant: str, newest_id: str) -> list[ClaimRow]:
     """Oldest first, those that must go for the tenant's trash to be within its GB quota. The newest always stays."""
-    space = budgets.of_tenant(tx, tenant).values.get(Resource.TENANT_SPACE)
-    if space is None or space.limit is None:
+    space = quotas.of_tenant(tx, tenant).values[Resource.TENANT_SPACE]
+    if space.limit is None:
         return []
     rows = tx.execute(sa.select(table).where(_TRASHED, table.c.tenant == tenant).order_by(table.c.trashed_us)).all()
     sizes: Counter[str] = Counter()

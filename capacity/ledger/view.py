@@ -24,6 +24,8 @@ _SELECT = sa.select(
     sa.type_coerce(pools.c.capabilities, sa.Text),
     stores.c.total_bytes,
     stores.c.identity,
+    pools.c.down_us,
+    pools.c.figures_us,
     *(pools.c[name] for name in Figures._fields),
 ).join_from(pools, stores, pools.c.store_id == stores.c.id)
 _OF_STORES = _SELECT.where(pools.c.store_id.in_(sa.bindparam("stores", expanding=True)))
@@ -41,6 +43,9 @@ class PoolRecord(NamedTuple):
     fault: str | None
     budget_ids: Mapping[Resource, int]
     state: PoolState
+    #: While it has a fault, where these are known: since when, and when it last gave figures.
+    down_us: int | None = None
+    figures_us: int | None = None
 
 
 def read_pools(tx: sa.Connection, store_ids: Iterable[int]) -> Iterator[PoolRecord]:
@@ -132,10 +137,10 @@ def _record(row: Row) -> PoolRecord:
     settings, capabilities, total, store_identity = row[10:14]
     status = PoolStatus.DISABLED if disabled else PoolStatus.DOWN if fault else PoolStatus.UP
     state = PoolState(
-        name, sys.intern(backend), store_id, _settings(settings), Figures(*row[14:]), total or 0, {},
+        name, sys.intern(backend), store_id, _settings(settings), Figures(*row[16:]), total or 0, {},
         _capabilities(capabilities), host, status, fault,
     )  # fmt: skip
-    return PoolRecord(pool_id, key, identity, store_identity, generation, disabled, fault, {}, state)
+    return PoolRecord(pool_id, key, identity, store_identity, generation, disabled, fault, {}, state, *row[14:16])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""Volume records: reading them, and the changes that involve no claim."""
+"""Volume records: reading, locking and setting them."""
 
 import functools
 import json
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from capacity import actors
 from capacity.errors import Conflict, InvalidRequest, NotFound, VolumeInUse
 from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Row
 from capacity.ledger.prepared import Prepared
-from capacity.ledger.schema import NOW, attachments, claims, pools, to_datetime, to_us, volumes
+from capacity.ledger.schema import NOW, attachments, claims, pools, to_datetime, to_us, volumes, written
 from capacity.model import Snapshot, Status, Volume
-from capacity.model.checks import MAX_METADATA_KEYS
 from capacity.model.states import Operation
 from capacity.model.volume import PARTICIPLES, STATUS_DURING
 
@@ -35,7 +35,9 @@ _SELECT = sa.select(
     claims.c.location,
     _HOLDERS.label("holders"),
     NOW.label("now_us"),
-).select_from(_JOINED)
+    written.c.written_bytes,
+    written.c.written_us,
+).select_from(_JOINED.outerjoin(written, written.c.claim_id == volumes.c.claim_id))
 _BY_ID = _SELECT.where(volumes.c.id == sa.bindparam("volume"))
 _EXISTS = Prepared(sa.select(volumes.c.id).where(volumes.c.id == sa.bindparam("volume")))
 _INSERT = sa.insert(volumes).values(created_us=NOW, updated_us=NOW, lease_until_us=NOW + sa.bindparam("lease_us"))
@@ -99,6 +101,8 @@ class VolumeRow(NamedTuple):
     #: Of its create, and whether that one's lease has run out.
     owner: str | None
     expired: bool
+    #: Who asked for its last operation.
+    actor: str | None = None
 
     @property
     def between_attempts(self) -> bool:
@@ -120,6 +124,7 @@ def insert(tx: sa.Connection, volume: NewVolume, claim: ClaimRow, zone: str | No
         "causes": [],
         "spec": claim.spec,
         "owner": owner and owner.token,
+        "actor": actors.current(),
         "lease_us": to_us(owner.lease_s) if owner else 0,
     }
     tx.execute(_INSERT, values)
@@ -127,6 +132,8 @@ def insert(tx: sa.Connection, volume: NewVolume, claim: ClaimRow, zone: str | No
 
 def change(tx: sa.Connection, volume_id: str | None, expect: Mapping[str, Any], **values: Any) -> bool:
     """Set columns if others are as expected, and say whether they were. If so, the row is locked until the commit."""
+    if values.get("operation"):
+        values.setdefault("actor", actors.current())
     statement = _change(tuple((column, value is None) for column, value in expect.items()))
     match = {f"was_{column}": value for column, value in expect.items() if value is not None}
     return bool(tx.execute(statement, {"volume": volume_id, **match, **values}).rowcount)
@@ -298,17 +305,10 @@ def placed(tx: sa.Connection) -> Sequence[Row]:
     return tx.execute(query.where(pools.c.name.is_not(None), volumes.c.parent_id.is_(None))).all()
 
 
-def edit(tx: sa.Connection, volume_id: str, values: Mapping[str, Any], metadata: Mapping[str, str | None]) -> Volume:
-    """Set columns, and merge in metadata, where None removes a key."""
-    volume = lock(tx, volume_id).volume
-    if values.get("protected") and volume.status in (Status.REVERTING, Status.DELETING, Status.TRASHED):
-        raise busy(volume, "protected")
-    merged = {**volume.metadata, **metadata}
-    kept = {key: value for key, value in merged.items() if value is not None}
-    if len(kept) > MAX_METADATA_KEYS:
-        raise InvalidRequest(f"a {volume.noun}'s metadata can have at most {MAX_METADATA_KEYS} keys")
-    change(tx, volume_id, {}, **values, metadata=kept)
-    return require(tx, volume_id).volume
+def by_ids(tx: sa.Connection, volume_ids: Sequence[str]) -> list[Volume]:
+    """At most a page of them, in that order."""
+    found = {row.id: _volume_row(row).volume for row in tx.execute(_SELECT.where(volumes.c.id.in_(volume_ids)))}
+    return [found[each] for each in volume_ids if each in found]
 
 
 def _matching(among: Among, **equal: str | None) -> sa.Select[Any]:
@@ -356,7 +356,8 @@ def _volume_row(row: Row) -> VolumeRow:
         snapshot_id=row.spec.get("snapshot"),
         source_volume_id=row.spec.get("source_volume"),
         trashed_at=None if row.trashed_us is None else to_datetime(row.trashed_us),
+        written_bytes=row.written_bytes,
+        measured_at=None if row.written_us is None else to_datetime(row.written_us),
     )
-    return VolumeRow(
-        volume, operation, row.claim_id, row.spec, row.fingerprint, row.owner, row.lease_until_us < row.now_us
-    )
+    expired = row.lease_until_us < row.now_us
+    return VolumeRow(volume, operation, row.claim_id, row.spec, row.fingerprint, row.owner, expired, row.actor)

@@ -3,20 +3,23 @@
 import os
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self, Unpack, cast
 
+from capacity import actors, units
 from capacity import config as configuration
-from capacity import units
 from capacity.backends import agent_status
+from capacity.collectors.base import Upkeep
 from capacity.collectors.runner import Collectors
 from capacity.errors import ConfigError, Conflict, InvalidRequest
 from capacity.flows.common.targets import MoveOptions, Wanted
 from capacity.flows.handover import Ending
-from capacity.ledger import affinity, agents, attachments, budgets, claims, live_moves, view, volume_types, volumes
+from capacity.ledger import affinity, agents, attachments, claims, edits, events, live_moves, view, volumes
 from capacity.ledger.database import LedgerMigrated
 from capacity.ledger.lifecycle import Deletion
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.manager import inputs
+from capacity.manager.catalog import Catalog
 from capacity.manager.inputs import CreateKeywords, PlacementKeywords
 from capacity.manager.wiring import Operations
 from capacity.model import (
@@ -25,27 +28,27 @@ from capacity.model import (
     Agent,
     Attachment,
     Claim,
+    Event,
     Explanation,
     Finding,
+    Forecast,
     Move,
     MoveResult,
     Pool,
-    Quota,
     Repair,
+    Sample,
     Snapshot,
     Status,
     Volume,
-    VolumeType,
     Work,
     checks,
 )
 from capacity.model.states import Operation
 from capacity.pools.copier import Progress
 from capacity.rebalance.values import Plan, Settings
-from capacity.scheduler.extra_specs import check as check_extra_specs
 
 
-class VolumeManager:
+class VolumeManager(Catalog):
     """Thread-safe. A volume is named by its id, its name or its record. With `tenant=`, only that tenant's exist."""
 
     def __init__(self, config: configuration.Config, *, background: bool = False, threads: int | None = None) -> None:
@@ -61,8 +64,9 @@ class VolumeManager:
         self.shares = parts.shares
         #: Every host's, with `list` and `show`.
         self.decisions = parts.decisions
+        self.browser = parts.browser
         self._collectors = Collectors(
-            config, refresh=parts.reporter.refresh_and_reread, reconcile=parts.reconciler.start
+            config, Upkeep(parts.pools.keep_up, parts.reconciler.start, parts.written.measure_due)
         )
         if background:
             self._collectors.start()
@@ -88,6 +92,10 @@ class VolumeManager:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def acting_as(self, user: str) -> AbstractContextManager[None]:
+        """Within the block, the volumes' histories name this user for what this thread or task asks."""
+        return actors.acting_as(checks.label("a user", user))
 
     def create_volume(
         self,
@@ -192,6 +200,25 @@ class VolumeManager:
             name=None if name is None else checks.text("a name", name, may_be_empty=True),
         )
 
+    def volume_history(self, volume_id: Volume | str, *, tenant: str | None = None) -> list[Event]:
+        """Oldest first, also of one that has gone. It takes a name too."""
+        reference = checks.reference("a volume", volume_id)
+        return self._parts.db.read(events.of_volume, reference, checks.scope(tenant), isinstance(volume_id, str))
+
+    def measure_volume(
+        self, volume: Volume | str, *, tenant: str | None = None, timeout_s: float | None = None
+    ) -> Volume:
+        """Ask its backend how much is written, if it is on a thin pool. Returns it with `written_gb`."""
+        if timeout_s is not None and not 0 < (units.exact(timeout_s) or 0) <= 86400:
+            raise InvalidRequest(f"a timeout must be above 0 and at most 86400 seconds, not {timeout_s!r:.40}")
+        if (found := self.get_volume(volume, tenant=tenant)).pool:
+            self._parts.written.measure_one(found.pool, str(found.backend_name), timeout_s and float(timeout_s))
+        return self.get_volume(found)
+
+    def measure_volumes(self, pool: str | None = None) -> dict[str, str]:
+        """The same for all on that pool, or on every one that is up. Returns, by pool, why it failed."""
+        return self._parts.written.measure(None if pool is None else [self.get_pool(pool).name])
+
     def update_volume(
         self,
         volume: Volume | str,
@@ -206,7 +233,7 @@ class VolumeManager:
         values = inputs.edits(name, description)
         values |= {} if protected is None else {"protected": checks.flag("protected", protected)}
         changes = checks.pairs("metadata", metadata, removals=True)
-        return self._parts.db.write(volumes.edit, self._find(volume, tenant).volume.id, values, changes)
+        return self._parts.db.write(edits.edit, self._find(volume, tenant).volume.id, values, changes)
 
     def extend_volume(self, volume: Volume | str, size_gb: float, *, tenant: str | None = None) -> Volume:
         """Grow it to this size, where it is. Only the growth is claimed."""
@@ -282,8 +309,8 @@ class VolumeManager:
         tenant: str | None = None,
     ) -> Snapshot:
         """As `update_volume`."""
-        edits = inputs.edits(name, description), checks.pairs("metadata", metadata, removals=True)
-        return cast(Snapshot, self._parts.db.write(volumes.edit, self.get_snapshot(snapshot, tenant=tenant).id, *edits))
+        changes = inputs.edits(name, description), checks.pairs("metadata", metadata, removals=True)
+        return cast(Snapshot, self._parts.db.write(edits.edit, self.get_snapshot(snapshot, tenant=tenant).id, *changes))
 
     def delete_snapshot(self, snapshot: Snapshot | str, *, tenant: str | None = None) -> None:
         """For good: a snapshot goes to the trash only with its volume."""
@@ -475,6 +502,16 @@ class VolumeManager:
     def get_pool(self, name: str) -> Pool:
         return self._parts.pools.get(checks.text("a pool", name))
 
+    def forecast(self, pool: str | None = None, *, wait: bool = True) -> list[Forecast]:
+        """When that pool, or each, will be full, soonest first. Without `wait`, it goes by what this manager knows."""
+        return self._parts.pools.forecast(
+            None if pool is None else checks.text("a pool", pool), checks.flag("wait", wait)
+        )
+
+    def usage_history(self, pool: str) -> list[Sample]:
+        """Oldest first: a sample a day, one an hour for the last eight days, and the newest report."""
+        return self._parts.history.samples(self.get_pool(pool))
+
     def refresh(self, pool: str | None = None) -> list[Pool]:
         """Ask every backend, or that pool's, for a report now."""
         return self._parts.pools.refresh(None if pool is None else checks.text("a pool", pool))
@@ -520,49 +557,6 @@ class VolumeManager:
     def decision_counts(self) -> dict[str, int]:
         """This manager's passes by outcome (placed, refused, quota, retried), and how many were `rescheduled`."""
         return dict(self._parts.placer.counts)
-
-    def create_type(
-        self, name: str, extra_specs: Mapping[str, str] | None = None, *, description: str | None = None
-    ) -> VolumeType:
-        specs = checks.pairs("extra specs", extra_specs)
-        check_extra_specs(specs)
-        new = VolumeType(str(uuid.uuid4()), checks.label("a type's name", name), inputs.description(description), specs)
-        self._parts.db.write(volume_types.create_type, new)
-        return new
-
-    def update_type(
-        self, name: str, extra_specs: Mapping[str, str | None] | None = None, *, description: str | None = None
-    ) -> VolumeType:
-        """Merge in extra specs, where None removes one. Existing volumes keep the specs that they were made with."""
-        reference, changes = checks.reference("a volume type", name), checks.pairs("extra specs", extra_specs, True)
-        values = {} if description is None else {"description": inputs.description(description)}
-        return self._parts.db.write(volume_types.update_type, reference, changes, values)
-
-    def get_type(self, name: str) -> VolumeType:
-        """By name or id."""
-        return self._parts.db.read(volume_types.get_type, checks.reference("a volume type", name))
-
-    def list_types(self) -> list[VolumeType]:
-        return self._parts.db.read(volume_types.list_types)
-
-    def delete_type(self, name: str) -> None:
-        self._parts.reconciler.release_expired()
-        self._parts.db.write(volume_types.delete_type, checks.reference("a volume type", name))
-
-    def set_quota(
-        self, tenant: str, *, gb: float | None = None, volumes: int | None = None, snapshots: int | None = None
-    ) -> Quota:
-        """None leaves a limit as it is, and -1 lifts it. One below present use only stops growth."""
-        return self._parts.db.write(
-            budgets.set_quota, checks.tenant(tenant), inputs.quota_limits(gb, volumes, snapshots)
-        )
-
-    def get_quota(self, tenant: str) -> Quota:
-        return self._parts.db.read(budgets.quota, checks.tenant(tenant))
-
-    def list_quotas(self) -> list[Quota]:
-        """Of every tenant that has a limit or has ever claimed."""
-        return self._parts.db.read(budgets.quotas)
 
     def ping(self) -> None:
         """Raise unless the ledger answers, and is still the one that was opened."""

@@ -1,5 +1,6 @@
 """Runs work that can take hours beyond the request that began it, for any front that must answer sooner."""
 
+import contextvars
 import logging
 import math
 import threading
@@ -56,7 +57,8 @@ class Jobs:
             if (slot := self._slots.take()) is None:
                 raise TooManyJobs
             begun: Future[None] = Future()
-            self._threads.submit(self._run, failure, work, slot, begun)
+            # In the request's context, which says who is asking.
+            self._threads.submit(contextvars.copy_context().run, self._run, failure, work, slot, begun)
             begun.result()
 
     @contextmanager

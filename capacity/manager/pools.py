@@ -7,10 +7,12 @@ from capacity import config as configuration
 from capacity.errors import BackendError, ConfigError, Conflict, InvalidRequest
 from capacity.ledger import order, pools
 from capacity.ledger.database import Database
-from capacity.model import Pool
+from capacity.model import Forecast, Pool
 from capacity.pools.cache import PoolCache
 from capacity.pools.follow_ups import FollowUps
+from capacity.pools.history import History, soonest_first
 from capacity.pools.reporter import Reporter
+from capacity.pools.survey import Survey
 from capacity.recovery.reconciler import Reconciler
 
 
@@ -22,6 +24,8 @@ class Pools:
     _reporter: Reporter
     _follow_ups: FollowUps
     _reconciler: Reconciler
+    _survey: Survey
+    _history: History
 
     def all(self, wait: bool = True) -> list[Pool]:
         if wait:
@@ -30,15 +34,36 @@ class Pools:
         else:
             self._reporter.ensure_contact()
         self._reconciler.release_expired()
-        return self._cache.describe()
+        return self._survey.everything()
 
     def get(self, name: str) -> Pool:
         self._reporter.ensure_fresh([_backend(name)])
         self._follow_ups.catch_up([_backend(name)])
         self._reconciler.release_expired()
-        if (found := next((pool for pool in self._cache.describe() if pool.name == name), None)) is None:
-            raise self._cache.not_found(name)
-        return found
+        self._cache.sync(everything=True)
+        return self._survey.one(name)
+
+    def forecast(self, name: str | None, wait: bool) -> list[Forecast]:
+        if wait:
+            backends = None if name is None else [_backend(name)]
+            self._reporter.ensure_fresh(backends)
+            self._follow_ups.catch_up(backends)
+            self._reconciler.release_expired()
+        self._cache.sync(everything=wait)
+        stores = self._survey.stores() if name is None else self._survey.store_of(name)
+        found = (each.forecast for each in self._history.standings(stores, refit=wait, whole_site=name is None))
+        return sorted((each for each in found if name in (None, each.pool)), key=soonest_first)
+
+    def learn_of_new(self) -> None:
+        """Ask only the backends that the ledger has no figures of, and that this process has never asked."""
+        self._cache.sync()
+        self._reporter.ensure_contact([name for name in self._config.backends if not self._cache.has_figures(name)])
+
+    def keep_up(self) -> None:
+        """For a periodic job: take the reports, and do for the next page or scrape what they have made necessary."""
+        self._reporter.refresh_and_reread()
+        if self._history.in_use:
+            self._history.standings(self._survey.stores(), whole_site=True)
 
     def refresh(self, name: str | None) -> list[Pool]:
         if name is not None:

@@ -39,6 +39,7 @@ from capacity.flows.trash import Trash, TrashResumer
 from capacity.ledger import migrate, order
 from capacity.ledger.database import Database
 from capacity.ledger.leases import Leases
+from capacity.manager.browser import Browser
 from capacity.manager.pools import Pools
 from capacity.model.states import Operation
 from capacity.placement.placer import Placer
@@ -46,10 +47,13 @@ from capacity.pools.cache import PoolCache
 from capacity.pools.connections import Connections
 from capacity.pools.copier import Copier
 from capacity.pools.follow_ups import FollowUps
+from capacity.pools.history import History
 from capacity.pools.inventory import Scanner
 from capacity.pools.reporter import Reporter
 from capacity.pools.rounds import Rounds
 from capacity.pools.storage import Storage
+from capacity.pools.survey import Survey
+from capacity.pools.written import Written
 from capacity.recovery.auditor import Auditor
 from capacity.recovery.reconciler import Reconciler
 from capacity.trace import sharing
@@ -131,7 +135,9 @@ class Operations(Services):
         chores = [trashing, Disconnect(db, storage, connections)]
         reconciler = Reconciler(db, self._leases, storage, follow_ups, shares, events, resumers, chores)
         self.reconciler = reconciler
-        self.pools = Pools(config, db, cache, reporter, follow_ups, reconciler)
+        survey, self.history, self.written = Survey(config, db, cache), History(db, cache), Written(db, cache, reporter)
+        self.pools = Pools(config, db, cache, reporter, follow_ups, reconciler, survey, self.history)
+        self.browser = Browser(db, cache, reporter, reconciler, survey, self.history)
         self.auditor = Auditor(self.ledger_id, config, db, cache, reporter, scanner)
 
         runs = Runs(self._leases, follow_ups, shares)
@@ -153,7 +159,9 @@ class Operations(Services):
         live = LiveMove(db, cache, storage, vms, runs, mirror_targets, mirroring)
         self.mover = Mover(db, runs, targets, idle, live)
         self.handover = Handover(db, storage, runs, targets, mirror_targets, cleanup, moving, mirroring)
-        self.rebalance = Rebalance(config, db, cache, reporter, follow_ups, reconciler, copier, self.mover)
+        self.rebalance = Rebalance(
+            config, db, cache, reporter, follow_ups, reconciler, copier, self.written, self.mover
+        )
         self.retype = Retype(db, cache, reporter, events, lookup, self.placer, claimer, self.mover)
         self.trash = Trash(config, db, storage, runs, reconciler, self.delete, trashing)
         self.adopt = Adopt(db, cache, registry, reporter, follow_ups, storage, scanner, lookup, recorder)
@@ -162,6 +170,7 @@ class Operations(Services):
 
     def close(self) -> None:
         self.reconciler.close()
+        self.history.close()
         self.follow_ups.catch_up()
         self._leases.close()
         if self._sharer:

@@ -11,6 +11,7 @@ from capacity.model.backend import (
     CapacityInfo,
 )
 from capacity.model.decision import Decision, Explanation, Policy, Request, Verdict, VerdictKind
+from capacity.model.history import Event, Forecast, Sample
 from capacity.model.pool import Budget, Figures, Pool, PoolSettings, PoolState, PoolStatus, Resource
 from capacity.model.volume import (
     Adoption,
@@ -46,9 +47,11 @@ __all__ = [
     "CapacityInfo",
     "Claim",
     "Decision",
+    "Event",
     "Explanation",
     "Figures",
     "Finding",
+    "Forecast",
     "Move",
     "MoveResult",
     "Policy",
@@ -61,6 +64,7 @@ __all__ = [
     "Repair",
     "Request",
     "Resource",
+    "Sample",
     "Snapshot",
     "Status",
     "Token",

@@ -1,6 +1,6 @@
 """What goes into a placement decision, and what comes out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from types import MappingProxyType
@@ -31,6 +31,8 @@ class Request(NamedTuple):
     beside: str | None = None
     #: A snapshot or a scratch copy: it goes `beside` or nowhere, takes nothing but space, and no policy applies.
     space_only: bool = False
+    #: With `space_only`, it is an extend: the size that the volume has now.
+    from_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,21 @@ class Verdict:
     reason: str | None = None
     weight: float | None = None
     room_gb: float = 0
+    #: Tells the two causes of DOWN apart.
+    disabled: bool = False
+
+    @property
+    def word(self) -> str:
+        return "disabled" if self.disabled else self.kind.value
+
+
+class Choice(NamedTuple):
+    """What the ledger keeps of a decision, so that a volume's reason outlasts the trace."""
+
+    policy: str
+    #: The best few pools, the chosen one first.
+    leaders: Sequence[str]
+    filtered: Mapping[str, int]
 
 
 class Decision(NamedTuple):

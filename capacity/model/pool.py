@@ -146,4 +146,12 @@ class Pool:
     #: {"limit", "claimed"} for each of count, iops and throughput that the pool declares.
     resources: Mapping[str, Mapping[str, int]]
     shares_store_with: tuple[str, ...] = ()
+    #: When it last gave figures.
     reported_at: datetime | None = None
+    down_since: datetime | None = None
+    #: How near it is to having no room, where 1 is full: by promises or by physical space, whichever is nearer.
+    fill: float = 0
+    #: The share of its size that is physically taken, by anyone on its store.
+    physical_fill: float = 0
+    #: Why it has no room, and whether its volumes can run out of physical space soon.
+    warnings: tuple[str, ...] = ()

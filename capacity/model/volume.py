@@ -79,12 +79,19 @@ class Volume:
     snapshot_id: str | None = None
     source_volume_id: str | None = None
     trashed_at: datetime | None = None
+    #: On a thin pool, the physical space that it took when it was last measured.
+    written_bytes: int | None = field(default=None, compare=False)
+    measured_at: datetime | None = field(default=None, compare=False)
 
     noun: ClassVar[str] = "volume"
 
     @property
     def size_gb(self) -> float:
         return to_gb(self.size_bytes)
+
+    @property
+    def written_gb(self) -> float | None:
+        return None if self.written_bytes is None else to_gb(self.written_bytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +173,8 @@ class Quota:
     claimed_volumes: int
     limit_snapshots: int | None = None
     claimed_snapshots: int = 0
+    #: Which of gb, volumes and snapshots are limited by the default quota.
+    defaults: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -18,8 +18,9 @@ from capacity.ledger.claims import ClaimRow, LostRace, Owner
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import BeginOperation, ProposedClaim
 from capacity.model import Decision, Explanation, PoolState, PoolStatus, Request, Resource, Verdict, VerdictKind
-from capacity.model.states import ClaimKind, ClaimState
-from capacity.placement import packing, trash
+from capacity.model.decision import Choice
+from capacity.model.states import ClaimState
+from capacity.placement import mismatch, packing, refusals, trash
 from capacity.placement.quotas import Quotas
 from capacity.placement.request import ClaimRequest, budget_legs
 from capacity.placement.waits import BackendWaits, MustWait
@@ -35,13 +36,8 @@ T = TypeVar("T")
 Shard = tuple[int, int] | None
 
 MAX_LOSSES = 1000
-_MAX_NAMED_POOLS = 20
+_TRACED_REASONS = 3
 _ALWAYS_FITS = -(1 << 62)
-_SPACE_ONLY = {
-    (ClaimState.FILLING, ClaimKind.SNAPSHOT): "a snapshot",
-    (ClaimState.SCRATCH, ClaimKind.SNAPSHOT): "the temporary snapshot to copy a volume in use from",
-    (ClaimState.SCRATCH, ClaimKind.VOLUME): "the scratch copy for a revert",
-}
 
 
 class UnconfirmedRefusal(Exception):
@@ -104,7 +100,16 @@ class Placer:
         self, claim: ClaimRow, size_bytes: int, owner: Owner, change: BeginOperation, unchecked: bool, final: bool
     ) -> ClaimRow:
         """Claim a volume's growth to this size, where it is. Space that it has taken already is claimed `unchecked`."""
-        return self._until_decided(lambda *_: self._grow_once(claim, size_bytes, owner, change, unchecked), final)
+
+        def attempt(_: Shard, final: bool) -> ClaimRow:
+            try:
+                return self._grow_once(claim, size_bytes, owner, change, unchecked)
+            except (NoValidPool, QuotaExceeded) as refusal:
+                if final:
+                    self._trace_refused_growth(claim, size_bytes, refusal)
+                raise
+
+        return self._until_decided(attempt, final)
 
     def explain(self, asked: ClaimRequest) -> Explanation:
         def look(shard: Shard) -> Explanation:
@@ -139,6 +144,9 @@ class Placer:
             policy, up = self._config.policy_for(request.tenant), pool._replace(status=PoolStatus.UP)
             verdict = self._scheduler.judge(request, policy, up)
             return verdict.reason if verdict.kind is VerdictKind.UNSUITABLE else None
+
+    def why_none_match(self, specs: Mapping[str, str], tenant: str = "") -> str | None:
+        return mismatch.why_none_match(self._cache.states(), specs, self._config.policy_for(tenant)) if specs else None
 
     def _worth_asking(
         self, verdicts: Sequence[Verdict], waits: BackendWaits | None = None, batch: bool = False
@@ -192,19 +200,24 @@ class Placer:
         requests = [waits.without_busy(self._request(each, shard)) for each in asked]
         passes, verdicts = self._decide_all(scheduler, asked, requests)
         if verdicts is not None:
+            last, hint, no_match = passes[-1], None, False
             if final and not waits.busy:
-                self._trace_passes(passes, "refused")
+                nearest = refusals.reasons(last.asked.with_own_reasons(verdicts), _TRACED_REASONS)
+                self._trace_passes(passes, "refused", detail=nearest)
             if final:
-                self._blame_outage(verdicts, passes[-1].request)
-            hint = trash.to_blame(self._db, self._cache, passes[-1].request, verdicts) if final else None
-            raise _refusal(passes[-1].asked, verdicts, len(asked), len(passes), hint)
+                self._blame_outage(verdicts, last.request)
+                hint = trash.to_blame(self._db, self._cache, last.request, verdicts)
+                no_match = bool(self.why_none_match(last.request.extra_specs, last.request.tenant))
+            raise refusals.refusal(last.asked, verdicts, len(asked), len(passes), hint, no_match)
         proposed = []
         for each, _, decision, _ in passes:
             waits.require_ready(str(decision.pool))
             pool = self._cache.cached_record(str(decision.pool))
             if each.source and accounting.sharing_margin(pool.state, each.request.size_bytes):
                 each = self._copied_if_crowded(each, pool.state, passes)
-            proposed.append(self.quotas.added_to(each.proposed_on(pool, token), each.paid_bytes))
+            policy = self._config.policy_for(each.request.tenant).name
+            choice = Choice(policy, [name for name, _ in decision.leaders], decision.filtered)
+            proposed.append(self.quotas.added_to(each.proposed_on(pool, token, choice), each.paid_bytes))
         try:
             self._take(proposed)
         except LostRace:
@@ -250,7 +263,8 @@ class Placer:
         else:
             kind, reason = VerdictKind.FULL, accounting.shortfall(pool, size_bytes, specs, claim.size_bytes) or ""
         if reason and not (unchecked and kind is VerdictKind.FULL):
-            verdict = Verdict(pool.name, kind, reason=reason, room_gb=to_gb(accounting.room_bytes(pool)))
+            room_gb, disabled = to_gb(accounting.room_bytes(pool)), pool.status is PoolStatus.DISABLED
+            verdict = Verdict(pool.name, kind, reason=reason, room_gb=room_gb, disabled=disabled)
             text = f"volume {claim.volume_id} can't grow to {show_gb(size_bytes)} GB: {pool.name}: {reason}"
             asked = Request(size_bytes, extra_specs=specs)
             hint = trash.to_blame(self._db, self._cache, asked, [verdict], claim.size_bytes)
@@ -264,6 +278,22 @@ class Placer:
         )
         self._take([self.quotas.added_to(ProposedClaim(growth, record, budget_legs(record, legs), change))])
         return growth
+
+    def _trace_refused_growth(self, claim: ClaimRow, size_bytes: int, refusal: NoValidPool | QuotaExceeded) -> None:
+        """As a request that can go to one pool only, so that it can be explained and replayed like any other."""
+        outcome = "refused" if isinstance(refusal, NoValidPool) else "quota"
+        self.counts[outcome] += 1
+        if self._trace:
+            kind = claim.spec.get("volume_type"), claim.spec.get("extra_specs", {})
+            request = Request(
+                size_bytes, claim.tenant, *kind, beside=claim.pool, space_only=True, from_bytes=claim.size_bytes
+            )
+            policy = self._config.policy_for(claim.tenant)
+            detail = refusals.reasons(refusal.verdicts) if isinstance(refusal, NoValidPool) else str(refusal)
+            decision = self._synced_scheduler().decide(request, policy)
+            self._trace.decision(
+                request, policy, decision, outcome, operation="extend", volume_id=claim.volume_id, detail=detail
+            )
 
     def _take(self, proposed: Sequence[ProposedClaim]) -> None:
         hooks.reached(Point.DECIDED)
@@ -342,7 +372,7 @@ class Placer:
                 "same_pool_as": asked.affinity.same_pool_as,
                 "different_pool_from": asked.affinity.different_pool_from,
                 "source_id": asked.source and asked.source.row.volume.id,
-                "detail": detail,
+                "detail": detail if own == outcome else None,
             }
             ids.append(self._trace.decision(request, self._config.policy_for(request.tenant), decision, own, **about))
             self._trace.update(after)
@@ -376,23 +406,3 @@ class Placer:
 
 def too_many_losses() -> Conflict:
     return Conflict(f"rivals took each chosen pool first, {MAX_LOSSES} times over; try again")
-
-
-def reasons(verdicts: Sequence[Verdict]) -> str:
-    named = [f"{verdict.pool}: {verdict.reason}" for verdict in verdicts[:_MAX_NAMED_POOLS]]
-    if len(verdicts) > _MAX_NAMED_POOLS:
-        named.append(f"and {len(verdicts) - _MAX_NAMED_POOLS} more pools")
-    return "; ".join(named) or "there are no pools"
-
-
-def _refusal(
-    asked: ClaimRequest, verdicts: Sequence[Verdict], count: int, position: int, hint: str | None
-) -> NoValidPool:
-    size, batch = show_gb(asked.request.size_bytes), f" once {position - 1} of the {count} claims are placed"
-    text = f"no pool can take {size} GB{batch if position > 1 else ''}"
-    if asked.affinity.moving_with and count > 1:
-        text = f"no pool can take the {count} volumes that must share one"
-    if asked.request.space_only:
-        text = f"{_SPACE_ONLY[asked.state, asked.kind]} takes {size} GB on its volume's pool"
-    verdicts = asked.with_own_reasons(verdicts)
-    return NoValidPool(f"{text}: {reasons(verdicts)}", verdicts=verdicts, hint=hint)

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from capacity.ledger import budgets
+from capacity.ledger import quotas
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import ProposedClaim, adds_a_volume
-from capacity.model import Budget, Explanation, Request, Resource
+from capacity.model import Explanation, Request, Resource
 from capacity.model.pool import count_of
 from capacity.model.states import ClaimKind, ClaimState
 from capacity.pools.cache import PoolCache
@@ -21,7 +21,7 @@ class Quotas:
         self._db = db
         self._cache = cache
         # A restore gives the budgets other ids.
-        self._ids = functools.lru_cache(maxsize=4096)(lambda tenant, _restores: db.write(budgets.tenant_ids, tenant))
+        self._ids = functools.lru_cache(maxsize=4096)(lambda tenant, _restores: db.write(quotas.tenant_ids, tenant))
 
     def added_to(self, proposal: ProposedClaim, paid_bytes: int = 0) -> ProposedClaim:
         """With its tenant's legs. The tenant has paid for a moving volume, but not for its target's rounding."""
@@ -37,9 +37,9 @@ class Quotas:
 
     def applied_to(self, found: Explanation, request: Request) -> Explanation:
         """A dry run's result, with the tenant's quota applied."""
-        values = self._db.read(budgets.of_tenant, request.tenant).values
+        values = self._db.read(quotas.of_tenant, request.tenant).values
         counted = count_of(request.space_only)
-        space, count = (values.get(resource, Budget()) for resource in (Resource.TENANT_SPACE, counted))
+        space, count = values[Resource.TENANT_SPACE], values[counted]
         left_bytes, raises = MAX_VOLUME_BYTES, []
         if space.limit is not None:
             left_bytes = max(0, space.limit - space.claimed) // MIB * MIB
@@ -58,12 +58,12 @@ class Quotas:
         )
         smaller = [f"ask for {typed(round(largest_gb * GIB))}, the most that fits now"] if largest_gb else []
         needed = {Resource.TENANT_SPACE: round_up(request.size_bytes, MIB), counted: 1}
-        reason = self._db.read(budgets.quota_refusal, request.tenant, needed)
+        reason = self._db.read(quotas.refusal, request.tenant, needed)
         return replace(found, pool=None, largest_gb=largest_gb, suggestions=(*smaller, *others), quota=reason)
 
     def refusal_of(self, proposals: Iterable[ProposedClaim]) -> str | None:
         needed: dict[str, Counter[Resource]] = {}
         for each in proposals:
             needed.setdefault(each.claim.tenant, Counter()).update({leg.resource: leg.amount for leg in each.legs})
-        reasons = (self._db.read(budgets.quota_refusal, tenant, needed[tenant]) for tenant in sorted(needed))
+        reasons = (self._db.read(quotas.refusal, tenant, needed[tenant]) for tenant in sorted(needed))
         return next(filter(None, reasons), None)

@@ -15,6 +15,7 @@ from capacity.ledger.proposals import ProposedClaim, VolumeChange
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import PoolState, Request, Resource, Snapshot, Verdict
+from capacity.model.decision import Choice
 from capacity.model.states import ClaimKind, ClaimState
 
 _KEPT_FIELDS = ("volume_type", "extra_specs", "pools", "host", "availability_zone")
@@ -110,7 +111,7 @@ class ClaimRequest(NamedTuple):
         source = self.source and self.source.claim
         return self.spec() | ({"origin": source.backend_name} if source and self.is_native_on(pool) else {})
 
-    def proposed_on(self, pool: PoolRecord, owner: str | None) -> ProposedClaim:
+    def proposed_on(self, pool: PoolRecord, owner: str | None, choice: Choice | None = None) -> ProposedClaim:
         legs, source = accounting.legs_of(pool.state, self.request), self.source
         size_bytes = legs[Resource.SPACE].amount
         claim = claims.new(pool, self.state, self.request.tenant, size_bytes, self.spec_on(pool.state), self.kind)
@@ -120,7 +121,9 @@ class ClaimRequest(NamedTuple):
         )
         row = source.row if source else None
         margin = accounting.sharing_margin(pool.state, size_bytes) if "origin" in claim.spec else 0
-        return ProposedClaim(claim, pool, budget_legs(pool, legs), self.volume_change, self.affinity, row, margin)
+        return ProposedClaim(
+            claim, pool, budget_legs(pool, legs), self.volume_change, self.affinity, row, margin, choice
+        )
 
 
 def budget_legs(pool: PoolRecord, legs: Mapping[Resource, accounting.Leg]) -> list[BudgetLeg]:

@@ -1,19 +1,18 @@
 """The pools as this process sees them: as in the ledger, but down where this process can't use them."""
 
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from capacity import accounting
 from capacity.config.values import Config
 from capacity.errors import LedgerUnavailable, NotFound
-from capacity.ledger import agents, pools
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import ProposedClaim
-from capacity.ledger.schema import to_datetime
+from capacity.ledger.schema import to_us
 from capacity.ledger.view import PoolRecord, PoolView
-from capacity.model import Budget, Figures, Pool, PoolState, PoolStatus, Resource
+from capacity.model import Budget, Figures, PoolState, PoolStatus, Resource
 from capacity.model.backend import digest
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES, TENANT_RESOURCES
 from capacity.plugins import did_you_mean
@@ -39,6 +38,8 @@ class PoolCache:
         self._changed: set[str] = set()
         # Each backend that this process can call, with why it can't use it now, if it can't.
         self._faults: dict[str, str | None] = dict.fromkeys(config.backends, NOT_ASKED)
+        #: By backend, since when it has had a fault.
+        self.fault_seen_us: dict[str, int] = {}
         self._pools_of: dict[str, set[str]] = {}
         self._update(self._faults)
 
@@ -61,6 +62,10 @@ class PoolCache:
         with self.locked():
             for backend, fault in faults.items():
                 if self._faults.get(backend, "") != fault:
+                    if not fault:
+                        self.fault_seen_us.pop(backend, None)
+                    else:
+                        self.fault_seen_us.setdefault(backend, to_us(time.time()))
                     self._faults[backend] = fault
                     self._update([backend, *self._pools_of.get(backend, ())])
 
@@ -127,6 +132,10 @@ class PoolCache:
         """As `record`, but it reads the ledger only for a pool that it doesn't have."""
         return self._view.records.get(name) or self.record(name)
 
+    def known_record(self, name: str) -> PoolRecord | None:
+        """This takes no lock either."""
+        return self._view.records.get(name)
+
     def record(self, name: str) -> PoolRecord:
         with self.locked():
             self.sync()
@@ -171,30 +180,6 @@ class PoolCache:
                     stores |= new
                     waiting += {self._states[name].backend for store in new for name in self._view.members[store]}
         return found
-
-    def describe(self) -> list[Pool]:
-        rows, unserved = self._db.read(pools.backend_rows), set[str]()
-        if not self._config.conf.transport_url and (known := self._db.read(agents.everyone)):
-            unserved = {name for each in known for name in each.backends}
-            unserved -= {name for each in known for name in each.backends if each.is_running and each.serves(name)}
-        with self.locked():
-            self.sync(everything=True)
-            states = (state for _, state in sorted(self._states.items()))
-            return [self._describe(state, rows.get(state.backend), state.backend in unserved) for state in states]
-
-    def _describe(self, state: PoolState, row: pools.BackendRow | None, agent_is_down: bool) -> Pool:
-        if state.name not in self._view.records or row is None:
-            return accounting.describe(state)
-        elsewhere = state.host and state.backend not in self._faults and not self._config.conf.transport_url
-        if elsewhere and row.fresh and not agent_is_down:
-            # Without a bus, another host's pools are not ours to use, and that host says how they are.
-            state = self._view.records[state.name].state
-        mates = self._view.members[state.store]
-        return replace(
-            accounting.describe(state),
-            shares_store_with=tuple(sorted(mates - {state.name})[:100]) if len(mates) > 1 else (),
-            reported_at=to_datetime(row.began_us) if row.began_us else None,
-        )
 
     def _update(self, names: Iterable[str]) -> None:
         backends = set()

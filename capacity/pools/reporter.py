@@ -53,9 +53,10 @@ class Reporter:
         due = self.ask_due()
         self._wait_if_free({name: each for name, each in due.items() if backends is None or name in backends})
 
-    def ensure_contact(self) -> None:
-        """Ask only the local backends that this process has never asked."""
-        never_asked = {each: 0 for each in self._pollers(self._registry.local) if not each.asked_round}
+    def ensure_contact(self, backends: Collection[str] | None = None) -> None:
+        """Ask only the local backends, of these or of all, that this process has never asked."""
+        pollers = self._pollers(self._registry.local if backends is None else set(backends))
+        never_asked = {each: 0 for each in pollers if not each.asked_round}
         self._wait_if_free(self._rounds.request(never_asked))
 
     def refresh(self, backends: Collection[str] | None = None) -> None:

@@ -14,12 +14,13 @@ from capacity import background
 from capacity.backends.agent_status import Outage
 from capacity.backends.registry import Registry
 from capacity.errors import Conflict, LedgerError, describe
-from capacity.ledger import claims, order, pools, reports, settings
+from capacity.ledger import claims, events, order, pools, reports, settings
 from capacity.ledger.database import Database
 from capacity.ledger.order import Moment
 from capacity.ledger.schema import to_us
 from capacity.pools.cache import FORGOTTEN, PoolCache
 from capacity.pools.poller import AgentPoller, BackendPoller, LocalPoller, Poll, PollResult
+from capacity.pools.sampler import Sampler
 
 LOG = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Rounds:
         self._running: dict[BackendPoller, Round] = {}
         self._queued: dict[frozenset[BackendPoller], Round] = {}
         self._pruned_s = -math.inf
+        self._sampler = Sampler(db, cache)
         self._closed = False
 
     def poller(self, backend: str) -> BackendPoller | None:
@@ -221,6 +223,9 @@ class Rounds:
         if ended_s > self._pruned_s + _PRUNE_EVERY_S:
             self._pruned_s = ended_s
             self._db.write(claims.prune)
+            self._db.write(events.prune)
+        stored = (name for answer in answers if answer.backend not in rejected for name in answer.good())
+        self._sampler.sample(stored, began.time_us)
 
     def _require_open(self) -> None:
         if self._closed:

@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capacity import accounting
+from capacity.accounting import usage
 from capacity.model import Budget, PoolState, Request, Resource, Verdict, VerdictKind
 from capacity.rebalance.values import Move, PlacedVolume, PlannerInput
 from capacity.scheduler.engine import Scheduler
 from capacity.units import round_up, show_gb
+from capacity.wording import percent
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -56,11 +58,22 @@ class Cluster:
             verdict = self._scheduler.judge(placed.request._replace(size_bytes=placed.size_bytes), placed.policy, pool)
             if verdict.kind is not VerdictKind.FITS:
                 return verdict.reason
+        if self.is_shorter_of_space(target, int(self.home[volume])):
+            return f"{percent(usage.physical_fill(pool))} of its physical space is taken, and it has promised more"
         # An estimate is good enough to compare pools by, but not to stake a thin pool's last free space on.
         needed = int(self._allocated_at_most[volume])
         if pool.figures.thin and needed > (free := accounting.physical_room_bytes(pool)):
             return f"up to {show_gb(needed)} GB of it are written, and {show_gb(max(0, free))} are physically free"
         return None
+
+    def is_shorter_of_space(self, p: int, other: int) -> bool:
+        """Whether its volumes can soon run out of physical space, and sooner than those on the other pool."""
+        pool = self.pools[p]
+        if not pool.figures.thin or usage.physical_fill(pool) < max(
+            usage.NEARLY_WRITTEN, usage.physical_fill(self.pools[other])
+        ):
+            return False
+        return usage.unbacked_bytes(pool, usage.unwritten_bytes(self.pools[m] for m in self.stores[pool.store])) > 0
 
     def move(self, volume: int, target: int) -> Move:
         placed, allocated = self.volumes[volume], int(self.allocated_bytes[volume])

@@ -5,20 +5,25 @@ from collections.abc import Mapping
 import numpy as np
 
 from capacity.model import Policy, PoolState, Request
+from capacity.model.load import SPACE_METRICS
 from capacity.rebalance.cluster import Cluster
 from capacity.rebalance.gauges import gauge_for
 from capacity.rebalance.values import Move, PlacedVolume, Plan, PlannerInput
 
 
-def still_helps(pools: Mapping[str, PoolState], plan: Plan, move: Move) -> bool:
-    """Only a plan for `provisioned` alone can be judged from the pools' figures; any other's moves pass."""
+def still_helps(pools: Mapping[str, PoolState], plan: Plan, move: Move, written_bytes: int | None = None) -> bool:
+    """Only a plan for space alone can be judged from the pools' figures; any other's moves pass."""
     group = next((group.pools for group in plan.groups if move.source in group.pools), ())
-    if set(plan.thresholds) != {"provisioned"} or not {move.source, move.target} <= pools.keys() & set(group):
+    if not set(plan.thresholds) <= set(SPACE_METRICS) or not {move.source, move.target} <= pools.keys() & set(group):
         return True
     stores = {pools[name].store for name in group if name in pools}
-    volume = PlacedVolume(move.volume_id, move.source, move.size_bytes, None, Request(0), Policy(""))
+    volume = PlacedVolume(move.volume_id, move.source, move.size_bytes, written_bytes, Request(0), Policy(""))
     cluster = Cluster(PlannerInput([pool for pool in pools.values() if pool.store in stores], [volume]))
-    gauge = gauge_for("provisioned", cluster, {})
-    cells = np.unique(gauge.cell[[cluster.index[name] for name in group if name in pools]])
-    after = gauge.after(0, cluster.index[move.source], cluster.index[move.target])
-    return bool(np.nanstd(after[cells]) < np.nanstd(gauge.shares[cells]))
+    source, target = cluster.index[move.source], cluster.index[move.target]
+    if cluster.is_shorter_of_space(target, source):
+        return False
+    for gauge in (gauge_for(metric, cluster, {}) for metric in plan.thresholds):
+        cells = np.unique(gauge.cell[[cluster.index[name] for name in group if name in pools]])
+        if np.nanstd(gauge.after(0, source, target)[cells]) < np.nanstd(gauge.shares[cells]):
+            return True
+    return False

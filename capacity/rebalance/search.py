@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from capacity.model.load import SPACE_METRICS
 from capacity.rebalance.cluster import Cluster, Floats, Ints, Mask
 from capacity.rebalance.gauges import Gauge
 from capacity.rebalance.refusals import Refusals
@@ -20,6 +21,8 @@ EPSILON = 1e-9
 #: Moves are ranked by gain / size ** this. 0 makes the fewest moves, 1 copies the fewest GB.
 SIZE_EXPONENT = 0.25
 
+# A volume of which at most this share is written counts as empty.
+_EMPTY = 0.01
 _FIRST_VOLUMES = 128
 _FIRST_TARGETS = 8
 _BATCH_PAIRS = 1 << 16
@@ -176,7 +179,17 @@ class Search:
             change[:, gauge.cell[targets] == gauge.cell[source]] = 0
             deviations.append(np.sqrt(np.maximum(s.deviation**2 + change / count, 0)))
             shifts.append((out + into) / (2 * count))
-        return self._worth(deviations, shifts) / self._cluster.size_bytes[volumes, None] ** SIZE_EXPONENT
+        worth = self._worth(deviations, shifts) * self._relieves(volumes, source)[:, None]
+        return worth / self._cluster.size_bytes[volumes, None] ** SIZE_EXPONENT
+
+    def _relieves(self, volumes: Ints, source: int) -> Mask:
+        """A thin pool that is fuller by what is written than by what is promised gains no room from an empty volume."""
+        cluster, (promised, written) = self._cluster, map(self._gauges.get, SPACE_METRICS)
+        if promised and written and cluster.pools[source].figures.thin:
+            cell = written.cell[source]
+            if written.shares[cell] > promised.shares[cell]:
+                return cluster.allocated_bytes[volumes] > _EMPTY * cluster.size_bytes[volumes]
+        return np.ones(len(volumes), np.bool_)
 
     def _worth(self, deviations: list[Floats], shifts: list[Floats]) -> Floats:
         """How much nearer these deviations are to their thresholds, or 0 where the margin is not met."""

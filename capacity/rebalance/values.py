@@ -2,14 +2,15 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, cast
 
+from capacity.accounting import usage
 from capacity.errors import InvalidRequest
 from capacity.model import Policy, PoolState, Request
-from capacity.model.load import Load
+from capacity.model.load import SPACE_METRICS, Load
 from capacity.units import MAX_VOLUME_BYTES, to_gb
 
 DEFAULT_THRESHOLD = 0.1
@@ -26,17 +27,25 @@ class Settings:
     weights: Mapping[str, float] = field(default_factory=lambda: {"provisioned": DEFAULT_WEIGHT})
     pool_choice: str = "fullsearch"
     retry_count: int = 1
+    #: Nobody chose the metrics, so `allocated` is left out where no pool can run out of physical space.
+    by_default: bool = False
 
     @classmethod
     def from_conf(cls, section: Any) -> "Settings":
         """From `[rebalance]`."""
         return cls(
-            tuple(section.metrics),
+            tuple(section.metrics or SPACE_METRICS),
             dict(section.thresholds),
             dict(section.weights),
             section.pool_choice,
             section.retry_count,
+            by_default=not section.metrics,
         )
+
+    def for_pools(self, pools: Iterable[PoolState]) -> "Settings":
+        if self.by_default and self.weights["provisioned"] and not any(map(usage.can_run_out, pools)):
+            return replace(self, metrics=("provisioned",))
+        return self
 
 
 class PlacedVolume(NamedTuple):

@@ -1,9 +1,11 @@
 """Compares the ledger with itself and with what the backends list. Each finding comes with commands that resolve it."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from capacity.accounting import usage
 from capacity.backends import tags
 from capacity.backends.tags import TagMatch
 from capacity.config.values import Config
@@ -45,9 +47,19 @@ class Auditor:
         ]
         inventory = self._scanner.scan()
         faults = {name: self._cache.fault(name) or "" for name in self._config.backends}
-        return damage + list(
-            _Audit(self._ledger_id, self._db, inventory, faults, self._config.conf.delete_retention).findings()
+        found = _Audit(self._ledger_id, self._db, inventory, faults, self._config.conf.delete_retention).findings()
+        return [*damage, *found, *self._shortages(inventory)]
+
+    def _shortages(self, inventory: Inventory) -> Iterator[Finding]:
+        """By new figures, since guests write without telling anyone."""
+        thin = [each.pool.state for each in inventory.pools.values() if each.pool.state.figures.thin and not each.error]
+        self._reporter.refresh({pool.backend for pool in thin if usage.unwritten_bytes([pool])})
+        unwritten = functools.cache(
+            lambda store: usage.unwritten_bytes(filter(None, map(self._cache.get, self._cache.store_members(store))))
         )
+        for pool in filter(None, (self._cache.get(each.name) for each in thin)):
+            if text := usage.physical_shortage(pool, unwritten(pool.store)):
+                yield finding("nearly_written", "warning", text, remedies.make_room(pool.name), pool.name)
 
 
 class _Audit:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
 
-from capacity import background
+from capacity import actors, background
 from capacity.backends.shares import ThreadShares
 from capacity.errors import BackendBusy, BackendError, CapacityError, LedgerError, OutcomeUnknown, describe
 from capacity.ledger import claims, unused_claims, volumes
@@ -265,7 +265,7 @@ class Reconciler:
             return Repair(action, claim.pool, claim.volume_id, describe(error))
 
     def _resume(self, due: _Due, report_on: ReportOn) -> str | None:
-        with self._leases.operation() as owner:
+        with self._leases.operation() as owner, actors.acting_as(actors.RECONCILE):
             claim = due.claim if due.chore else self._db.write(claims.take_over_with_set, due.claim, owner)
             report_on(claim.pool)
             if due.chore:

@@ -43,6 +43,13 @@ def keep(
     return Remedy(_forced(purpose, force), (*_detach(volume), keeping, *(_attach(volume, each) for each in held)))
 
 
+def make_room(pool: str) -> list[Remedy]:
+    return [
+        Remedy("If other pools have physical space, to move volumes there", (command("rebalance apply"),)),
+        Remedy("Once you have added space, or guests have trimmed", (command("pool refresh", pool),)),
+    ]
+
+
 def finding(
     code: str,
     severity: Literal["warning", "error"],

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from capacity import accounting
-from capacity.model import Decision, Explanation, Policy, PoolState, Request, Verdict, VerdictKind
+from capacity.model import Decision, Explanation, Policy, PoolState, PoolStatus, Request, Verdict, VerdictKind
 from capacity.scheduler import advice, columns, extra_specs
 from capacity.scheduler.filters import CapacityFilter, RetryFilter, StatusFilter
 from capacity.scheduler.policy import Plan, is_built_in, plan, rejection, score, visible
@@ -107,7 +107,7 @@ def _judge(pool: PoolState, request: Request, steps: Plan) -> Verdict:
     for name, plugin in _SPACE_ONLY_FILTERS if request.space_only else steps.filters:
         if reason := rejection(plugin, pool, visible(plugin, request)):
             if type(plugin) is StatusFilter:
-                return Verdict(pool.name, VerdictKind.DOWN, name, reason)
+                return Verdict(pool.name, VerdictKind.DOWN, name, reason, disabled=pool.status is PoolStatus.DISABLED)
             return Verdict(pool.name, VerdictKind.UNSUITABLE, name, reason, room_gb=room_gb)
     for name, weigher, _ in () if request.space_only else steps.weighers:
         if not is_built_in(weigher) and (reason := score(weigher, pool, visible(weigher, request))[1]):

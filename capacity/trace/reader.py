@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import groupby, islice
 
+from capacity import wording
 from capacity.errors import CapacityError, InvalidRequest, NotFound, describe
 from capacity.model import Explanation, Policy, Verdict
+from capacity.model.decision import Choice
 from capacity.trace import records
 from capacity.trace.records import MALFORMED, File, Folder, Folders, Record
 from capacity.units import to_gb
@@ -29,7 +31,7 @@ class Leader:
 class TracedDecision:
     id: str
     time: datetime
-    #: create, claim or move.
+    #: create, claim, clone, snapshot, scratch or move; or extend, which is recorded only if it is refused.
     operation: str
     #: One of OUTCOMES.
     outcome: str
@@ -49,7 +51,24 @@ class TracedDecision:
     filtered: Mapping[str, int]
     #: What the backend said, if it failed.
     cause: str | None
+    #: For a refusal, the nearest pools' reasons, or the quota's.
     detail: str | None
+
+    @property
+    def took_its_pool(self) -> bool:
+        """False where the quota or a rival came first."""
+        return self.outcome in ("placed", "failed")
+
+    @property
+    def why(self) -> str:
+        """In brief, from the record alone."""
+        if self.cause or self.detail:
+            return self.cause or self.detail or ""
+        if self.outcome == "placed":
+            return wording.why_chosen(Choice(self.policy, [each.pool for each in self.leaders], self.filtered))
+        if self.outcome == "retried":
+            return "not taken: a rival came first, or another of its batch was refused"
+        return wording.ruled_out(self.filtered) or "there are no pools"
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +128,7 @@ def _newest_first(folder: Folder, since: datetime | None) -> Iterator[TracedDeci
     for file in reversed(folder):
         if since and file.changed_s() < since.timestamp() - _CLOCK_SLACK_S:
             continue
-        for record in records.of_file(file, backward=True):
+        for record in records.of_file(file, backward=True, states=False):
             if record.made:
                 yield _traced(record, later)
             else:
@@ -154,7 +173,7 @@ def show_decision(folders: Folders, decision_id: str) -> ShownDecision:
     for folder in records.distinct(folders) if stream else ():
         later: dict[object, str] = {}
         for file in reversed(folder):
-            for record in records.of_file(file, backward=True, stream=stream):
+            for record in records.of_file(file, backward=True, stream=stream, states=False):
                 if record.made and record.id == decision_id:
                     return _shown(record, _traced(record, later), _explain(file, record))
                 _note(record, later)

@@ -49,6 +49,7 @@ class _LocalFile(File):
 Folder = tuple[File, ...]
 Folders = Iterable[Path | str | Folder]
 
+_STATE = b'{"v":%d,"kind":"state"' % codec.VERSION
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 #: What JSON of the wrong shape raises on its way into our values.
 MALFORMED = (ValueError, TypeError, KeyError, AttributeError, ArithmeticError)
@@ -93,10 +94,10 @@ def files_in(folder: Path) -> Folder:
     return ()
 
 
-def of_file(file: File, *, backward: bool = False, stream: bytes = b"") -> Iterator[Record]:
-    """With a `stream`, only the lines that name it."""
+def of_file(file: File, *, backward: bool = False, stream: bytes = b"", states: bool = True) -> Iterator[Record]:
+    """With a `stream`, only the lines that name it. Without `states`, not those long ones that have every pool."""
     for line in file.lines(backward, stream):
-        if stream in line and line and not line.isspace():
+        if stream in line and line and not line.isspace() and (states or not line.startswith(_STATE)):
             yield _parse(line, file)
 
 

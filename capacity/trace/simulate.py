@@ -136,7 +136,7 @@ class _Run:
         placed = made.outcome == "placed"
         # A create that ends refused after its backends failed was not refused for lack of room.
         refused = made.outcome == "refused" and made.attempt == 1 and made.decision.pool is None
-        if made.operation in ("move", "scratch") or not (placed or refused):
+        if made.operation in ("move", "scratch", "extend") or not (placed or refused):
             return
         request = self._with_affinity(made.request, record.fields)
         if request.beside and (source := self._volumes.get(record.fields.get("source_id", ""))):

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -228,6 +229,14 @@ class RbdDriver(BaseDriver):
         named = [row for row in rows if re.fullmatch(_NAME, row["image"])]
         with ThreadPoolExecutor(_LISTING_THREADS) as threads:
             return [volume for volume in threads.map(listed, named) if volume]
+
+    def measure_volumes(self, pool: str, name: str | None) -> dict[str, int]:
+        """An image's snapshots count with it, since Ceph gives each only what changed since the one before."""
+        self._verify()
+        used: Counter[str] = Counter()
+        for row in self._client.rbd_json_all_images("du", *([f"--image={name}"] if name else []))["images"]:
+            used[row["name"]] += row["used_size"]
+        return dict(used)
 
     def adopt_volume(self, volume: BackendVolume) -> str:
         _require_room(self._verify(volume))

@@ -20,7 +20,8 @@ from capacity.ledger.proposals import BeginOperation
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import PoolState, Status, Verdict
 from capacity.model.states import ClaimState, Operation
-from capacity.placement.placer import Placed, reasons
+from capacity.placement.placer import Placed
+from capacity.placement.refusals import reasons
 from capacity.placement.request import ClaimRequest
 from capacity.pools.cache import PoolCache
 from capacity.pools.copier import NoRoomForData, Progress

@@ -64,3 +64,25 @@ def test_an_idle_agent_holds_one_connection_to_the_database(site, broker, postgr
             counts.append(sql(manager, query)[0][0])
             beats.add(manager.list_agents()[0].heartbeat_at)
         assert (min(counts), max(counts) <= 2) == (1, True)
+
+
+def test_the_dashboard_has_an_agents_pools_with_their_samples_and_says_since_when_it_is_away(site, broker, browser):
+    thin = {"size_gb": 100, "thin_provisioning": True, "max_over_subscription_ratio": 10}
+    with agent(site, broker, "h1", a=thin) as h1:
+        wait_until_up(manager := site.start(on_bus(broker)))
+        site.storage("a").write((volume := manager.create_volume(150, "db")).backend_name, 99)
+        manager.refresh()
+        assert manager.measure_volume(volume).written_gb == 99 and sql(manager, "SELECT * FROM samples")
+        with Service(site.path) as service:
+            browser.open(admin := service.client(admin=True), "/ui/search?q=h1")
+            assert browser.each("#pools th a") == ["h1@a"] and "up warning 99%" in browser.text("#pools")
+            browser.follow("#agents td a")
+            browser.follow("#pools th a")
+            assert "db available 150 GB 99 GB" in browser.text("#volumes")
+            h1.process.kill()
+            eventually(lambda: "1 of 1 agent away" in (page := admin.get("/ui").text) and "1 down" in page)
+            since = f"Down since {manager.list_agents()[0].heartbeat_at:%Y-%m-%d %H:%M:%S} UTC"
+            browser.resize(390)
+            for path, words in (("/ui", since), ("/ui/pool?name=h1@a", since), ("/ui/agents", "it is silent")):
+                browser.open(admin, path)
+                assert words in browser.text() and browser.unreadable() == []

@@ -129,3 +129,16 @@ tests:
         expr: *firing
         exp_samples:
           - {labels: '{alertname="CapacityAgentVersionsDiffer"}', value: 1}
+
+  - name: a pool that will fill within a month is an alert, but not one that is full, or only might fill
+    interval: 1m
+    input_series:
+      - {series: 'capacity_pool_until_full_seconds{pool="soon", bound="likely"}', values: 2500000x400}
+      - {series: 'capacity_pool_until_full_seconds{pool="full", bound="likely"}', values: 0x400}
+      - {series: 'capacity_pool_until_full_seconds{pool="later", bound="likely"}', values: 2700000x400}
+      - {series: 'capacity_pool_until_full_seconds{pool="later", bound="earliest"}', values: 100000x400}
+    promql_expr_test:
+      - eval_time: 370m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="CapacityPoolWillFill", pool="soon"}', value: 1}

@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from tests.api.conftest import made, pages
+from tests.support.site import eventually
 
 pytestmark = pytest.mark.servers
 
@@ -107,3 +108,30 @@ def test_dry_run_explains_and_claims_nothing(api):
     api.manager.set_quota("alice", gb=1)
     assert "tenant alice needs 15" in dry_run(15, "?project_id=alice")["quota"]
     assert (api.manager.list_volumes(), api.manager.list_work()) == ([], [])
+
+
+def test_the_default_quota_is_shown_and_a_delete_goes_back_to_it(api):
+    api.manager.set_default_quota(gb=3)
+    api.admin.put("/v3/os-quota-sets/alice", {"quota_set": {"gigabytes": -1}})
+    assert api.alice.get("/v3/os-quota-sets/alice/defaults").json["quota_set"]["gigabytes"] == 3
+    assert (api.alice.create(4).status, api.bob.create(4).status) == (202, 413)
+    api.admin.delete("/v3/os-quota-sets/alice")
+    assert api.alice.get("/v3/os-quota-sets/alice").json["quota_set"]["gigabytes"] == 3
+
+
+def test_a_type_that_no_pool_matches_is_a_warning_for_the_admin_and_a_reason_for_the_tenant(api):
+    saved = api.admin.post("/v3/types", {"volume_type": {"name": "gold\u2605", "extra_specs": {"tier": "gold"}}})
+    assert saved.status == 200 and "no pool matches the volume type gold" in saved.headers["Warning"]
+    message = api.alice.create(1, volume_type="gold\u2605").fault["message"]
+    assert message.startswith("No storage matches the volume type gold") and "bulk" not in message
+    mended = api.admin.post(f"/v3/types/{saved.json['volume_type']['id']}/extra_specs", {"extra_specs": {"a:b": "c"}})
+    assert "Warning" in mended.headers
+
+
+def test_the_history_names_the_token_also_for_a_move_that_outlasts_its_request(api):
+    volume_id = api.alice.create(1).json["volume"]["id"]
+    assert api.admin.act(volume_id, "os-migrate_volume", assume_idle=True).status == 202
+    eventually(lambda: api.alice.delete(f"/v3/volumes/{volume_id}").status == 202)
+    tokens = {f"token {each.id}": each.tenant for each in api.tokens.list()}
+    done = [(each.action, tokens[each.actor]) for each in api.manager.volume_history(volume_id)]
+    assert done == [("create", "alice"), ("move", "ops"), ("delete", "alice")]

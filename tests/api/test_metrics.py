@@ -8,6 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from capacity.units import GIB
 from tests.api.conftest import made
+from tests.support.history import give_past
+from tests.support.site import eventually
 
 ROOT = Path(__file__).parents[2]
 ALERTS, ALERT_TESTS = ROOT / "etc/alerts.yml", Path(__file__).with_name("alerts_test.yml")
@@ -71,6 +73,25 @@ def test_callers_cannot_add_series(api):
         return set(scrape(api))
 
     assert series_after("one", "PATCH") == series_after("two", "TRACE")
+
+
+@pytest.mark.servers
+def test_metrics_have_the_forecast_and_only_the_largest_tenants(site, serve):
+    manager = site.start(a=2000, idle=1)
+    manager.create_volumes([{"size_gb": n, "tenant": f"t{n}", "pools": ["a"]} for n in range(1, 53)])
+    manager.set_quota("t52", gb=60)
+    give_past(manager, 10, lambda ago: 2 * ago, pools=["a"])
+    api = serve(a=2000, idle=1)
+    found = eventually(lambda: ("pool_until_full_seconds", "likely", "a") in (each := scrape(api)) and each)
+    assert found["pool_until_full_seconds", "likely", "a"] == pytest.approx(311 * 86400, rel=0.001)
+    assert found["pool_growth_bytes_per_second", "provisioned", "a"] == pytest.approx(2 * GIB / 86400)
+    assert ("pool_until_full_seconds", "likely", "idle") not in found
+    assert {key[1] for key in found if key[0] == "tenant_claimed_bytes"} == {f"t{n}" for n in range(3, 53)}
+    assert [found[key] for key in (("tenant_limit_bytes", "t52"), ("tenants",), ("tenants_claimed_bytes",))] == [
+        60 * GIB,
+        52,
+        1378 * GIB,
+    ]
 
 
 @needs_promtool

@@ -25,11 +25,13 @@ TINY = Scale(
     clients=2,
     agents=2,
     idle_s=0.1,
+    series=5,
+    history_days=4,
     rivals=(2,),
     turns=1,
     turn_s=0.01,
 )
-ON_SERVERS = ("postgresql", "service", "live-move", "hosts")
+ON_SERVERS = ("postgresql", "service", "live-move", "hosts", "samples", "pages")
 
 
 @pytest.fixture

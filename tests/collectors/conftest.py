@@ -3,6 +3,7 @@ import time
 import pytest
 
 from capacity import config
+from capacity.collectors.base import Upkeep
 from capacity.collectors.runner import Collectors
 
 
@@ -29,7 +30,7 @@ def collectors(tmp_path):
     made = []
 
     def make(sections, refresh=list, reconcile=list):
-        made.append(Collectors(config.load(write_config(tmp_path, sections)), refresh=refresh, reconcile=reconcile))
+        made.append(Collectors(config.load(write_config(tmp_path, sections)), Upkeep(refresh, reconcile)))
         return made[-1]
 
     yield make

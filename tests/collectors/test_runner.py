@@ -114,7 +114,7 @@ import sys, threading
 from capacity import config
 from capacity.collectors import runner
 runner.CLOSE_S = 0.05
-running = runner.Collectors(config.load(sys.argv[1]), refresh=threading.Event().wait, reconcile=list)
+running = runner.Collectors(config.load(sys.argv[1]), runner.Upkeep(threading.Event().wait, list))
 running.start()
 {ending}
 """

@@ -1,7 +1,7 @@
 """Events are ordered by rounds, settings by when they were read, and volumes in error count against their tenant.
 A claim gets a kind and a parent, and a volume's status becomes its operation and its attachments.
 Snapshots, the trash, protection, live moves and connections get their columns.
-Agents and the copies of the trace get their tables.
+Agents, the copies of the trace and the history get their tables, and tenants a default quota.
 
 MySQL commits each change to a table on its own, so each step can be run again after a kill.
 """
@@ -117,6 +117,7 @@ def upgrade() -> None:
     _index("connections_name", "connections", "pool_id", "backend_name")
     _index("connections_volume", "connections", "volume_id")
     _agents_and_trace()
+    _history()
 
     # The rows change last, and commit together with the version.
     if not op.get_bind().execute(sa.select(rounds)).first():
@@ -147,6 +148,61 @@ def upgrade() -> None:
         "INSERT INTO budgets (resource, tenant, claimed) SELECT 'tenant_snapshots', tenant, 0 FROM budgets"
         " WHERE tenant IS NOT NULL GROUP BY tenant HAVING COUNT(*) = 2"
     )
+    op.execute("UPDATE budgets SET own = (1 = 1) WHERE tenant IS NOT NULL AND ceiling IS NOT NULL")
+    op.execute(
+        "INSERT INTO events (volume_id, time_us, action, name, tenant, is_last)"
+        " SELECT id, created_us, 'create', name, tenant, (1 = 0) FROM volumes"
+        " WHERE claim_id IS NOT NULL AND COALESCE(operation, '') <> 'create' ORDER BY created_us"
+    )
+
+
+def _history() -> None:
+    _add("ledger", sa.Column("default_quota", JSON))
+    _add("budgets", sa.Column("own", sa.Boolean, nullable=False, server_default=sa.false()))
+    _add("pools", sa.Column("down_us", sa.BigInteger))
+    _add("pools", sa.Column("figures_us", sa.BigInteger))
+    _add("pools", _number("written_us", sa.BigInteger))
+    _add("claims", sa.Column("decision", JSON))
+    _add("volumes", sa.Column("actor", JSON))
+    own = ("total", "provisioned", "allocated", "available", "claimed", "room")
+    _table(
+        "samples",
+        sa.Column("pool_id", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("slot", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("time_us", sa.BigInteger, nullable=False),
+        *(
+            sa.Column(f"{name}_bytes", sa.BigInteger, nullable=False)
+            for name in (*own, "store_total", "promise_left", "disk_left")
+        ),
+        sqlite_with_rowid=False,
+    )
+    _table(
+        "written",
+        sa.Column("claim_id", sa.String(36), primary_key=True),
+        sa.Column("pool_id", sa.Integer, nullable=False),
+        sa.Column("written_bytes", sa.BigInteger, nullable=False),
+        sa.Column("written_us", sa.BigInteger, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    _index("written_pool", "written", "pool_id")
+    _table(
+        "events",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        sa.Column("volume_id", sa.String(36), nullable=False),
+        sa.Column("time_us", sa.BigInteger, nullable=False),
+        sa.Column("action", sa.String(32), nullable=False),
+        sa.Column("actor", JSON),
+        sa.Column("name", sa.String(255)),
+        sa.Column("tenant", sa.String(255), nullable=False),
+        sa.Column("pool", sa.String(255)),
+        sa.Column("size_bytes", sa.BigInteger),
+        sa.Column("detail", JSON),
+        sa.Column("is_last", sa.Boolean, nullable=False),
+        sqlite_autoincrement=True,
+    )
+    _index("events_volume", "events", "volume_id", "id")
+    _index("events_name", "events", "is_last", "name")
+    _index("events_last", "events", "is_last", "id")
 
 
 def _agents_and_trace() -> None:

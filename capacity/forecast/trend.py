@@ -1,0 +1,86 @@
+"""How one figure grows, and when it will have grown by so much more."""
+
+import math
+from typing import NamedTuple
+
+WEEK = 7
+# A figure this many standard deviations from where it was expected has really moved.
+_SURPRISE = 3
+# Growth that may be mere chance is worth a warning only if it would fill the pool within so long.
+_DOUBTFUL_DAYS = 365
+
+
+class OneOff(NamedTuple):
+    day: float
+    amount: float
+
+
+class Span(NamedTuple):
+    """In days from now. The latest may be endless."""
+
+    earliest: float
+    likely: float
+    latest: float
+
+
+class Trend(NamedTuple):
+    """The figure is a level that drifts and wanders, plus a weekly cycle, plus noise that passes."""
+
+    per_day: float
+    per_day_variance: float
+    #: What a day's wandering adds to the level's variance.
+    wander_variance: float
+    noise_variance: float
+    #: What each day of the week adds, counting from the last sample's.
+    weekly: tuple[float, ...]
+    #: Days since 1970, as are the others.
+    last_day: float
+    level: float
+    level_variance: float
+    #: The half width of a range, in standard deviations. It is larger for few samples.
+    spread: float
+    one_offs: tuple[OneOff, ...] = ()
+    #: Since when it has had this rate, if it had another before.
+    changed_day: float | None = None
+
+    def days_until(self, today: float, figure: float, headroom: float) -> Span | None:
+        """From `figure`, where it stands today. None if it doesn't grow, or chance would explain its growth."""
+        if self.per_day <= math.sqrt(self.per_day_variance):
+            return None
+        level, variance = self._level_on(today, figure)
+        peak, noise = max(self.weekly), math.sqrt(self.noise_variance)
+        gap = max(0, figure + headroom - level - peak)
+        # Of the days that it spends near the limit, one with upward noise is the first to reach it.
+        lift = 0.3 * noise * math.sqrt(math.log1p(noise / self.per_day))
+        likely = self._next_peak(today, max(0, gap - lift) / self.per_day, peak)
+        # The range ends where (per_day * t - gap) ** 2 is spread ** 2 times the figure's variance on day t.
+        z2 = self.spread**2
+        a = self.per_day**2 - z2 * self.per_day_variance
+        b = self.per_day * gap + z2 * self.wander_variance / 2
+        c = gap**2 - z2 * (variance + self.noise_variance)
+        root = math.sqrt(max(0, b**2 - a * c))
+        if a <= 0 and likely > _DOUBTFUL_DAYS:
+            return None
+        latest = (b + root) / a + (WEEK if peak else 0) if a > 0 else math.inf
+        return Span(min(likely, c / (b + root) if c > 0 else 0), likely, max(likely, latest))
+
+    def _level_on(self, today: float, figure: float) -> tuple[float, float]:
+        """And its variance: one step of a Kalman filter."""
+        ahead = today - self.last_day
+        expected = self.level + self.per_day * ahead
+        variance = self.level_variance + self.wander_variance * abs(ahead) + self.per_day_variance * ahead**2
+        surprise, total = figure - self._cycle(today) - expected, variance + self.noise_variance
+        gain = variance / total if surprise**2 < _SURPRISE**2 * total else 1
+        return expected + gain * surprise, gain * self.noise_variance
+
+    def _cycle(self, day: float) -> float:
+        whole, part = divmod(day - self.last_day, 1)
+        return self.weekly[int(whole) % WEEK] * (1 - part) + self.weekly[int(whole + 1) % WEEK] * part
+
+    def _next_peak(self, today: float, days: float, peak: float) -> float:
+        """After so many days the level needs the week's peak to reach the limit. This is when it first does."""
+        if not peak:
+            return days
+        first = math.ceil(today + days - self.last_day) + self.last_day - today
+        later = (first + more for more in range(WEEK))
+        return next((t for t in later if self.per_day * (t - days) + self._cycle(today + t) >= peak), first + WEEK - 1)

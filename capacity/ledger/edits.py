@@ -1,0 +1,39 @@
+"""Changes to a volume's name, description, metadata and protection."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from capacity.errors import InvalidRequest
+from capacity.ledger import events, volumes
+from capacity.model import Status, Volume
+from capacity.model.checks import MAX_METADATA_KEYS
+
+
+def edit(tx: sa.Connection, volume_id: str, values: Mapping[str, Any], metadata: Mapping[str, str | None]) -> Volume:
+    """Set columns, and merge in metadata, where None removes a key."""
+    volume = volumes.lock(tx, volume_id).volume
+    if values.get("protected") and volume.status in (Status.REVERTING, Status.DELETING, Status.TRASHED):
+        raise volumes.busy(volume, "protected")
+    merged = {**volume.metadata, **metadata}
+    kept = {key: value for key, value in merged.items() if value is not None}
+    if len(kept) > MAX_METADATA_KEYS:
+        raise InvalidRequest(f"a {volume.noun}'s metadata can have at most {MAX_METADATA_KEYS} keys")
+    volumes.change(tx, volume_id, {}, **values, metadata=kept)
+    edited = volumes.require(tx, volume_id).volume
+    if changes := "; ".join(_changes(volume, edited)):
+        events.done(tx, edited, "update", changes)
+    return edited
+
+
+def _changes(old: Volume, new: Volume) -> Iterator[str]:
+    """Without the values of its description or metadata, which the history would keep after they were removed."""
+    if new.name != old.name:
+        yield f"renamed from {old.name}" if old.name else "named"
+    if new.protected != old.protected:
+        yield "protected" if new.protected else "unprotected"
+    if new.description != old.description:
+        yield "description"
+    if keys := sorted({key for key, _ in old.metadata.items() ^ new.metadata.items()}):
+        yield f"metadata {', '.join(keys)}"

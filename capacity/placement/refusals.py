@@ -1,0 +1,43 @@
+"""The words of a refusal: for the operator each pool's reason, and for the tenant whether more room would help."""
+
+from collections.abc import Sequence
+
+from capacity.errors import NoValidPool
+from capacity.model import Verdict, VerdictKind
+from capacity.model.states import ClaimKind, ClaimState
+from capacity.placement.request import ClaimRequest
+from capacity.units import show_gb
+
+_MAX_NAMED_POOLS = 20
+_SPACE_ONLY = {
+    (ClaimState.FILLING, ClaimKind.SNAPSHOT): "a snapshot",
+    (ClaimState.SCRATCH, ClaimKind.SNAPSHOT): "the temporary snapshot to copy a volume in use from",
+    (ClaimState.SCRATCH, ClaimKind.VOLUME): "the scratch copy for a revert",
+}
+
+
+def reasons(verdicts: Sequence[Verdict], most: int = _MAX_NAMED_POOLS) -> str:
+    named = [f"{verdict.pool}: {verdict.reason}" for verdict in verdicts[:most]]
+    if len(verdicts) > most:
+        named.append(f"and {len(verdicts) - most} more pools")
+    return "; ".join(named) or "there are no pools"
+
+
+def refusal(
+    asked: ClaimRequest, verdicts: Sequence[Verdict], count: int, position: int, hint: str | None, mismatch: bool
+) -> NoValidPool:
+    """With `mismatch`, no pool could ever take its type."""
+    size, batch = show_gb(asked.request.size_bytes), f" once {position - 1} of the {count} claims are placed"
+    text, public = f"no pool can take {size} GB{batch if position > 1 else ''}", None
+    if asked.affinity.moving_with and count > 1:
+        text = f"no pool can take the {count} volumes that must share one"
+    if asked.request.space_only:
+        text = f"{_SPACE_ONLY[asked.state, asked.kind]} takes {size} GB on its volume's pool"
+    elif mismatch:
+        kind = f"the volume type {asked.request.volume_type}" if asked.request.volume_type else "these extra specs"
+        text = f"no pool matches {kind}, so none can take {size} GB"
+        public = f"No storage matches {kind}, whatever the size. Choose another type, or ask an operator to mend it."
+    elif verdicts and all(each.kind is VerdictKind.UNSUITABLE for each in verdicts):
+        public = "No storage suits this request, and more room would not help. Check its type, zone, size and hints."
+    verdicts = asked.with_own_reasons(verdicts)
+    return NoValidPool(f"{text}: {reasons(verdicts)}", public=public, verdicts=verdicts, hint=hint)

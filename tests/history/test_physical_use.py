@@ -1,0 +1,82 @@
+import pytest
+
+from capacity import errors
+from tests.support.site import eventually
+
+THIN = {"size_gb": 100, "thin_provisioning": True, "max_over_subscription_ratio": 2}
+
+
+def written(site, manager, pool, size_gb, written_gb, name=None):
+    volume = manager.create_volume(size_gb, name, pools=[pool])
+    site.storage(pool).write(volume.backend_name, written_gb)
+    return volume
+
+
+def test_audit_and_the_plan_see_a_thin_pool_that_is_89_percent_written(site):
+    manager = site.start(a=THIN, b=THIN)
+    empty = written(site, manager, "a", 14, 0)
+    for size_gb in (30, 30, 29):
+        written(site, manager, "a", 30, size_gb)
+    (finding,) = manager.audit()
+    assert (finding.code, finding.pool) == ("nearly_written", "a")
+    assert finding.message.startswith(
+        "89% of its physical space is taken: 11 GB is free, and volumes may still write 15 GB"
+    )
+    assert (manager.get_pool("a").fill, manager.get_pool("a").warnings) == (pytest.approx(0.89), (finding.message,))
+    plan = manager.plan_rebalance()
+    assert [plan.shares["a"][metric].before for metric in ("provisioned", "allocated")] == pytest.approx([0.52, 0.89])
+    assert plan.moves and empty.id not in [move.volume_id for move in plan.moves]
+    assert {each.outcome for each in manager.apply_plan(plan, assume_idle=True)} == {"moved"} and manager.audit() == []
+
+
+def test_an_empty_volume_goes_neither_off_nor_onto_such_a_pool(site):
+    manager = site.start(a=THIN, b=THIN)
+    written(site, manager, "a", 14, 0), written(site, manager, "a", 90, 89)
+    manager.refresh()
+    assert manager.plan_rebalance().moves == ()
+    for _ in range(19):
+        written(site, manager, "b", 10, 0)
+    assert manager.plan_rebalance().moves == ()
+
+
+def test_a_saved_plan_does_not_move_onto_a_pool_that_has_filled_since(site):
+    manager = site.start(a=THIN, b=THIN)
+    quiet = written(site, manager, "a", 101, 0)
+    for _ in range(19):
+        written(site, manager, "b", 10, 0)
+    plan = manager.plan_rebalance()
+    site.storage("a").write(quiet.backend_name, 85)
+    assert {each.outcome for each in manager.apply_plan(plan, assume_idle=True)} == {"skipped"}
+
+
+def test_a_pool_that_cannot_run_out_is_no_finding_and_is_planned_by_its_promises(site):
+    manager = site.start(a=THIN | {"max_over_subscription_ratio": 1}, b=100)
+    written(site, manager, "a", 95, 89)
+    assert manager.audit() == [] and list(manager.plan_rebalance().thresholds) == ["provisioned"]
+
+
+def test_what_store_mates_write_and_may_write_counts(site):
+    manager = site.start(a=THIN | {"store": "one"}, b=THIN | {"store": "one"})
+    written(site, manager, "a", 12, 2), written(site, manager, "b", 93, 83)
+    assert [(each.pool, each.message[:3]) for each in manager.audit()] == [("a", "85%"), ("b", "85%")]
+
+
+def test_written_sizes_are_measured_on_thin_pools_and_kept_for_every_host(any_site):
+    manager = any_site.start(a=THIN, thick=10)
+    one, other = written(any_site, manager, "a", 10, 3), written(any_site, manager, "a", 10, 0)
+    thick = manager.create_volume(1, pools=["thick"])
+    assert [manager.measure_volume(each).written_gb for each in (one, thick)] == [3, None]
+    assert manager.get_volume(other).written_gb is None
+    any_site.storage("a").write(one.backend_name, 4)
+    assert manager.measure_volumes() == {}
+    assert [each.written_gb for each in any_site.manager().list_volumes()] == [4, 0, None]
+    any_site.storage("a").fail("list_volumes", times=2)
+    assert list(manager.measure_volumes()) == ["a"] and manager.get_volume(one).written_gb == 4
+    with pytest.raises(errors.BackendError):
+        manager.measure_volume(one)
+
+
+def test_the_collector_measures_them(site):
+    volume = written(site, manager := site.start(a=THIN), "a", 10, 3)
+    site.manager(background=True)
+    assert eventually(lambda: manager.get_volume(volume).written_gb) == 3
