@@ -53,6 +53,10 @@ class Written:
     def measure_due(self) -> None:
         """For a periodic job. The ledger's stamps keep several services from each doing it."""
         stale, since_s = self._db.read(written.stale_pools, EVERY_S), time.monotonic() - EVERY_S
+        if stale:
+            # Until its first answer, a backend counts as down.
+            self._reporter.ensure_contact()
+            self._cache.sync()
         due = [each for each in self._cache.records() if each.id in stale and self._tried_s[each.state.name] < since_s]
         for pool, reason in self._measure(due).items():
             self._tried_s[pool] = time.monotonic()

@@ -10,7 +10,8 @@ def test_forecast_and_history_of_a_pool(cli):
     cli.text("volume create --size 40")
     assert cli.text("pool forecast").count("too little history") == 2
     give_past(cli.site.manager(), 20, lambda ago: 2 * ago, pools=["a"])
-    assert row(cli.text("pool forecast"), "a") == ["a", "30", "days", "30", "days", "provisioned", "2", "GB", "a", "day"]
+    expected = ["a", "30", "days", "30", "days", "provisioned", "2", "GB", "a", "day"]
+    assert row(cli.text("pool forecast"), "a") == expected
     (found,) = cli.json("pool forecast a")
     assert (found["pool"], round(found["days_until_full"]), found["note"]) == ("a", 30, "by the last 20 days")
     assert [each["provisioned_gb"] for each in cli.json("pool history a")][:21] == list(range(0, 41, 2))
@@ -31,7 +32,7 @@ def test_written_sizes_and_a_pool_that_is_nearly_written(shell):
     name = shell.json("volume create db --size 150")["backend_name"]
     shell.site.storage("a").write(name, 20)
     assert row(shell.text("volume show db"), "written")[1:3] == ["20", "GB,"]
-    shell.site.storage("a").write(name, 90)
+    shell.site.storage("a").write(name, 70)
     assert "90% of its physical space is taken" in shell.text("pool refresh")
     assert row(shell.text("volume list"), "db")[-2:] == ["90", "GB"]
     shell.site.storage("a").fail("list_volumes", times=None)

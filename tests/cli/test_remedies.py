@@ -306,6 +306,13 @@ def cloned_without_tags_at_the_backup(s):
     admin.restore_ledger(s.site.config(), s.site.folder / "backup.db", replace=True)
 
 
+def nearly_written(s):
+    thin = {"size_gb": 100, "thin_provisioning": True, "max_over_subscription_ratio": 2}
+    s.manager = s.site.start(a=s.site.files("a"), b=s.site.files("b"), c=10, d=thin, e=thin)
+    for _ in range(3):
+        s.site.storage("d").write(s.manager.create_volume(40, pools="d").backend_name, 30)
+
+
 def edited(statement):
     return lambda s: sql(s.manager, statement)
 
@@ -316,6 +323,7 @@ CASES = {
     fault.__name__: (fault, *rest)
     for fault, *rest in [
         (missing, "missing", [NOTHING]),
+        (nearly_written, "nearly_written", [OLD, OLD]),
         (cut_down, "wrong_size", [OLD, OLD]),
         (cut_down_on_a_disabled_pool, "wrong_size", [OLD, OLD]),
         (grown, "wrong_size", [OLD]),
@@ -385,6 +393,8 @@ def test_a_remedy_settles_its_finding(shell, case, choice):
     assert all(f"`{command}`" in finding["advice"] for command in remedy["commands"])
     if remedy["purpose"] == "Once it answers again":
         shell.site.storage("c").heal()
+    if remedy["purpose"].startswith("Once you have added space"):
+        shell.site.storage("d").resize(200)
     run(shell, remedy)
     assert (scene.manager.audit(), scene.contents()) == ([], ends[choice])
     assert holders() in (attachments, [])

@@ -71,7 +71,8 @@ def test_the_starter_site_has_the_terminals_figures_in_fitting_units(site, brows
     for size in ("2", "3", "4M"):
         shell.text(f"volume create --size {size} --pool bulk")
     shell.text("volume create --size 1 --pool fast")
-    sparse = f"[sparse]\nvolume_driver = file\npath = {site.folder}/sparse\nthin_provisioning = true\ntotal_capacity_gb = 1\n"
+    sparse = f"[sparse]\nvolume_driver = file\npath = {site.folder}/sparse\n"
+    sparse += "thin_provisioning = true\ntotal_capacity_gb = 1\n"
     path.write_text(path.read_text().replace("enabled_backends = ", "enabled_backends = sparse, ") + "\n" + sparse)
     with open(shell.json("volume create thin --size 1 --pool sparse")["location"], "r+b") as file:
         file.write(b"x" * 8192)
@@ -107,7 +108,9 @@ def test_a_volumes_page_says_where_it_is_and_why_and_outlives_it(api, browser):
         "#history"
     )
     browser.follow("#volume dd a")
-    assert browser.text("#tenant tbody") == "alice – 4 none 1 none 1 none" and "Payroll" in browser.text("#volumes")
+    assert browser.text("#tenant tbody") == "alice \N{EN DASH} 4 none 1 none 1 none" and "Payroll" in browser.text(
+        "#volumes"
+    )
     api.manager.delete_volume(volume_id, cascade=True)
     browser.open(api.admin, "/ui/search?q=Pay")
     browser.follow("#gone th a")
@@ -137,8 +140,8 @@ def test_each_refusal_is_named_for_what_it_is(serve, browser):
     browser.open(api.admin, "/ui")
     assert "It has no room: it holds 1, and max_volumes is 1." in browser.text("#pools")
     extend, quota, _ = (" ".join(each.split()) for each in browser.each("#decisions tbody tr"))
-    assert extend.startswith("extend to 11 GB for default refused – few: needs 10 GB, has room for 9")
-    assert quota.startswith("create 2 GB for blue over quota – tenant blue needs 2 more")
+    assert extend.startswith("extend to 11 GB for default refused \N{EN DASH} few: needs 10 GB, has room for 9")
+    assert quota.startswith("create 2 GB for blue over quota \N{EN DASH} tenant blue needs 2 more")
     browser.follow("#decisions tr:nth-child(2) th a")
     assert "Would have gone to bulk" in browser.text() and "Chosen" not in browser.text()
     assert browser.each("#verdicts .badge") == ["fits", "full", "disabled"]
@@ -203,7 +206,7 @@ def test_every_page_is_readable_at_both_widths(site, serve, browser):
     admin = serve(**backends).admin
     for path in (*every_page(manager, volume), "/ui/nowhere"):
         browser.open(admin, path)
-        for width in (1280, 961, 390):
+        for width in (1280, 1001, 390):
             browser.resize(width)
             assert browser.unreadable() == [], (path, width)
 

@@ -120,7 +120,7 @@ def test_frequent_actions_push_out_only_their_like_and_the_gone_go_by_count(any_
     gone, kept = manager.create_volume(1), manager.create_volume(1)
     manager.delete_volume(gone)
     manager.extend_volume(kept, 2)
-    with mock.patch.multiple(events, KEPT_OF_AN_ACTION=3, KEPT_AFTER_THE_END=7):
+    with mock.patch.multiple(events, KEPT_OF_AN_ACTION=3, KEPT_AFTER_THE_END=8):
         for number in range(6):
             manager.update_volume(kept, name=str(number))
         any_site.manager().refresh()

@@ -31,7 +31,8 @@ def test_audit_and_the_plan_see_a_thin_pool_that_is_89_percent_written(site):
 
 def test_an_empty_volume_goes_neither_off_nor_onto_such_a_pool(site):
     manager = site.start(a=THIN, b=THIN)
-    written(site, manager, "a", 14, 0), written(site, manager, "a", 90, 89)
+    written(site, manager, "a", 14, 0)
+    manager.attach_volume(written(site, manager, "a", 90, 89), "vm")
     manager.refresh()
     assert manager.plan_rebalance().moves == ()
     for _ in range(19):
@@ -67,7 +68,7 @@ def test_written_sizes_are_measured_on_thin_pools_and_kept_for_every_host(any_si
     thick = manager.create_volume(1, pools=["thick"])
     assert [manager.measure_volume(each).written_gb for each in (one, thick)] == [3, None]
     assert manager.get_volume(other).written_gb is None
-    any_site.storage("a").write(one.backend_name, 4)
+    any_site.storage("a").write(one.backend_name, 1)
     assert manager.measure_volumes() == {}
     assert [each.written_gb for each in any_site.manager().list_volumes()] == [4, 0, None]
     any_site.storage("a").fail("list_volumes", times=2)

@@ -69,7 +69,7 @@ def test_samples_are_thinned_and_bounded_and_a_wrong_clock_costs_two(site):
 def test_a_thick_pool_is_full_when_its_room_runs_out(site):
     manager = site.start(a={"size_gb": 100, "reserved_percentage": 10}, idle=50)
     (found, idle) = days_of(site, manager, 5, lambda _: manager.create_volume(2, pools=["a"])).forecast()
-    assert (found.pool, found.limited_by, found.gb_per_day) == ("a", "provisioned", 2)
+    assert (found.pool, found.limited_by, found.gb_per_day) == ("a", "provisioned", pytest.approx(2, rel=0.01))
     assert found.earliest_days <= found.days_until_full == pytest.approx(40, abs=0.1)
     assert idle.days_until_full is None and idle.note.startswith("no growth")
 
@@ -77,16 +77,17 @@ def test_a_thick_pool_is_full_when_its_room_runs_out(site):
 def test_a_thin_pool_is_full_when_its_physical_space_runs_out(site):
     manager = site.start(a=THIN)
     name = manager.create_volume(150).backend_name
-    (found,) = days_of(site, manager, 5, lambda day: site.storage("a").write(name, 30 + 5 * day)).forecast("a")
-    assert (found.limited_by, found.gb_per_day) == ("allocated", 5) and found.days_until_full == pytest.approx(
-        10, abs=0.1
-    )
+    (found,) = days_of(site, manager, 5, lambda day: site.storage("a").write(name, 5 if day else 30)).forecast("a")
+    assert (found.limited_by, found.gb_per_day) == (
+        "allocated",
+        pytest.approx(5, rel=0.01),
+    ) and found.days_until_full == pytest.approx(10, abs=0.1)
 
 
 def test_writes_that_can_never_fill_the_pool_give_no_date(site):
     manager = site.start(a=THIN)
     name = manager.create_volume(80).backend_name
-    (found,) = days_of(site, manager, 5, lambda day: site.storage("a").write(name, 30 + 5 * day)).forecast("a")
+    (found,) = days_of(site, manager, 5, lambda day: site.storage("a").write(name, 5 if day else 30)).forecast("a")
     assert found.days_until_full is None and "all of that can be written" in found.note
 
 

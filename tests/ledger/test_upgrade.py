@@ -71,6 +71,12 @@ def check_whole(site, facts):
     with pytest.raises(errors.Conflict):
         manager.create_volume(old.SIZE_GB, volume_id=old.KEY, **old.REQUEST | {"name": "other"})
     assert manager.get_quota("blue").claimed_volumes == 3
+    manager.set_default_quota(gb=7, snapshots=2)
+    assert (manager.get_quota("blue").limit_gb, manager.get_quota("blue").defaults) == (1, ("snapshots",))
+    assert [(e.action, e.actor, e.time) for e in manager.volume_history("web")] == [
+        ("create", "unknown", volumes["web"].created_at)
+    ]
+    assert [each.action for each in manager.volume_history("creating")] == ["create"]
     assert manager.create_volume(old.SIZE_GB, "failed", tenant="blue", volume_id=old.FAILED_KEY).status == "available"
     assert manager.get_quota("blue").claimed_volumes == 3
     with pytest.raises(errors.NoValidPool, match="must be apart"):

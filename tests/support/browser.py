@@ -21,7 +21,8 @@ _UNREADABLE = """(() => {
   const found = [], width = document.documentElement.clientWidth, range = document.createRange();
   const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
   while (texts.nextNode()) {
-    const node = texts.currentNode, box = node.parentElement.closest("td, th, dd, li, section, body").getBoundingClientRect();
+    const node = texts.currentNode;
+    const box = node.parentElement.closest("td, th, dd, li, section, body").getBoundingClientRect();
     if (node.parentElement.closest("script, .skip, .unseen")) continue;
     for (const word of node.data.matchAll(/\\w+/g)) {
       range.setStart(node, word.index);
