@@ -27,9 +27,8 @@ TENANTS_FIELDS = {
 
 def operations(**values):
     """Every method of every route."""
-    for path, (resource, suffix) in app.routes(
-        mock.MagicMock(), None, None, app.Metrics(None, mock.MagicMock())
-    ).items():
+    manager = mock.MagicMock(**{"config.conf.api.public_endpoint": None})
+    for path, (resource, suffix) in app.routes(manager, None, None, app.Metrics(None, mock.MagicMock())).items():
         for method in ("GET", "POST", "PUT", "DELETE"):
             if hasattr(resource, f"on_{method.lower()}" + (f"_{suffix}" if suffix else "")):
                 yield method, re.sub(r"\{(\w+).*?\}", lambda name: values.get(name[1], name[0]), path)
@@ -76,6 +75,7 @@ def test_tenant_can_do_nothing_to_anothers_and_nothing_of_an_admins(api):
     assert allowed == {
         *("GET /", "GET /v3", "GET /healthz", "GET /v3/projects", "GET /v3/types", "GET /v3/types/gold"),
         *("GET /v3/types/gold/extra_specs", "POST /v3/volumes", "GET /v3/volumes", "GET /v3/volumes/detail"),
+        "GET /ui/sign-in",
     }
     assert api.bob.get("/v3/volumes/detail").json == {"volumes": [his]}
     (hers,) = api.alice.get("/v3/volumes?all_tenants=1").json["volumes"]

@@ -14,7 +14,8 @@ def test_create_prints_the_record_under_its_python_names(cli):
     assert made | {"tenant": "blue", "description": "main", "metadata": {"k": "v=w"}, "status": "available"} == made
     assert datetime.fromisoformat(made["created_at"]) == cli.site.manager().get_volume(ID).created_at
     no_rules = {"same_pool_as": [], "different_pool_from": []}
-    assert cli.json("volume show db") == made | {"holders": [], "affinity": no_rules}
+    more = {"holders": [], "affinity": no_rules, "why_there": "best by the policy spread, ahead of b"}
+    assert cli.json("volume show db") == made | more
 
 
 def test_create_with_the_same_id_makes_one_volume(cli):

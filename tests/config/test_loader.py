@@ -20,7 +20,8 @@ def test_defaults(load, tmp_path):
     assert (conf.claim_lease, conf.scheduler_max_attempts, conf.host) == (60, 3, socket.gethostname())
     assert (conf.transport_url, conf.database.timeout, conf.api.host, conf.api.port) == (None, 5, "127.0.0.1", 8776)
     assert dict(conf.trace) == {"enabled": True, "path": f"{tmp_path}/state/trace", "max_file_mb": 16, "max_files": 8}
-    assert (conf.rebalance.thresholds, conf.rebalance.weights) == ({"provisioned": 0.1}, {"provisioned": 1})
+    assert conf.rebalance.thresholds == {"provisioned": 0.1, "allocated": 0.1}
+    assert conf.rebalance.weights == {"provisioned": 1, "allocated": 1}
     assert {name: section.interval for name, (_, section) in found.collectors.items()} == {"capacity": 60}
 
 
@@ -149,11 +150,11 @@ def test_bad_default_option_is_refused(refusal, line, cause):
     [
         ("database", "connection = sqlite://", "must be a file"),
         ("database", "connection = sqlite:///:memory:", "must be a file"),
-        ("rebalance", "thresholds = allocated:0.2", "'allocated' is not listed in metrics"),
+        ("rebalance", "thresholds = iops:0.2", "'iops' is not listed in metrics"),
         ("rebalance", "thresholds = provisioned:10", "less than or equal to 1"),
         ("rebalance", "thresholds = provisioned:nan", "not a number"),
         ("rebalance", "thresholds = 0.1", "NAME:VALUE"),
-        ("rebalance", "weights = provisioned:0", "above 0"),
+        ("rebalance", "weights = provisioned:0,allocated:0", "above 0"),
         ("api", "tls_cert_file = a.pem", "needs tls_key_file too"),
         ("api", "tls_key_file = a.pem", "needs tls_cert_file too"),
         ("api", "port = 70000", "65535"),

@@ -229,7 +229,9 @@ class TestBtrfs:
         with pytest.raises(errors.NoValidPool, match="growth counts twice"):
             manager.extend_volume(old, (16 + 190) / 1024)
         manager.extend_volume(old, (16 + 80) / 1024)
-        assert room_mb(manager, "b") == pytest.approx(40, abs=8)
+        assert room_mb(manager, "b") <= 48
+        # Until it commits, btrfs can count what it has just reserved twice.
+        eventually(lambda: manager.refresh() and room_mb(manager, "b") == pytest.approx(40, abs=8))
 
     @pytest.mark.parametrize("folder", ["disk/limited", "disk/limited/volumes"])
     @pytest.mark.parametrize("options", [{}, THIN], ids=["thick", "thin"])

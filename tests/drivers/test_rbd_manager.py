@@ -49,6 +49,8 @@ def test_data_and_holes_survive_moves_between_files_and_rbd(site, cluster):
     image = manager.get_volume(volume.id).location
     assert cluster.run("rbd", "export", image, "-") == data
     wait_for(lambda: MIB < cluster.stats("b")["stored"] < 12 * MIB, "only the data to be stored")
+    assert MIB < manager.measure_volume(volume).written_bytes <= 16 * MIB and manager.measure_volumes() == {}
+    assert MIB < manager.get_volume(volume).written_bytes <= 16 * MIB
 
     def write_meanwhile(*_):
         if not intrusions:

@@ -47,7 +47,9 @@ def test_an_argument_that_makes_no_sense_is_an_error_and_changes_nothing(site):
 def test_every_call_on_a_closed_manager_is_refused(site):
     manager = site.start(a=10)
     manager.close()
-    calls = [name for name in dir(VolumeManager) if name[0] != "_" and name not in ("close", "from_config")]
+    calls = [
+        name for name in dir(VolumeManager) if name[0] != "_" and name not in ("close", "from_config", "acting_as")
+    ]
     for name in calls:
         call = getattr(manager, name)
         required = [

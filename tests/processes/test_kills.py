@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -110,6 +111,16 @@ def interrupt_at_each_step(site, operation, how):
     raise AssertionError("the operation never ran to its end")
 
 
+def check_history(manager, volumes):
+    """What was done is on record once, and nothing else."""
+    for volume in (each for each in volumes if each.status != "error"):
+        events = manager.volume_history(volume)
+        done = Counter(each.action for each in events)
+        assert (events[-1].pool, events[-1].size_gb) == (volume.pool, volume.size_gb)
+        assert done["create"] == 1 and set(done.values()) == {1} and "reconcile" not in {e.actor for e in events}
+        assert bool(done["revert"]) == (Path(volume.location).read_bytes().rstrip(b"\0") == EARLIER)
+
+
 def check_and_clear(site, manager, operation):
     assert manager.audit() == []
     for volume in manager.list_volumes(status="trashed"):
@@ -131,6 +142,7 @@ def check_and_clear(site, manager, operation):
         wanted = {"new": [b""], "earlier": [EARLIER], "old": [DATA, EARLIER] if operation == "revert" else [DATA]}
         assert Path(each.location).read_bytes().rstrip(b"\0") in wanted.get(each.name, [DATA])
         assert operation != "retype" or (each.pool, each.volume_type) in (("a", None), ("b", "thin"))
+    check_history(manager, volumes)
     for volume in volumes:
         manager.delete_volume(volume, cascade=True)
     for volume in manager.list_volumes(status="trashed"):

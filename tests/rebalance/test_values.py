@@ -22,8 +22,9 @@ def read_settings(tmp_path, *lines):
     return Settings.from_conf(config.load(path).conf.rebalance)
 
 
-def test_the_default_settings_are_those_of_a_file_that_sets_none(tmp_path):
-    assert read_settings(tmp_path) == Settings()
+def test_the_default_settings_are_those_of_a_file_that_names_only_provisioned(tmp_path):
+    assert read_settings(tmp_path, "[rebalance]", "metrics = provisioned") == Settings()
+    assert read_settings(tmp_path).for_pools([]).metrics == ("provisioned",)
 
 
 def test_settings_have_a_threshold_and_a_weight_for_every_metric(tmp_path):
