@@ -16,7 +16,7 @@ from capacity.drivers.file.mounts import Mount
 from capacity.units import GIB, MIB
 from tests.drivers.test_file import NOBODY, names, start, volume
 from tests.support.filesystems import layer, mounted, run
-from tests.support.site import claimed, fill
+from tests.support.site import claimed, eventually, fill
 
 pytestmark = pytest.mark.storage
 
