@@ -3,22 +3,19 @@
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from capacity.config.values import Config
 from capacity.errors import (
-    BackendError,
     CapacityError,
     Conflict,
     InvalidRequest,
     LedgerError,
     NotFound,
     NoValidPool,
-    OutcomeUnknown,
     QuotaExceeded,
     VmNotRunning,
     VolumeInUse,
@@ -122,8 +119,9 @@ class Rebalance:
         self, states: Sequence[PoolState], loads: Mapping[str, Load], with_allocations: bool
     ) -> PlannerInput:
         no_copy = self._copier.no_copy_reasons(states)
-        thin = (p.name for p in states if p.figures.thin and p.status is PoolStatus.UP and p.name not in no_copy)
-        allocated = self._allocations(thin) if with_allocations else {}
+        if with_allocations:
+            # Where that fails, the last figures serve, or else an estimate from the pool's own.
+            self._written.measure({p.name for p in states if p.status is PoolStatus.UP} - no_copy.keys(), timeouts=1)
         partners, where = self._db.read(affinity.everything)
 
         holders, by_name = self._db.read(attachments.everything), {pool.name: pool for pool in states}
@@ -138,7 +136,7 @@ class Rebalance:
             return request_for(tenant, spec)._replace(host=host)
 
         placed = []
-        for volume_id, pool, size_bytes, tenant, name, spec, pinned in self._db.read(volumes.placed):
+        for volume_id, pool, size_bytes, tenant, written, spec, pinned in self._db.read(volumes.placed):
             request, apart = request_for(tenant, spec), tuple[str, ...]()
             if (request.host or volume_id in holders) and pool in by_name:
                 host = by_name[pool].bound_host(request.host)
@@ -149,7 +147,7 @@ class Rebalance:
             if rules := partners.get(volume_id):
                 request = request._replace(**affinity.combine(Affinity(), rules, where)._asdict())
                 apart = tuple(other for other, together in rules.items() if not together)
-            written, policy = allocated.get((pool, name)), self._config.policy_for(tenant)
+            written, policy = written if with_allocations else None, self._config.policy_for(tenant)
             placed.append(PlacedVolume(volume_id, pool, size_bytes, written, request, policy, pinned, apart))
         return PlannerInput(states, placed, no_copy, loads)
 
@@ -157,14 +155,6 @@ class Rebalance:
         if self._config.hypervisor is None:
             return "attached; detach it, or set [DEFAULT] hypervisor"
         return "attached to several holders; detach all but one" if holders > 1 else None
-
-    def _allocations(self, names: Iterable[str]) -> dict[tuple[str, str], int]:
-        found = {}
-        for pool in names:
-            # The planner then estimates from the pool's own figures.
-            with suppress(BackendError, OutcomeUnknown):
-                found.update({(pool, name): size_bytes for name, size_bytes in self._written.sizes(pool).items()})
-        return found
 
     def _move_one(
         self,
@@ -219,11 +209,7 @@ class Rebalance:
         if volume.size_bytes != move.size_bytes:
             return "its size has changed since the plan was made"
         self._follow_ups.catch_up()
-        pools, written = {pool.name: pool for pool in self._cache.states()}, None
-        if "allocated" in plan.thresholds and move.source in pools and pools[move.source].figures.thin:
-            with suppress(BackendError, OutcomeUnknown):
-                written = self._written.sizes(move.source, volume.backend_name).get(str(volume.backend_name))
-        if not still_helps(pools, plan, move, written):
+        if not still_helps({pool.name: pool for pool in self._cache.states()}, plan, move, volume.written_bytes):
             return "the pools have changed, and this move would no longer even them out"
         return None
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from capacity import actors
 from capacity.backends import calls, tags
 from capacity.config.values import Config
 from capacity.errors import BackendError, Conflict, NotFound
@@ -96,7 +97,8 @@ class Trash:
 
     def _keep_within_cap(self, run: Run, newest: Volume) -> None:
         for claim in self._db.read(trash.over_the_cap, newest.tenant, newest.id):
-            with engine.best_effort(f"the purge of {claim.volume_id}"):
+            actor = f"the trash's cap, after a delete by {actors.current()}"
+            with engine.best_effort(f"the purge of {claim.volume_id}"), actors.acting_as(actor):
                 run.slot.take(claim.backend)
                 run.report_on(claim.pool)
                 self._resumer.purge(claim, run.owner)

@@ -19,6 +19,7 @@ from tests.support.site import eventually, sql
 
 # The estimator's constants were chosen on the seeds below this.
 _FIRST_SEED = 10_000
+_ON_REQUEST = "Every pool's verdict on a decision"
 _LINE = "a least-squares line"
 
 
@@ -77,8 +78,10 @@ def pages(bench: Bench) -> Result:
         for size, (client, paths) in enumerate(both):
             client.create(1, name=f"new-{turn}")
             decision = client.get("/v3/scheduler-actions?limit=1").json["scheduler_actions"][0]["id"]
-            again = dict.fromkeys(("A decision, the first time", "A decision, again"), f"/ui/decisions/{decision}")
-            for name, path in (paths | again).items():
+            client.create(1)
+            other = client.get("/v3/scheduler-actions?limit=1").json["scheduler_actions"][0]["id"]
+            new = {"A decision": f"/ui/decisions/{decision}", _ON_REQUEST: f"/ui/decisions/{other}?verdicts=all"}
+            for name, path in (paths | new).items():
                 began_s = time.monotonic()
                 assert client.get(path).status == 200, path
                 # The first turn warms up.

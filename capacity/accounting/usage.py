@@ -41,10 +41,8 @@ def unwritten_bytes(pools: Iterable[PoolState]) -> int:
 
 def unbacked_bytes(pool: PoolState, store_unwritten_bytes: int) -> int:
     """By how much its volumes and its store's could write more than there is. Above 0, it can run out."""
-    own = unwritten_bytes([pool])
-    if not own:
-        return -available_bytes(pool)
-    return max(own - available_bytes(pool), store_unwritten_bytes - pool.figures.available_bytes)
+    own = unwritten_bytes([pool]) - available_bytes(pool)
+    return max(own, store_unwritten_bytes - room.reported(pool).available_bytes)
 
 
 def can_run_out(pool: PoolState) -> bool:
@@ -53,7 +51,9 @@ def can_run_out(pool: PoolState) -> bool:
 
 
 def physical_shortage(pool: PoolState, store_unwritten_bytes: int) -> str | None:
-    if (share := physical_fill(pool)) < NEARLY_WRITTEN or (short := unbacked_bytes(pool, store_unwritten_bytes)) <= 0:
+    if (share := physical_fill(pool)) < NEARLY_WRITTEN or not unwritten_bytes([pool]):
+        return None
+    if (short := unbacked_bytes(pool, store_unwritten_bytes)) <= 0:
         return None
     free = available_bytes(pool)
     return (

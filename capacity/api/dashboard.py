@@ -25,6 +25,8 @@ PAGES = ("pools", "pool", "volumes", "tenants", "tenant", "agents", "decisions",
 PER_PAGE = 50
 #: Rows in each part of a page that has several.
 BRIEF = 10
+#: With more pools than this, a decision's page works their verdicts out only when it is asked to.
+VERDICTS_UNASKED = 200
 _MAX_PAGE = 10**6
 _CHART_DAYS = {"8": 8, "91": 91, "all": 1000}
 # Working a decision's verdicts out again reads a whole file of the trace, so they are kept for the reader's next page.
@@ -129,10 +131,12 @@ class Dashboard(Resource):
 
     def on_get_decision(self, req: Request, resp: falcon.Response, decision_id: str) -> None:
         number, offset = _begin(req)
-        decision = self._decision(decision_id, int(time.monotonic() / _KEPT_S))
-        self._pages.render(
-            req, resp, "decision.html", decision=decision, **_slice(number, offset, "verdicts", decision.verdicts)
-        )
+        if whole := bool(_text(req, "verdicts")) or self._browser.pool_count() <= VERDICTS_UNASKED:
+            decision = self._decision(decision_id, int(time.monotonic() / _KEPT_S))
+        else:
+            decision = self.manager.decisions.show(decision_id, verdicts=False)
+        values = _slice(number, offset, "verdicts", decision.verdicts)
+        self._pages.render(req, resp, "decision.html", decision=decision, whole=whole, **values)
 
     def on_get_search(self, req: Request, resp: falcon.Response) -> None:
         _begin(req)
@@ -140,7 +144,7 @@ class Dashboard(Resource):
         stream, _, number = text.partition("-")
         if len(stream) == 12 and stream.isalnum() and number.isdecimal():
             with suppress(CapacityError):
-                decision = self._decision(text, int(time.monotonic() / _KEPT_S))
+                decision = self.manager.decisions.show(text, verdicts=False)
         found = self._browser.search(text, PER_PAGE) if text else None
         values = {"agents": self._agents(text)[:PER_PAGE], "most": PER_PAGE, "within": SEARCHED_WITHIN}
         self._pages.render(req, resp, "search.html", q=text, found=found, decision=decision, **values)

@@ -1,7 +1,5 @@
 """What was done to each volume. An event is written in the transaction that makes it true."""
 
-from collections.abc import Sequence
-
 import sqlalchemy as sa
 
 from capacity import actors
@@ -86,10 +84,13 @@ def of_volume(tx: sa.Connection, reference: str, tenant: str | None, by_name: bo
 
 
 def _of_id(tx: sa.Connection, volume_id: str, tenant: str | None) -> list[Event]:
-    rows: Sequence[Row] = tx.execute(sa.select(events).where(_ITS).order_by(events.c.id), {"volume": volume_id}).all()
-    # An id may have been another tenant's before, and a snapshot may be another's than its volume.
-    rows = [row for row in rows if tenant in (None, row.tenant)]
-    return [] if tenant and all(row.action.endswith(" snapshot") for row in rows) else list(map(event, rows))
+    found, owner = [], None
+    for row in tx.execute(sa.select(events).where(_ITS).order_by(events.c.id), {"volume": volume_id}):
+        # An id may have been another tenant's before, and a snapshot may be another's than its volume.
+        owner = owner if row.action.endswith(" snapshot") else row.tenant
+        if tenant is None or tenant == row.tenant == owner:
+            found.append(event(row))
+    return found
 
 
 def event(row: Row) -> Event:

@@ -55,12 +55,14 @@ def end(
 ) -> None:
     """Its scratch copy, if it has one, is left to be cleaned up, or with `keep_scratch` leaves the books.
 
-    With `was_done`, an earlier call had reverted it, and its answer was lost.
+    With `was_done`, its mark has gone, so an earlier call whose answer was lost should have reverted it.
     """
     if not lifecycle.end_on_own_claim(tx, claim):
         return
     if reverted or was_done:
-        _record(tx, claim)
+        _record(
+            tx, claim, "" if reverted else "; it was interrupted, and only its mark's being gone says that it ended"
+        )
     if (scratch := scratch_of(tx, claim)) is None:
         return
     if keep_scratch:
@@ -92,10 +94,12 @@ def switch(tx: sa.Connection, claim: ClaimRow, scratch: ClaimRow, owner: Owner) 
         _record(tx, claim)
 
 
-def _record(tx: sa.Connection, claim: ClaimRow) -> None:
+def _record(tx: sa.Connection, claim: ClaimRow, doubt: str = "") -> None:
     # Its parent is the snapshot, or a scratch copy whose own parent that is.
     scratch = scratch_of(tx, claim)
     source = claims.get(tx, scratch.parent_id if scratch else claim.parent_id)
-    snapshot = source and volumes.get(tx, str(source.volume_id))
-    to = f"to {snapshot.volume.name or snapshot.volume.id}" if snapshot else None
-    events.finished(tx, volumes.require(tx, str(claim.volume_id)), "revert", to)
+    row, to = volumes.require(tx, str(claim.volume_id)), source.volume_id if source else "a snapshot"
+    # Another tenant's name for it is not this one's to read.
+    if source and source.tenant == claim.tenant and (snapshot := volumes.get(tx, str(source.volume_id))):
+        to = snapshot.volume.name or to
+    events.finished(tx, row, "revert", f"to {to}{doubt}")

@@ -296,6 +296,7 @@ volumes = _table(
     sa.Column("protected", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("trashed_us", sa.BigInteger),  # a volume's snapshots go to the trash with it
     sa.Column("retention_us", sa.BigInteger),  # as it was set then; none is for good
+    sa.Column("trash_cap_bytes", sa.BigInteger),  # its tenant's quota then
     sa.Column("actor", Json),  # who asked for its last operation
     sa.Index("volumes_parent", "parent_id"),
     sa.Index("volumes_trashed", "trashed_us"),

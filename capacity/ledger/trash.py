@@ -47,7 +47,8 @@ def confirm(tx: sa.Connection, claim: ClaimRow, retention_s: float) -> None:
 
 def put(tx: sa.Connection, row: VolumeRow, retention_s: float) -> None:
     """With no retention, it stays until someone purges it."""
-    values = {"trashed_us": NOW, "retention_us": to_us(retention_s) or None}
+    cap_bytes = quotas.of_tenant(tx, row.volume.tenant).values[Resource.TENANT_SPACE].limit
+    values = {"trashed_us": NOW, "retention_us": to_us(retention_s) or None, "trash_cap_bytes": cap_bytes}
     tx.execute(sa.update(table).where(table.c.id == row.volume.id).values(values))
     budgets.give_back(tx, row.claim_id or row.volume.id, TENANT_RESOURCES)
 
@@ -106,7 +107,10 @@ def due(tx: sa.Connection, retention_s: float) -> list[ClaimRow]:
 
 
 def over_the_cap(tx: sa.Connection, tenant: str, newest_id: str) -> list[ClaimRow]:
-    """Oldest first, those that must go for the tenant's trash to be within its GB quota. The newest always stays."""
+    """Oldest first, those that must go for the tenant's trash to be within its GB quota. The newest always stays.
+
+    For each, the quota is the larger of today's and that at its delete, so that lowering one destroys nothing.
+    """
     space = quotas.of_tenant(tx, tenant).values[Resource.TENANT_SPACE]
     if space.limit is None:
         return []
@@ -115,14 +119,15 @@ def over_the_cap(tx: sa.Connection, tenant: str, newest_id: str) -> list[ClaimRo
     for row in (row for row in rows if row.claim_id):
         sizes[row.parent_id or row.id] += row.size_bytes
     leaving = {row.id for row in rows if row.operation}
-    excess, found = sum(sizes[row.id] for row in rows if row.id not in leaving) - space.limit, []
+    from_here_on, found = sum(sizes[row.id] for row in rows if row.id not in leaving), []
     # What came later is for its own delete to judge, or two deletes could purge each other's volumes.
     ids = [row.id for row in rows]
     older = rows[: ids.index(newest_id)] if newest_id in ids else []
     for row in (row for row in older if not row.parent_id and row.id not in leaving):
-        if excess > 0 and (claim := claims.get(tx, row.claim_id)):
+        is_over = row.trash_cap_bytes is not None and from_here_on > max(row.trash_cap_bytes, space.limit)
+        if is_over and (claim := claims.get(tx, row.claim_id)):
             found.append(claim)
-            excess -= sizes[row.id]
+        from_here_on -= sizes[row.id]
     return found
 
 

@@ -22,6 +22,7 @@ _MAX_CAUSES = 20
 _PAGE = 1000
 
 _JOINED = volumes.outerjoin(claims, volumes.c.claim_id == claims.c.id).outerjoin(pools, claims.c.pool_id == pools.c.id)
+_JOINED = _JOINED.outerjoin(written, written.c.claim_id == volumes.c.claim_id)
 _ITS_ATTACHMENTS = attachments.c.volume_id == volumes.c.id
 # SQLAlchemy would write a plain "," into the statement anew on every call.
 _COMMA: Any = sa.literal_column("','")
@@ -37,7 +38,7 @@ _SELECT = sa.select(
     NOW.label("now_us"),
     written.c.written_bytes,
     written.c.written_us,
-).select_from(_JOINED.outerjoin(written, written.c.claim_id == volumes.c.claim_id))
+).select_from(_JOINED)
 _BY_ID = _SELECT.where(volumes.c.id == sa.bindparam("volume"))
 _EXISTS = Prepared(sa.select(volumes.c.id).where(volumes.c.id == sa.bindparam("volume")))
 _INSERT = sa.insert(volumes).values(created_us=NOW, updated_us=NOW, lease_until_us=NOW + sa.bindparam("lease_us"))
@@ -292,8 +293,8 @@ def stalled(tx: sa.Connection) -> list[VolumeRow]:
 
 
 def placed(tx: sa.Connection) -> Sequence[Row]:
-    """For a plan, each volume's id, pool, size, tenant, backend name, spec, and what but a holder makes it stay."""
-    columns = (volumes.c.id, pools.c.name, volumes.c.size_bytes, volumes.c.tenant, claims.c.backend_name)
+    """For a plan, each volume's id, pool, size, tenant, written bytes, spec, and what but a holder makes it stay."""
+    columns = (volumes.c.id, pools.c.name, volumes.c.size_bytes, volumes.c.tenant, written.c.written_bytes)
     others = volumes.alias()
     parents = sa.select(others.c.parent_id).where(others.c.parent_id.is_not(None), others.c.claim_id.is_not(None))
     stays = sa.case(

@@ -131,6 +131,9 @@ class Browser:
             self._db.read(listings.shares_of_pool, record.id, tenants) if record else [],
         )
 
+    def pool_count(self) -> int:
+        return len(self._cache.states())
+
     def volume(self, volume_id: str) -> Volume | None:
         """Also a snapshot, or one in the trash."""
         row = self._db.read(volumes.get, checks.text("a volume", volume_id).lower())

@@ -1,8 +1,10 @@
 """What an operator does with pools: look at them, close them, follow a new name, and retire them."""
 
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
 
+from capacity import background
 from capacity import config as configuration
 from capacity.errors import BackendError, ConfigError, Conflict, InvalidRequest
 from capacity.ledger import order, pools
@@ -14,6 +16,8 @@ from capacity.pools.history import History, soonest_first
 from capacity.pools.reporter import Reporter
 from capacity.pools.survey import Survey
 from capacity.recovery.reconciler import Reconciler
+
+_PATIENCE_S = 3
 
 
 @dataclass(eq=False, repr=False)
@@ -55,9 +59,10 @@ class Pools:
         return sorted((each for each in found if name in (None, each.pool)), key=soonest_first)
 
     def learn_of_new(self) -> None:
-        """Ask only the backends that the ledger has no figures of, and that this process has never asked."""
+        """Ask the backends that the ledger has no figures of, unless this process has; and wait only briefly."""
         self._cache.sync()
-        self._reporter.ensure_contact([name for name in self._config.backends if not self._cache.has_figures(name)])
+        if new := [name for name in self._config.backends if not self._cache.has_figures(name)]:
+            futures.wait([background.start("first reports", lambda: self._reporter.ensure_contact(new))], _PATIENCE_S)
 
     def keep_up(self) -> None:
         """For a periodic job: take the reports, and do for the next page or scrape what they have made necessary."""

@@ -1,4 +1,4 @@
-"""The words of a refusal: for the operator each pool's reason, and for the tenant whether more room would help."""
+"""The words of a refusal: for the operator each pool's reason, and for the tenant whether it is room that lacks."""
 
 from collections.abc import Sequence
 
@@ -38,6 +38,6 @@ def refusal(
         text = f"no pool matches {kind}, so none can take {size} GB"
         public = f"No storage matches {kind}, whatever the size. Choose another type, or ask an operator to mend it."
     elif verdicts and all(each.kind is VerdictKind.UNSUITABLE for each in verdicts):
-        public = "No storage suits this request, and more room would not help. Check its type, zone, size and hints."
+        public = "No storage suits this request now. Check its type, zone, size and hints."
     verdicts = asked.with_own_reasons(verdicts)
     return NoValidPool(f"{text}: {reasons(verdicts)}", public=public, verdicts=verdicts, hint=hint)

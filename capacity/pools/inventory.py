@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterable
-from concurrent import futures
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -25,7 +24,6 @@ from capacity.pools.storage import Storage
 
 # A listing may take this many times as long as a report.
 LISTING_TIMEOUTS = 10
-_BACKENDS_AT_ONCE = 4
 # The limit for a scan that a request waits for, since another backend's trouble must not hold that up.
 _QUICK_SCAN_S = 5
 
@@ -144,22 +142,11 @@ class Scanner:
         for record in records:
             by_backend.setdefault(record.state.backend, []).append(record)
 
-        def left_s() -> float | None:
-            return None if deadline_s == math.inf else max(0, deadline_s - time.monotonic())
-
         def of_backend(backend: str) -> list[PoolInventory]:
-            return [self._of_pool(record, pool_digests) for record in by_backend[backend] if left_s() != 0]
+            return [self._of_pool(each, pool_digests) for each in by_backend[backend] if time.monotonic() < deadline_s]
 
-        started: list[futures.Future[list[PoolInventory]]] = []
-        running: set[futures.Future[list[PoolInventory]]] = set()
-        for backend in by_backend:
-            if len(running) >= _BACKENDS_AT_ONCE:
-                running = futures.wait(running, left_s(), futures.FIRST_COMPLETED).not_done
-            if left_s() != 0:
-                started.append(background.start(f"scan {backend}", partial(of_backend, backend)))
-                running.add(started[-1])
-        futures.wait(running, left_s())
-        return [each for done in started if done.done() for each in done.result()]
+        works = {f"scan {backend}": partial(of_backend, backend) for backend in by_backend}
+        return [each for done in background.some_at_once(works, deadline_s) for each in done.result()]
 
     def _of_pool(self, record: PoolRecord, pool_digests: set[str]) -> PoolInventory:
         began, before = self.db.read(order.newest_round), self.db.read(claims.on_pool, record.id)

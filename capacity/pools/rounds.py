@@ -220,12 +220,17 @@ class Rounds:
                 poller.cost_s = outcome.cost_s + share * (ended_s - storing_s)
                 poller.asked_s, poller.asked_round, poller.ended_s = each.began_s, began.number, ended_s
         # Here, since every kind of process takes reports, and it is their windows that keep ended claims.
-        if ended_s > self._pruned_s + _PRUNE_EVERY_S:
+        if prunes := ended_s > self._pruned_s + _PRUNE_EVERY_S:
             self._pruned_s = ended_s
             self._db.write(claims.prune)
-            self._db.write(events.prune)
         stored = (name for answer in answers if answer.backend not in rejected for name in answer.good())
-        self._sampler.sample(stored, began.time_us)
+        try:
+            self._sampler.sample(stored, began.time_us)
+            if prunes:
+                self._db.write(events.prune)
+        except LedgerError as error:
+            # The report is stored, and whoever waits for it needs no more.
+            LOG.warning("the history was not kept up: %s", error)
 
     def _require_open(self) -> None:
         if self._closed:

@@ -3,11 +3,13 @@
 import logging
 import math
 import time
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from concurrent import futures
+from functools import partial
 
+from capacity import background
 from capacity.backends import calls
-from capacity.errors import BackendError, OutcomeUnknown
+from capacity.errors import BackendError, InvalidRequest, NotFound, OutcomeUnknown
 from capacity.ledger import written
 from capacity.ledger.database import Database
 from capacity.ledger.view import PoolRecord
@@ -26,12 +28,61 @@ class Written:
         self._db = db
         self._cache = cache
         self._reporter = reporter
-        self._tried_s: dict[str, float] = defaultdict(lambda: -math.inf)
+        self._failed_s: dict[str, float] = {}
 
-    def sizes(self, pool: str, name: str | None = None, limit_s: float | None = None) -> dict[str, int]:
-        """Ask the backend: by name, of all that it has figures for, or at least of that one."""
+    def measure_one(self, pool: str, name: str, limit_s: float | None) -> None:
+        if (record := self._cache.record(pool)).state.figures.thin:
+            # The limit covers the wait for a report too.
+            asked = background.start(f"measure {pool}", lambda: self._sizes(pool, name, LISTING_TIMEOUTS))
+            if futures.wait([asked], limit_s).not_done:
+                raise OutcomeUnknown(f"{pool} did not measure {name} within {limit_s:g} s")
+            self._db.write(written.store, record.id, asked.result(), name)
+
+    def measure(self, pools: Collection[str] | None = None, timeouts: int = LISTING_TIMEOUTS) -> dict[str, str]:
+        """These pools or all, each within so many times its `report_timeout`. Returns, by pool, why one failed."""
+        self._cache.sync()
+        by_backend: dict[str, list[PoolRecord]] = {}
+        for record in (each for each in self._cache.records() if pools is None or each.state.name in pools):
+            pool = self._cache.get(record.state.name)
+            if pool and not pool.reason and pool.figures.thin and pool.claimed_bytes:
+                by_backend.setdefault(pool.backend, []).append(record)
+        works = {
+            f"measure {name}": partial(self._of_backend, records, timeouts) for name, records in by_backend.items()
+        }
+        return {pool: why for done in background.some_at_once(works) for pool, why in done.result().items()}
+
+    def measure_due(self) -> None:
+        """For a periodic job. The ledger's stamps keep several services from each doing it."""
+        if not (stale := self._db.read(written.stale_pools, EVERY_S)):
+            return
+        # Until its first answer, a backend counts as down.
+        self._reporter.ensure_contact()
+        self._cache.sync()
+        names, since_s = (
+            (each.state.name for each in self._cache.records() if each.id in stale),
+            time.monotonic() - EVERY_S,
+        )
+        for pool, reason in self.measure(
+            {name for name in names if self._failed_s.get(name, -math.inf) < since_s}
+        ).items():
+            self._failed_s[pool] = time.monotonic()
+            LOG.warning("the volumes on %s were not measured: %s", pool, reason)
+
+    def _of_backend(self, records: Sequence[PoolRecord], timeouts: int) -> dict[str, str]:
+        failed = {}
+        for at, record in enumerate(records):
+            try:
+                self._db.write(written.store, record.id, self._sizes(record.state.name, None, timeouts), None)
+            except (BackendError, InvalidRequest, NotFound) as error:
+                failed[record.state.name] = str(error)
+            except OutcomeUnknown as error:
+                return failed | {each.state.name: str(error) for each in records[at:]}
+        return failed
+
+    def _sizes(self, pool: str, name: str | None, timeouts: int) -> dict[str, int]:
+        """By name, of all that the backend has figures for, or at least of that one."""
         backend, record = self._reporter.backend_for(pool)
-        limit_s = limit_s or LISTING_TIMEOUTS * backend.timeout_s
+        limit_s = timeouts * backend.timeout_s
         if backend.supports(calls.MEASURE):
             found = dict(backend.call_within(limit_s, calls.MEASURE, record.driver_key, name))
         else:
@@ -40,41 +91,3 @@ class Written:
                 each.backend_name: int(each.allocated_bytes) for each in listed if each.allocated_bytes is not None
             }
         return {key: size_bytes for key, size_bytes in found.items() if 0 <= size_bytes <= MAX_POOL_BYTES}
-
-    def measure_one(self, pool: str, name: str, limit_s: float | None) -> None:
-        if (record := self._cache.record(pool)).state.figures.thin:
-            self._db.write(written.store, record.id, self.sizes(pool, name, limit_s), name)
-
-    def measure(self, pools: Collection[str] | None = None) -> dict[str, str]:
-        """These pools, or all. Returns, by pool, why one that is up could not be measured."""
-        self._cache.sync()
-        return self._measure([each for each in self._cache.records() if pools is None or each.state.name in pools])
-
-    def measure_due(self) -> None:
-        """For a periodic job. The ledger's stamps keep several services from each doing it."""
-        stale, since_s = self._db.read(written.stale_pools, EVERY_S), time.monotonic() - EVERY_S
-        if stale:
-            # Until its first answer, a backend counts as down.
-            self._reporter.ensure_contact()
-            self._cache.sync()
-        due = [each for each in self._cache.records() if each.id in stale and self._tried_s[each.state.name] < since_s]
-        for pool, reason in self._measure(due).items():
-            self._tried_s[pool] = time.monotonic()
-            LOG.warning("the volumes on %s were not measured: %s", pool, reason)
-
-    def _measure(self, records: Collection[PoolRecord]) -> dict[str, str]:
-        failed: dict[str, str] = {}
-        hung: dict[str, str] = {}
-        for record in records:
-            pool = self._cache.get(record.state.name)
-            if pool is None or pool.reason or not (pool.figures.thin and pool.claimed_bytes):
-                continue
-            try:
-                if pool.backend in hung:
-                    raise BackendError(hung[pool.backend])
-                self._db.write(written.store, record.id, self.sizes(pool.name), None)
-            except BackendError as error:
-                failed[pool.name] = str(error)
-            except OutcomeUnknown as error:
-                failed[pool.name] = hung[pool.backend] = str(error)
-        return failed

@@ -58,22 +58,38 @@ class Cluster:
             verdict = self._scheduler.judge(placed.request._replace(size_bytes=placed.size_bytes), placed.policy, pool)
             if verdict.kind is not VerdictKind.FITS:
                 return verdict.reason
-        if self.is_shorter_of_space(target, int(self.home[volume])):
-            return f"{percent(usage.physical_fill(pool))} of its physical space is taken, and it has promised more"
         # An estimate is good enough to compare pools by, but not to stake a thin pool's last free space on.
         needed = int(self._allocated_at_most[volume])
         if pool.figures.thin and needed > (free := accounting.physical_room_bytes(pool)):
             return f"up to {show_gb(needed)} GB of it are written, and {show_gb(max(0, free))} are physically free"
-        return None
+        return self.endangers(volume, target)
 
-    def is_shorter_of_space(self, p: int, other: int) -> bool:
-        """Whether its volumes can soon run out of physical space, and sooner than those on the other pool."""
+    def endangers(self, volume: int, target: int) -> str | None:
+        """Why not, if it would leave a thin pool nearly written. That is allowed only to relieve one that is worse."""
+        size, pool = int(self.size_bytes[volume]), self.pools[target]
+        # What a thick pool takes is lost to its thin store-mates.
+        judged = (
+            target
+            if pool.figures.thin
+            else next((m for m in self.stores[pool.store] if self.pools[m].figures.thin), None)
+        )
+        if judged is None:
+            return None
+        after = self._shortage(judged, size, int(self.allocated_bytes[volume]) if pool.figures.thin else size)
+        if not after or after < self._shortage(int(self.home[volume])):
+            return None
+        return (
+            f"{percent(after)} of the physical space of {self.pools[judged].name} would be taken, and more is promised"
+        )
+
+    def _shortage(self, p: int, more_promised: int = 0, more_written: int = 0) -> float:
+        """The share of its physical space that is taken, if that makes it nearly written, and otherwise 0."""
         pool = self.pools[p]
-        if not pool.figures.thin or usage.physical_fill(pool) < max(
-            usage.NEARLY_WRITTEN, usage.physical_fill(self.pools[other])
-        ):
-            return False
-        return usage.unbacked_bytes(pool, usage.unwritten_bytes(self.pools[m] for m in self.stores[pool.store])) > 0
+        share = usage.physical_fill(pool) + more_written / max(1, accounting.total_bytes(pool))
+        if not pool.figures.thin or share < usage.NEARLY_WRITTEN:
+            return 0
+        unwritten = usage.unwritten_bytes(self.pools[m] for m in self.stores[pool.store])
+        return share if usage.unbacked_bytes(pool, unwritten) + more_promised > 0 else 0
 
     def move(self, volume: int, target: int) -> Move:
         placed, allocated = self.volumes[volume], int(self.allocated_bytes[volume])

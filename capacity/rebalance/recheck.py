@@ -20,7 +20,7 @@ def still_helps(pools: Mapping[str, PoolState], plan: Plan, move: Move, written_
     volume = PlacedVolume(move.volume_id, move.source, move.size_bytes, written_bytes, Request(0), Policy(""))
     cluster = Cluster(PlannerInput([pool for pool in pools.values() if pool.store in stores], [volume]))
     source, target = cluster.index[move.source], cluster.index[move.target]
-    if cluster.is_shorter_of_space(target, source):
+    if cluster.endangers(0, target):
         return False
     for gauge in (gauge_for(metric, cluster, {}) for metric in plan.thresholds):
         cells = np.unique(gauge.cell[[cluster.index[name] for name in group if name in pools]])

@@ -167,7 +167,8 @@ def _traced(record: Record, later: dict[object, str]) -> TracedDecision:
     )
 
 
-def show_decision(folders: Folders, decision_id: str) -> ShownDecision:
+def show_decision(folders: Folders, decision_id: str, verdicts: bool = True) -> ShownDecision:
+    """Without `verdicts`, only what was recorded, which needs no look at any pool."""
     decision_id = decision_id.strip().lower()
     stream = decision_id.partition("-")[0].encode(errors="replace")
     for folder in records.distinct(folders) if stream else ():
@@ -175,7 +176,7 @@ def show_decision(folders: Folders, decision_id: str) -> ShownDecision:
         for file in reversed(folder):
             for record in records.of_file(file, backward=True, stream=stream, states=False):
                 if record.made and record.id == decision_id:
-                    return _shown(record, _traced(record, later), _explain(file, record))
+                    return _shown(record, _traced(record, later), _explain(file, record) if verdicts else None)
                 _note(record, later)
     raise NotFound(f"the trace has no decision {decision_id!r:.40}; old ones are rotated away")
 
@@ -197,11 +198,11 @@ def _explain(file: File, target: Record) -> Explanation | str:
     return NO_STATE
 
 
-def _shown(record: Record, traced: TracedDecision, again: Explanation | str) -> ShownDecision:
+def _shown(record: Record, traced: TracedDecision, again: Explanation | str | None) -> ShownDecision:
     assert record.made
     problem = None
-    if isinstance(again, str):
-        problem = f"the verdicts can't be worked out again: {again}"
+    if not isinstance(again, Explanation):
+        problem = again and f"the verdicts can't be worked out again: {again}"
         again = Explanation(traced.pool, traced.policy, traced.size_gb, ())
     elif again.pool != traced.pool:
         problem = f"deciding again chooses {again.pool or 'no pool'}: a plugin, or capacity itself, has changed"

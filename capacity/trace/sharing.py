@@ -120,13 +120,13 @@ class Decisions:
         """As `reader.list_decisions`."""
         return reader.list_decisions(self._folders(), **filters)
 
-    def show(self, decision_id: str) -> ShownDecision:
+    def show(self, decision_id: str, verdicts: bool = True) -> ShownDecision:
         if self._db:
             with suppress(NotFound):
-                return reader.show_decision(self._folders(), decision_id)
+                return reader.show_decision(self._folders(), decision_id, verdicts)
             # Another host may have made it a moment ago.
             time.sleep(1.5 * _REST_S)
-        return reader.show_decision(self._folders(), decision_id)
+        return reader.show_decision(self._folders(), decision_id, verdicts)
 
     def _folders(self) -> records.Folders:
         if self._db is None:

@@ -1,6 +1,7 @@
 import mock
 import pytest
 
+from capacity.api import dashboard
 from capacity.api.dashboard import BRIEF, PER_PAGE
 from capacity.ledger import listings
 from tests.api.conftest import served
@@ -67,8 +68,11 @@ def test_paging_reaches_every_row_once(large, browser, page, rows):
 
 
 def test_a_decision_has_every_pools_verdict(large, browser):
-    browser.open(large.admin, f"/ui/decisions/{large.manager.decisions.list()[0].id}")
-    assert len(set(through_pages(browser, "#verdicts tbody th"))) == 120
+    with mock.patch.object(dashboard, "VERDICTS_UNASKED", 100):
+        browser.open(large.admin, f"/ui/decisions/{large.manager.decisions.list()[0].id}")
+        assert "Ruled out: 60 not asked for" in browser.text("#verdicts") and "Problem" not in browser.text()
+        browser.follow("#verdicts a")
+        assert len(set(through_pages(browser, "#verdicts tbody th"))) == 120
 
 
 def test_one_search_finds_everything(large, browser):

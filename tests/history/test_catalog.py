@@ -64,3 +64,20 @@ def test_a_type_whose_pool_is_full_disabled_or_yet_to_report_is_not_blamed(site,
     site.storage("new").fail("get_capacity_info", times=None)
     site.start(a=gold, new=10).update_type("gold", {"tier": "silver"})
     assert "no pool matches" not in caplog.text
+
+
+def test_a_new_or_lower_quota_purges_nothing_that_was_deleted_before(site):
+    manager = site.start({"delete_retention": 3600}, a=1000)
+
+    def delete(name, size_gb):
+        manager.delete_volume(manager.create_volume(size_gb, name))
+        return [each.name for each in manager.list_volumes(status="trashed")]
+
+    delete("unlimited", 50)
+    manager.set_default_quota(gb=100)
+    delete("under 100", 30)
+    manager.set_default_quota(gb=20)
+    assert delete("first", 1) == ["unlimited", "under 100", "first"]
+    assert delete("second", 1) == ["unlimited", "under 100", "first", "second"]
+    assert delete("third", 19) == ["unlimited", "under 100", "second", "third"]
+    assert manager.volume_history("first")[-1].actor.startswith("the trash's cap, after a delete by ")

@@ -130,3 +130,12 @@ def test_frequent_actions_push_out_only_their_like_and_the_gone_go_by_count(any_
     assert [each.name or each.action for each in manager.volume_history(kept)] == ["create", "extend", "4", "5", "6"]
     with pytest.raises(errors.NotFound):
         manager.volume_history(gone)
+
+
+def test_an_id_that_changes_hands_shows_no_tenant_the_others_names(site):
+    manager = site.start(a=10)
+    manager.delete_volume(old := manager.create_volume(1, tenant="red"))
+    volume = manager.create_volume(1, "blues", tenant="blue", volume_id=old.id)
+    manager.revert_volume(volume, manager.create_snapshot(volume, "reds", for_tenant="red"), assume_idle=True)
+    assert "blues" not in repr(manager.volume_history(old.id, tenant="red"))
+    assert "reds" not in repr(manager.volume_history(old.id, tenant="blue"))

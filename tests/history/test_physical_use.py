@@ -81,3 +81,24 @@ def test_the_collector_measures_them(site):
     volume = written(site, manager := site.start(a=THIN), "a", 10, 3)
     site.manager(background=True)
     assert eventually(lambda: manager.get_volume(volume).written_gb) == 3
+
+
+@pytest.mark.parametrize("written_gb", [72, 85])
+@pytest.mark.parametrize("mate", [False, True])
+def test_no_move_from_a_full_thick_pool_leaves_a_thin_one_nearly_written(site, written_gb, mate):
+    thin = THIN | {"max_over_subscription_ratio": 10, "store": "one"}
+    manager = site.start(thick=100, thin=thin, **({"mate": thin} if mate else {}))
+    manager.create_volumes([{"size_gb": 10, "pools": ["thick"]}] * 10)
+    manager.attach_volume(written(site, manager, "thin", 150, written_gb), "vm")
+    manager.refresh()
+    assert manager.plan_rebalance().moves == ()
+
+
+def test_a_backend_that_hangs_in_a_listing_leaves_the_last_figures(site):
+    manager = site.start(a=THIN | {"report_timeout": 1}, b=THIN)
+    volume = written(site, manager, "a", 10, 3)
+    manager.measure_volumes()
+    with site.storage("a").pause("list_volumes"), pytest.raises(errors.OutcomeUnknown, match=r"within 0\.05 s"):
+        manager.measure_volume(volume, timeout_s=0.05)
+    with site.storage("a").pause("list_volumes"):
+        assert manager.plan_rebalance().balanced and manager.get_volume(volume).written_gb == 3

@@ -136,3 +136,9 @@ def test_a_pool_that_goes_down_keeps_the_time_of_its_figures_and_says_since_when
     assert manager.forecast()[0].note.startswith("it is down")
     (back,) = manager.refresh()
     assert back.down_since is None and back.reported_at > down.down_since
+
+
+def test_a_sample_that_cannot_be_stored_fails_no_request(site, caplog):
+    manager = site.start(a=10)
+    sql(manager, "DROP TABLE samples")
+    assert manager.create_volume(1).status == "available" and "the history was not kept up" in caplog.text

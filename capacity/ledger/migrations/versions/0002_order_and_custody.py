@@ -99,6 +99,7 @@ def upgrade() -> None:
     _add("volumes", sa.Column("protected", sa.Boolean, nullable=False, server_default=sa.false()))
     _add("volumes", sa.Column("trashed_us", sa.BigInteger))
     _add("volumes", sa.Column("retention_us", sa.BigInteger))
+    _add("volumes", sa.Column("trash_cap_bytes", sa.BigInteger))
     _index("volumes_parent", "volumes", "parent_id")
     _index("volumes_trashed", "volumes", "trashed_us")
     _add("claims", sa.Column("mirror", JSON))
