@@ -33,6 +33,11 @@ def _traffic(chance: np.random.Generator) -> np.ndarray:
     return np.cumsum(creates - deletes, dtype=float)
 
 
+def _lumps(chance: np.random.Generator) -> np.ndarray:
+    """A fifth of the growth is by a volume of 500 GB every eight months."""
+    return np.cumsum(chance.poisson([0.3, 0.1, 0.03, 0.004], (_DAYS, 4)) @ np.array([10, 20, 100, 500]), dtype=float)
+
+
 def _line(chance: np.random.Generator) -> np.ndarray:
     return _GB_A_DAY * (np.arange(_DAYS) + chance.normal(0, chance.uniform(0.2, 2), _DAYS))
 
@@ -65,6 +70,7 @@ SHAPES: dict[str, Callable[[np.random.Generator], tuple[np.ndarray, np.ndarray |
     "a disk that was added": lambda chance: (_steady(chance), _jump(chance)),
     "a weekly cycle": lambda chance: (_steady(chance) + _week(chance), 0),
     "growth that has sped up": lambda chance: (_steady(chance) + _speeding_up(chance), 0),
+    "steady growth, by volumes of very unequal sizes": lambda chance: (_lumps(chance), 0),
 }
 
 
@@ -91,7 +97,12 @@ def thick_pool(used_gb: float, total_gb: float) -> PoolState:
 def ours(past: History) -> Forecast:
     states = list(map(thick_pool, past.used, past.total))
     readings = [usage.reading(state, (_FIRST_DAY + day) * DAY_US) for day, state in enumerate(states)]
-    return outlook.forecast(states[-1], 0, outlook.trends_of(states[-1:], {"pool": readings}), readings[-1].time_us)
+    return outlook.forecast(
+        states[-1],
+        outlook.Store.of(states[-1:]),
+        outlook.trends_of(states[-1:], {"pool": readings}),
+        readings[-1].time_us,
+    )
 
 
 def least_squares(past: History) -> float:

@@ -88,7 +88,6 @@ def has_figures(pool: PoolState) -> bool:
 
 
 def reading(pool: PoolState, time_us: int) -> Reading:
-    """Of a pool that has figures."""
     figures = room.reported(pool)
     return Reading(
         time_us,
@@ -99,7 +98,6 @@ def reading(pool: PoolState, time_us: int) -> Reading:
         pool.claimed_bytes,
         room.room_bytes(pool),
         pool.store_total_bytes,
-        room.left(pool.budgets[Resource.PROMISE]),
         room.left(pool.budgets[Resource.DISK]),
     )
 

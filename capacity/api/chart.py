@@ -28,7 +28,7 @@ class Chart(NamedTuple):
     spread: str
 
 
-def chart(kind: LimitedBy, samples: Sequence[Sample], forecast: Forecast) -> Chart:
+def chart(kind: LimitedBy, samples: Sequence[Sample], forecast: Forecast, has_mates: bool) -> Chart:
     """Of at least one sample. The ceiling is what is used plus what is left, so it sinks as store-mates fill up."""
     if kind == "allocated":
         used, left = [s.allocated_gb for s in samples], [s.available_gb for s in samples]
@@ -43,16 +43,20 @@ def chart(kind: LimitedBy, samples: Sequence[Sample], forecast: Forecast) -> Cha
     def points(pairs: Iterable[tuple[float, float]]) -> str:
         return " ".join(f"{1000 * (day + past) / (past + ahead):.1f},{100 - 100 * gb / top:.2f}" for day, gb in pairs)
 
+    # Where it is mostly its store-mates that grow, the ceiling comes down to it.
+    sinks = has_mates and (used[-1] - used[0]) / past < (forecast.gb_per_day or 0) / 2
+    start, end = (ceiling[-1], used[-1]) if sinks else (used[-1], ceiling[-1])
+
     def towards(full_day: float | None) -> list[tuple[float, float]]:
         """From now to the day on which it is full, or to the chart's edge."""
         if full_day is not None and full_day <= ahead:
-            return [(0, used[-1]), (full_day, ceiling[-1])]
-        return [(0, used[-1]), (ahead, used[-1] + (left[-1] * ahead / full_day if full_day else 0))]
+            return [(0, start), (full_day, end)]
+        return [(0, start), (ahead, start + ((end - start) * ahead / full_day if full_day else 0))]
 
     line = spread = ""
     if likely and forecast.limited_by == kind:
         early, late = towards(forecast.earliest_days), towards(forecast.latest_days)
-        corner = [(ahead, ceiling[-1])] if early[-1][0] < ahead == late[-1][0] else []
+        corner = [(ahead, end)] if early[-1][0] < ahead == late[-1][0] else []
         line, spread = points(towards(likely)), points([*early, *corner, late[-1]])
     return Chart(
         kind,

@@ -79,7 +79,11 @@ class Dashboard(Resource):
         recent = [s for s in shown.samples if shown.samples[-1].time - s.time <= timedelta(_CHART_DAYS[days])]
         physical = shown.pool.thin or shown.forecast.limited_by == "allocated"
         kinds: Sequence[LimitedBy] = ("provisioned", "allocated") if physical else ("provisioned",)
-        charts = [chart.chart(kind, recent, shown.forecast) for kind in kinds if len(recent) > 1]
+        charts = [
+            chart.chart(kind, recent, shown.forecast, bool(shown.pool.shares_store_with))
+            for kind in kinds
+            if len(recent) > 1
+        ]
         values = shown._asdict() | _one_more(number, "volumes", shown.volumes)
         self._pages.render(req, resp, "pool.html", charts=charts, days=days, **values)
 
@@ -94,6 +98,9 @@ class Dashboard(Resource):
         if isinstance(volume, Snapshot):
             raise falcon.HTTPFound(f"{home(self.manager.config)}/volumes/{volume.volume_id}")
         events = self.manager.volume_history(volume or volume_id)[::-1]
+        if not volume and events[0].volume_id != volume_id.lower():
+            # It was asked for by name.
+            raise falcon.HTTPFound(f"{home(self.manager.config)}/volumes/{events[0].volume_id}")
         snapshots = self._browser.snapshots(volume, offset, PER_PAGE + 1) if volume else []
         values = _one_more(number, "snapshots", snapshots) | {"why": volume and self._browser.why_there(volume)}
         self._pages.render(req, resp, "volume.html", volume=volume, events=events, **values)

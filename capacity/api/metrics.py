@@ -50,9 +50,10 @@ class _Books(Collector):
 
     def collect(self) -> Iterator[Metric]:
         pools = self._manager.list_pools(wait=False)
+        down = {pool.name for pool in pools if pool.reason}
         yield from _sizes(pools)
         yield from _conditions(pools)
-        yield from _forecasts(self._manager.forecast(wait=False))
+        yield from _forecasts([each for each in self._manager.forecast(wait=False) if each.pool not in down])
         yield from _tenants(self._manager.browser.tenants(0, MAX_TENANTS))
         yield from _work(self._manager.list_work())
         yield from _agents(self._manager.list_agents())

@@ -6,16 +6,18 @@ A large delete or an import is then one step that can be left out, where it woul
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from capacity.forecast.trend import WEEK, OneOff, Trend
+from capacity.forecast.trend import WEEK, Growth, OneOff, Trend
 
 Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
+Ints = NDArray[np.int64]
+#: Each run is the positions of steps that follow each other.
+Runs = list[list[int]]
 
 #: The shares of a step's variance that may be lasting. At 0 the fit is a line through the samples.
 _LASTING = np.array([1, 0.6, 0.25, 0.05, 0.005, 0])
@@ -24,6 +26,7 @@ _LASTING = np.array([1, 0.6, 0.25, 0.05, 0.005, 0])
 _CYCLE_GAIN, _CHANGE_GAIN = 22, 18
 # A one-off is this many times an ordinary step, and the next this many times any like it that recur.
 _ORDINARY_STEPS, _RECURRING_STEPS = 10, 4
+_LUMP_SHARE = 0.3
 # Bytes. Figures that are exact would otherwise have no variance to divide by.
 _LEAST_STEP = 1e3
 # For the rare columns that repeat each other.
@@ -40,16 +43,29 @@ class _Fit(NamedTuple):
     covariance: Floats
 
 
-def fit(days: Sequence[float], figures: Sequence[float], unknown: Sequence[bool]) -> Trend:
-    """At least four samples, oldest first. `unknown` marks the steps that say nothing, and leaves at least three."""
+def fit(days: Sequence[float], figures: Sequence[float]) -> Growth:
+    """At least four samples, oldest first."""
     times, steps = np.array(days), np.diff(np.array(figures, np.float64))
-    lengths, kept = np.diff(times), ~np.array(unknown, np.bool_)
-    weekdays = (np.floor(times) - math.floor(days[-1])).astype(int) % WEEK
-    one_offs = []
-    for run in _one_offs(steps, lengths, weekdays[1:], kept):
-        kept[run] = False
-        one_offs.append(OneOff(days[run[-1] + 1], float(steps[run].sum())))
+    lengths, weekdays = np.diff(times), (np.floor(times) - math.floor(days[-1])).astype(int) % WEEK
+    rises, falls = _large_runs(steps, lengths, weekdays[1:])
+    rare_rises, rare_falls = (_rare(runs, steps, lengths) for runs in (rises, falls))
+    rare_rises = [run for run in rare_rises if not _is_one_more_lump(run, steps, [*rare_rises, *rare_falls])]
+    rare = sorted([*rare_rises, *rare_falls])
+    trend_without = functools.partial(_trend, times, steps, weekdays, figures[-1])
+    surge = next((run for run in rare_rises if run[-1] == len(steps) - 1), None)
+    surge_days = max(1, float(lengths[surge].sum())) if surge else 0
+    return Growth(
+        trend_without(rare),
+        tuple(OneOff(days[run[-1] + 1], float(steps[run].sum())) for run in rare),
+        trend_without(falls) if sorted(falls) != rare else None,
+        len(falls) > len(rare_falls),
+        (surge_days, float(steps[surge].sum()) / surge_days) if surge and steps[surge].sum() > 0 else None,
+    )
 
+
+def _trend(times: Floats, steps: Floats, weekdays: Ints, last_figure: float, without: Runs) -> Trend:
+    lengths, kept = np.diff(times), np.ones(len(steps), np.bool_)
+    kept[[at for run in without for at in run]] = False
     series = _Steps(steps * kept, lengths)
     # A step is left out by giving it a column of its own.
     rate, left_out = lengths[:, None], np.eye(len(steps))[:, ~kept]
@@ -71,38 +87,50 @@ def fit(days: Sequence[float], figures: Sequence[float], unknown: Sequence[bool]
     noise, noise_variance = series.last_noise(best, columns)
     weekly = np.concatenate(([0], best.coefficients[1:WEEK] if has_cycle else np.zeros(WEEK - 1)))
     freedom = len(steps) - columns.shape[1]
+    left = (steps - columns @ best.coefficients)[kept]
     return Trend(
         per_day=float(best.coefficients[0]),
         # The day of a change is itself a guess.
-        per_day_variance=float(best.covariance[0, 0]) * (4 if changed_day else 1),
+        per_day_variance=float(best.covariance[0, 0]) * (6 if changed_day else 1),
         wander_variance=best.variance * float(_LASTING[best.kind]),
         noise_variance=series.noise_variance(best),
         weekly=tuple((weekly - weekly.mean()).tolist()),
-        last_day=days[-1],
-        level=figures[-1] - noise + float(weekly.mean()),
+        last_day=float(times[-1]),
+        level=last_figure - noise + float(weekly.mean()),
         level_variance=noise_variance,
         # Close to Student's t for 96%.
         spread=2.05 + 2.7 / freedom + 5.5 / freedom**2,
-        one_offs=tuple(one_offs),
+        skew=float(np.mean(left**3) / max(_LEAST_STEP, left.std()) ** 3),
         changed_day=changed_day,
     )
 
 
-def _one_offs(steps: Floats, lengths: Floats, weekdays: NDArray[np.int64], known: Mask) -> Iterator[list[int]]:
-    """The runs of steps that dwarf the others, and don't recur. A pool that grows by a few large volumes has none."""
-    off = steps - np.median((steps / lengths)[known]) * lengths
-    if np.bincount(weekdays[known], minlength=WEEK).min() >= 2:
-        off -= np.array([np.median(off[known & (weekdays == day)]) for day in range(WEEK)])[weekdays]
-    off = np.where(known, off / np.sqrt(np.maximum(lengths, 1)), 0)
-    ordinary = np.sort(np.abs(off[known]))[: -math.ceil(known.sum() / 10)]
-    signs = np.sign(off) * (np.abs(off) > _ORDINARY_STEPS * max(_LEAST_STEP, math.sqrt(np.mean(ordinary**2))))
-    runs = [list(run) for sign, run in itertools.groupby(range(len(off)), signs.tolist().__getitem__) if sign]
+def _large_runs(steps: Floats, lengths: Floats, weekdays: Ints) -> tuple[Runs, Runs]:
+    """The rises and the falls that dwarf an ordinary step, largest first. What goes on for a week is a new rate."""
+    usual = np.median(steps / lengths)
+    off = steps - usual * lengths
+    if np.bincount(weekdays, minlength=WEEK).min() >= 2:
+        off -= np.array([np.median(off[weekdays == day]) for day in range(WEEK)])[weekdays]
+    off /= np.sqrt(np.maximum(lengths, 1))
+    ordinary = np.sort(np.abs(off))[: -math.ceil(len(off) / 10)]
+    least = max(_ORDINARY_STEPS * max(_LEAST_STEP, math.sqrt(np.mean(ordinary**2))), abs(usual))
+    signs = (np.sign(off) * (np.abs(off) > least)).tolist()
+    runs = [list(run) for sign, run in itertools.groupby(range(len(off)), signs.__getitem__) if sign]
+    runs = sorted((run for run in runs if len(run) < WEEK), key=lambda run: -abs(off[run].sum()))
+    return [run for run in runs if signs[run[0]] > 0], [run for run in runs if signs[run[0]] < 0]
+
+
+def _rare(runs: Runs, steps: Floats, lengths: Floats) -> Runs:
+    """Those that don't recur. A pool that grows by a few large volumes has none."""
     most = 1 if lengths.sum() < 4 * WEEK else 2
-    for sign in (1, -1):
-        sized = sorted(((abs(off[run].sum()), run) for run in runs if signs[run[0]] == sign), reverse=True)
-        recurring = sized[most][0] if len(sized) > most else 0
-        # What goes on for a week is a new rate.
-        yield from (run for size, run in sized[:most] if size > _RECURRING_STEPS * recurring and len(run) < WEEK)
+    recurring = abs(steps[runs[most]].sum()) if len(runs) > most else 0
+    return [run for run in runs[:most] if abs(steps[run].sum()) > _RECURRING_STEPS * recurring]
+
+
+def _is_one_more_lump(run: list[int], steps: Floats, rare: Runs) -> bool:
+    """Where the rest of the growth comes in lumps too, and is far more, this is just the largest volume so far."""
+    rest = np.delete(steps, [at for each in rare for at in each])
+    return bool(rest.std() > rest.mean() and steps[run].sum() < _LUMP_SHARE * rest.sum()) and run[-1] < len(steps) - 1
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,11 +1,15 @@
 """How one figure grows, and when it will have grown by so much more."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 WEEK = 7
 # A figure this many standard deviations from where it was expected has really moved.
 _SURPRISE = 3
+# A rise that has lasted so many days, and still goes on, is taken to be a runaway.
+_RUNAWAY_DAYS = 3
+# Large deletes that recur are trusted to come again within so long.
+_CLEANUP_DAYS = 31
 # Growth that may be mere chance is worth a warning only if it would fill the pool within so long.
 _DOUBTFUL_DAYS = 365
 
@@ -39,7 +43,8 @@ class Trend(NamedTuple):
     level_variance: float
     #: The half width of a range, in standard deviations. It is larger for few samples.
     spread: float
-    one_offs: tuple[OneOff, ...] = ()
+    #: Of the steps that the trend leaves unexplained.
+    skew: float
     #: Since when it has had this rate, if it had another before.
     changed_day: float | None = None
 
@@ -53,16 +58,20 @@ class Trend(NamedTuple):
         # Of the days that it spends near the limit, one with upward noise is the first to reach it.
         lift = 0.3 * noise * math.sqrt(math.log1p(noise / self.per_day))
         likely = self._next_peak(today, max(0, gap - lift) / self.per_day, peak)
-        # The range ends where (per_day * t - gap) ** 2 is spread ** 2 times the figure's variance on day t.
-        z2 = self.spread**2
-        a = self.per_day**2 - z2 * self.per_day_variance
-        b = self.per_day * gap + z2 * self.wander_variance / 2
-        c = gap**2 - z2 * (variance + self.noise_variance)
-        root = math.sqrt(max(0, b**2 - a * c))
-        if a <= 0 and likely > _DOUBTFUL_DAYS:
+        _, latest = self._range(gap, variance, self.spread)
+        if latest == math.inf and likely > _DOUBTFUL_DAYS:
             return None
-        latest = (b + root) / a + (WEEK if peak else 0) if a > 0 else math.inf
-        return Span(min(likely, c / (b + root) if c > 0 else 0), likely, max(likely, latest))
+        # A few large volumes so far mean that larger ones may come.
+        earliest, _ = self._range(gap, variance, self.spread * (1 + min(max(0, self.skew), 4) / 3))
+        return Span(min(likely, earliest), likely, max(likely, latest + (WEEK if peak else 0)))
+
+    def _range(self, gap: float, level_variance: float, spread: float) -> tuple[float, float]:
+        """The two days t on which (per_day * t - gap) ** 2 is spread ** 2 times the figure's variance."""
+        a = self.per_day**2 - spread**2 * self.per_day_variance
+        b = self.per_day * gap + spread**2 * self.wander_variance / 2
+        c = gap**2 - spread**2 * (level_variance + self.noise_variance)
+        root = math.sqrt(max(0, b**2 - a * c))
+        return c / (b + root) if c > 0 else 0, (b + root) / a if a > 0 else math.inf
 
     def _level_on(self, today: float, figure: float) -> tuple[float, float]:
         """And its variance: one step of a Kalman filter."""
@@ -84,3 +93,39 @@ class Trend(NamedTuple):
         first = math.ceil(today + days - self.last_day) + self.last_day - today
         later = (first + more for more in range(WEEK))
         return next((t for t in later if self.per_day * (t - days) + self._cycle(today + t) >= peak), first + WEEK - 1)
+
+
+class Growth(NamedTuple):
+    """A figure's trend, and what its largest steps could mean instead."""
+
+    usual: Trend
+    one_offs: tuple[OneOff, ...] = ()
+    #: With every large rise and no large fall, where that differs.
+    worst: Trend | None = None
+    has_cleanups: bool = False
+    #: Of a one-off rise that includes the last sample: its days so far, and its rate.
+    surge: tuple[float, float] | None = None
+
+    def outcome(self, today: float, figure: float, headroom: float) -> "Outcome":
+        span, rate = self.usual.days_until(today, figure, headroom), self.usual.per_day
+        worst = self.worst.days_until(today, figure, headroom) if self.worst else None
+        surge_days = max(0, headroom) / self.surge[1] if self.surge else math.inf
+        latest, earliest = span.latest if span else math.inf, min(worst.earliest if worst else math.inf, surge_days)
+        if self.surge and self.surge[0] > _RUNAWAY_DAYS - 0.5:
+            return Outcome(
+                Span(min(earliest, surge_days / 2), surge_days, max(latest, surge_days)), self.surge[1], "surge"
+            )
+        if (
+            self.worst
+            and worst
+            and self.has_cleanups
+            and worst.likely < min(_CLEANUP_DAYS, span.likely if span else math.inf)
+        ):
+            return Outcome(Span(earliest, worst.likely, max(latest, worst.likely)), self.worst.per_day, "cleanups")
+        return Outcome(span._replace(earliest=min(span.earliest, earliest)) if span else None, rate, "usual")
+
+
+class Outcome(NamedTuple):
+    span: Span | None
+    per_day: float
+    basis: Literal["usual", "surge", "cleanups"]

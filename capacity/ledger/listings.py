@@ -103,11 +103,9 @@ def _keys(
     tx: sa.Connection, query: sa.Select[Any, Any], name: sa.Column[Any], first: Any, text: str, limit: int
 ) -> list[Any]:
     """`query` gives keys and names. The keys of the names that start with the text, then of those that contain it."""
-    some = query.order_by(first).limit(SEARCHED_WITHIN).subquery()
-    key, some_name = some.c
-    # SQLite folds the case of ASCII alone, so the text is tried as it was typed too.
-    contains = some_name.icontains(text, autoescape=True) | some_name.contains(text, autoescape=True)
-    within = tx.execute(sa.select(key).where(contains).limit(limit)).scalars()
+    # Here and not in SQL, since SQLite folds the case of ASCII alone.
+    folded, some = text.casefold(), tx.execute(query.order_by(first).limit(SEARCHED_WITHIN)).all()
+    within = (key for key, found in some if found and folded in found.casefold())
     return list(dict.fromkeys([*_starting(tx, query, name, text, limit), *within]))[:limit]
 
 

@@ -46,6 +46,7 @@ class Site(NamedTuple):
     volume_count: int
     claimed_gb: float
     largest_gb: float
+    full_now: int
     next_full: Forecast | None
     #: Of those that are not down.
     fullest: list[PoolRow]
@@ -94,6 +95,7 @@ class Browser:
             sum(each.volume_count for each in everyone),
             to_gb(sum(each.claimed_bytes for each in everyone)),
             max((each.room_gb for each in everyone), default=0),
+            sum(each.forecast.days_until_full == 0 for each in answering),
             min(filling, key=soonest_first, default=None),
             self._rows(sorted(answering, key=ORDERS["fullest"])[:limit]),
             [Trouble(key[1], len(troubles[key]), first) for key, first in zip(keys, firsts, strict=True)],

@@ -17,9 +17,8 @@ class Reading(NamedTuple):
     available_bytes: int
     claimed_bytes: int
     room_bytes: int
-    #: Its store's size, and what was left of that store's two budgets.
+    #: Its store's size, and that store's physical space that was left.
     store_total_bytes: int
-    promise_left_bytes: int
     disk_left_bytes: int
 
 

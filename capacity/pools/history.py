@@ -150,12 +150,13 @@ class History:
 
 
 def _standings(pools: Sequence[PoolState], trends: Trends | None, hour: int) -> Iterator[Standing]:
-    unwritten = usage.unwritten_bytes(pools)
+    store = outlook.Store.of(pools)
+    unwritten = store.unwritten_bytes
     # One moment for the whole hour, so that every process gives the same figures.
     now_us = hour * HOUR_US + HOUR_US // 2
     for pool in pools:
         shown = usage.describe(pool, unwritten)
-        found = outlook.forecast(pool, unwritten, trends, now_us) if trends else Forecast(pool.name, note=PENDING)
+        found = outlook.forecast(pool, store, trends, now_us) if trends else Forecast(pool.name, note=PENDING)
         fill = max(shown.fill, bool(shown.total_gb and usage.why_full(pool)))
         urgency = bool(usage.physical_shortage(pool, unwritten)), fill
         yield Standing(pool, urgency, bool(shown.warnings), shown.room_gb, pool.claimed_bytes, pool.volume_count, found)

@@ -83,6 +83,7 @@ def test_one_search_finds_everything(large, browser):
     volume, decision = large.manager.get_volume("oldest"), large.manager.decisions.list()[0]
     assert (found("B%23P17"), found("isk-77"), found("t109")) == (["b#p17"], ["Disk-77"], ["t109"])
     assert found(volume.id[:13]) == found(f"+{volume.id.upper()}") == ["oldest"] and len(found(decision.id)) == 1
+    assert large.admin.get("/ui/volumes/oldest").headers["Location"] == f"/ui/volumes/{volume.id}"
     assert found("%25") == found("_") == [] and "Nothing has that" in browser.text()
     assert len(found("disk")) == PER_PAGE and "type more" in browser.text()
     with mock.patch.object(listings, "SEARCHED_WITHIN", 5):

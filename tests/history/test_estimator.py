@@ -96,7 +96,10 @@ def test_samples_at_any_days_and_hours_give_a_sound_range():
         states = [growth.thick_pool(each, 10_000) for each in used]
         readings = [usage.reading(state, int(day * DAY_US)) for state, day in zip(states, days, strict=True)]
         found = outlook.forecast(
-            states[-1], 0, outlook.trends_of(states[-1:], {"pool": readings}), readings[-1].time_us
+            states[-1],
+            outlook.Store.of(states[-1:]),
+            outlook.trends_of(states[-1:], {"pool": readings}),
+            readings[-1].time_us,
         )
         if found.days_until_full is not None:
             assert 0 <= found.earliest_days <= found.days_until_full <= (found.latest_days or math.inf), seed
@@ -132,3 +135,21 @@ def test_days_in_words(days, words):
 )
 def test_a_figure_has_a_fitting_unit_and_is_never_rounded_up(size_gb, words):
     assert wording.amount(size_gb) == words
+
+
+def test_small_disks_that_are_added_monthly_are_not_taken_for_deletes():
+    found = forecast(used := line(91, 100, 90_000), used[-1] + 2500 + 3000 * (np.arange(91) // 30 - 3))
+    assert (found.days_until_full, found.note) == (25, "by the last 90 days")
+
+
+@pytest.mark.parametrize(("days", "likely"), [(1, 50), (2, 50), (3, 500 / 110), (6, 500 / 110), (12, 500 / 110)])
+def test_a_runaway_is_in_the_range_at_once_and_the_date_from_its_third_day(days, likely):
+    used = line(91, 10) + np.random.default_rng(1).normal(0, 1, 91) + 100 * np.clip(np.arange(91) - 90 + days, 0, None)
+    found = forecast(used, used[-1] + 500)
+    assert found.days_until_full == pytest.approx(likely, rel=0.2) and found.earliest_days < 4.6
+
+
+def test_a_pool_that_will_fill_before_its_monthly_cleanup_has_a_date():
+    used = line(91, 10, 500) - 300 * ((np.arange(91) + 20) // 30)
+    assert forecast(used, used[-1] + 50).days_until_full == pytest.approx(5, abs=0.1)
+    assert forecast(used, used[-1] + 500).days_until_full is None

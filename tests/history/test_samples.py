@@ -21,6 +21,8 @@ def days_of(site, manager, days, change):
         if day:
             let_time_pass(manager, 24)
         change(day)
+        if not day:
+            sql(manager, "DELETE FROM samples")
         with contextlib.closing(site.manager()) as cron:
             cron.refresh()
     return site.manager()
@@ -56,7 +58,7 @@ def test_samples_are_thinned_and_bounded_and_a_wrong_clock_costs_two(site):
 
     def add(tx, times):
         for time_us in times:
-            samples.add(tx, {7: Reading(time_us, *[0] * 9)}, time_us)
+            samples.add(tx, {7: Reading(time_us, *[0] * 8)}, time_us)
         return [each.time_us for each in samples.of_pool(tx, 7, now_us)]
 
     with contextlib.closing(Database(manager.config)) as db:
@@ -142,3 +144,26 @@ def test_a_sample_that_cannot_be_stored_fails_no_request(site, caplog):
     manager = site.start(a=10)
     sql(manager, "DROP TABLE samples")
     assert manager.create_volume(1).status == "available" and "the history was not kept up" in caplog.text
+
+
+@pytest.mark.parametrize(("ratio", "days"), [(1.5, 5), (20, 190)])
+def test_a_new_ratio_applies_to_the_growth_so_far(site, ratio, days):
+    manager = site.start(a=THIN)
+    days_of(site, manager, 10, lambda _: manager.create_volume(10)).close()
+    (found,) = site.start(a=THIN | {"max_over_subscription_ratio": ratio}).forecast()
+    assert (found.days_until_full, found.gb_per_day) == pytest.approx((days, 10), rel=0.02)
+
+
+def test_an_empty_pool_runs_out_of_physical_space_with_its_store_mate(site):
+    manager = site.start(a=THIN | {"store": "one"}, empty=THIN | {"store": "one"}, thick={"store": "one"})
+    name = manager.create_volume(150, pools=["a"]).backend_name
+    found = days_of(site, manager, 5, lambda _: site.storage("a").write(name, 10)).forecast()
+    assert [each.days_until_full for each in found] == pytest.approx([5] * 3, abs=0.1)
+
+
+def test_a_disabled_pool_has_no_date_for_its_room(site):
+    manager = site.start(a=100)
+    days_of(site, manager, 4, lambda _: manager.create_volume(10)).disable_pool("a")
+    assert [(each.days_until_full, each.note) for each in manager.forecast()] == [
+        (None, "it is disabled, and takes nothing new")
+    ]

@@ -36,10 +36,8 @@ def give_past(
             time_us = min(each.time_us for each in newest.values()) - step * every_us
             for (name, key), now in newest.items():
                 freed = unwritten if ratios[name] > 1 else less
-                promise_left, disk_left = (
-                    now.promise_left_bytes + round(less / ratios[name]),
-                    now.disk_left_bytes + freed,
-                )
+                promise_left = now.store_total_bytes - (now.provisioned_bytes - less) / ratios[name]
+                disk_left = now.disk_left_bytes + freed
                 readings[key] = now._replace(
                     time_us=time_us,
                     provisioned_bytes=now.provisioned_bytes - less,
@@ -47,7 +45,6 @@ def give_past(
                     allocated_bytes=now.allocated_bytes - freed,
                     available_bytes=now.available_bytes + freed,
                     room_bytes=round(min(promise_left, disk_left) * ratios[name]),
-                    promise_left_bytes=promise_left,
                     disk_left_bytes=disk_left,
                 )
             samples.add(tx, readings, time_us)

@@ -171,10 +171,7 @@ def _history() -> None:
         sa.Column("pool_id", sa.Integer, primary_key=True, autoincrement=False),
         sa.Column("slot", sa.Integer, primary_key=True, autoincrement=False),
         sa.Column("time_us", sa.BigInteger, nullable=False),
-        *(
-            sa.Column(f"{name}_bytes", sa.BigInteger, nullable=False)
-            for name in (*own, "store_total", "promise_left", "disk_left")
-        ),
+        *(sa.Column(f"{name}_bytes", sa.BigInteger, nullable=False) for name in (*own, "store_total", "disk_left")),
         sqlite_with_rowid=False,
     )
     _table(
