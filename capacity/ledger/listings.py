@@ -104,8 +104,8 @@ def _keys(
 ) -> list[Any]:
     """`query` gives keys and names. The keys of the names that start with the text, then of those that contain it."""
     # Here and not in SQL, since SQLite folds the case of ASCII alone.
-    folded, some = text.casefold(), tx.execute(query.order_by(first).limit(SEARCHED_WITHIN)).all()
-    within = (key for key, found in some if found and folded in found.casefold())
+    folded, some = text.casefold(), tx.execute(query.order_by(first).limit(SEARCHED_WITHIN))
+    within = [key for key, found in some if found and folded in found.casefold()]
     return list(dict.fromkeys([*_starting(tx, query, name, text, limit), *within]))[:limit]
 
 
