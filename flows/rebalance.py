@@ -4,18 +4,21 @@ import functools
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from capacity.config.values import Config
 from capacity.errors import (
+    BackendError,
     CapacityError,
     Conflict,
     InvalidRequest,
     LedgerError,
     NotFound,
     NoValidPool,
+    OutcomeUnknown,
     QuotaExceeded,
     VmNotRunning,
     VolumeInUse,
@@ -119,9 +122,9 @@ class Rebalance:
         self, states: Sequence[PoolState], loads: Mapping[str, Load], with_allocations: bool
     ) -> PlannerInput:
         no_copy = self._copier.no_copy_reasons(states)
-        if with_allocations:
-            # Where that fails, the last figures serve, or else an estimate from the pool's own.
-            self._written.measure({p.name for p in states if p.status is PoolStatus.UP} - no_copy.keys(), timeouts=1)
+        # Where this fails, an old figure could be far too low. The planner then estimates from the pool's own.
+        measured = {p.name for p in states if with_allocations and p.status is PoolStatus.UP} - no_copy.keys()
+        measured -= self._written.measure(measured, timeouts=1).keys()
         partners, where = self._db.read(affinity.everything)
 
         holders, by_name = self._db.read(attachments.everything), {pool.name: pool for pool in states}
@@ -147,7 +150,7 @@ class Rebalance:
             if rules := partners.get(volume_id):
                 request = request._replace(**affinity.combine(Affinity(), rules, where)._asdict())
                 apart = tuple(other for other, together in rules.items() if not together)
-            written, policy = written if with_allocations else None, self._config.policy_for(tenant)
+            written, policy = written if pool in measured else None, self._config.policy_for(tenant)
             placed.append(PlacedVolume(volume_id, pool, size_bytes, written, request, policy, pinned, apart))
         return PlannerInput(states, placed, no_copy, loads)
 
@@ -209,7 +212,11 @@ class Rebalance:
         if volume.size_bytes != move.size_bytes:
             return "its size has changed since the plan was made"
         self._follow_ups.catch_up()
-        if not still_helps({pool.name: pool for pool in self._cache.states()}, plan, move, volume.written_bytes):
+        written = None
+        if "allocated" in plan.thresholds:
+            with suppress(BackendError, OutcomeUnknown):
+                written = self._written.measure_one(move.source, str(volume.backend_name), None, timeouts=1)
+        if not still_helps({pool.name: pool for pool in self._cache.states()}, plan, move, written):
             return "the pools have changed, and this move would no longer even them out"
         return None
 

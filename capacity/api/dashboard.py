@@ -98,9 +98,13 @@ class Dashboard(Resource):
         if isinstance(volume, Snapshot):
             raise falcon.HTTPFound(f"{home(self.manager.config)}/volumes/{volume.volume_id}")
         events = self.manager.volume_history(volume or volume_id)[::-1]
-        if not volume and events[0].volume_id != volume_id.lower():
+        if (
+            not volume
+            and (own_id := events[0].volume_id if events else self.manager.get_volume(volume_id).id)
+            != volume_id.lower()
+        ):
             # It was asked for by name.
-            raise falcon.HTTPFound(f"{home(self.manager.config)}/volumes/{events[0].volume_id}")
+            raise falcon.HTTPFound(f"{home(self.manager.config)}/volumes/{own_id}")
         snapshots = self._browser.snapshots(volume, offset, PER_PAGE + 1) if volume else []
         values = _one_more(number, "snapshots", snapshots) | {"why": volume and self._browser.why_there(volume)}
         self._pages.render(req, resp, "volume.html", volume=volume, events=events, **values)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from capacity.forecast.trend import WEEK, Growth, OneOff, Trend
+from capacity.forecast.trend import WEEK, Growth, OneOff, Surge, Trend
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -53,13 +53,14 @@ def fit(days: Sequence[float], figures: Sequence[float]) -> Growth:
     rare = sorted([*rare_rises, *rare_falls])
     trend_without = functools.partial(_trend, times, steps, weekdays, figures[-1])
     surge = next((run for run in rare_rises if run[-1] == len(steps) - 1), None)
-    surge_days = max(1, float(lengths[surge].sum())) if surge else 0
     return Growth(
         trend_without(rare),
         tuple(OneOff(days[run[-1] + 1], float(steps[run].sum())) for run in rare),
         trend_without(falls) if sorted(falls) != rare else None,
         len(falls) > len(rare_falls),
-        (surge_days, float(steps[surge].sum()) / surge_days) if surge and steps[surge].sum() > 0 else None,
+        Surge(len(surge), float(steps[surge].sum() / max(1, lengths[surge].sum())), figures[-1])
+        if surge and steps[surge].sum() > 0
+        else None,
     )
 
 

@@ -195,7 +195,7 @@ def _gb_per_day(limit: _Limit) -> float:
 def _basis(limit: _Limit, trends: Trends) -> Iterator[str]:
     trend, surge = limit.growth.usual, limit.growth.surge
     if surge and limit.outcome.basis == "surge":
-        yield f"by the steep rise of the last {count(round(surge[0]), 'day')}, should it go on"
+        yield f"by the steep rise in its last {surge.steps} samples, should it go on"
         return
     if limit.outcome.basis == "cleanups":
         yield "by the growth between its large deletes, unless another comes first"

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 WEEK = 7
 # A figure this many standard deviations from where it was expected has really moved.
 _SURPRISE = 3
-# A rise that has lasted so many days, and still goes on, is taken to be a runaway.
-_RUNAWAY_DAYS = 3
+# A steep rise that is in so many samples in a row, or in two and would fill the pool so soon, is taken to go on.
+_RUNAWAY_STEPS, _IMMINENT_DAYS = 3, 1
 # Large deletes that recur are trusted to come again within so long.
 _CLEANUP_DAYS = 31
 # Growth that may be mere chance is worth a warning only if it would fill the pool within so long.
@@ -17,6 +17,15 @@ _DOUBTFUL_DAYS = 365
 class OneOff(NamedTuple):
     day: float
     amount: float
+
+
+class Surge(NamedTuple):
+    """A one-off rise that includes the last sample."""
+
+    steps: int
+    per_day: float
+    #: At that sample.
+    figure: float
 
 
 class Span(NamedTuple):
@@ -103,24 +112,20 @@ class Growth(NamedTuple):
     #: With every large rise and no large fall, where that differs.
     worst: Trend | None = None
     has_cleanups: bool = False
-    #: Of a one-off rise that includes the last sample: its days so far, and its rate.
-    surge: tuple[float, float] | None = None
+    surge: Surge | None = None
 
     def outcome(self, today: float, figure: float, headroom: float) -> "Outcome":
         span, rate = self.usual.days_until(today, figure, headroom), self.usual.per_day
         worst = self.worst.days_until(today, figure, headroom) if self.worst else None
-        surge_days = max(0, headroom) / self.surge[1] if self.surge else math.inf
-        latest, earliest = span.latest if span else math.inf, min(worst.earliest if worst else math.inf, surge_days)
-        if self.surge and self.surge[0] > _RUNAWAY_DAYS - 0.5:
-            return Outcome(
-                Span(min(earliest, surge_days / 2), surge_days, max(latest, surge_days)), self.surge[1], "surge"
-            )
-        if (
-            self.worst
-            and worst
-            and self.has_cleanups
-            and worst.likely < min(_CLEANUP_DAYS, span.likely if span else math.inf)
-        ):
+        latest, earliest = span.latest if span else math.inf, worst.earliest if worst else math.inf
+        # One that has lost half a day's rise since the last sample is over.
+        if (surge := self.surge) and figure > surge.figure - surge.per_day / 2:
+            days = max(0, headroom) / surge.per_day
+            if surge.steps >= _RUNAWAY_STEPS or (surge.steps > 1 and days < _IMMINENT_DAYS):
+                return Outcome(Span(min(earliest, days / 2), days, max(latest, days)), surge.per_day, "surge")
+            earliest = min(earliest, days)
+        likely = span.likely if span else math.inf
+        if self.worst and worst and self.has_cleanups and worst.likely < min(_CLEANUP_DAYS, likely):
             return Outcome(Span(earliest, worst.likely, max(latest, worst.likely)), self.worst.per_day, "cleanups")
         return Outcome(span._replace(earliest=min(span.earliest, earliest)) if span else None, rate, "usual")
 

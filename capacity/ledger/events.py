@@ -55,11 +55,8 @@ def _record(tx: sa.Connection, volume: Volume, action: str, actor: str | None, d
     # These come once, and are on the path of every create and delete.
     if last or action == "create":
         return
-    if (
-        older := tx.execute(_OLDER_ALIKE, {"volume": subject.id, "action": action, "kept": KEPT_OF_AN_ACTION})
-        .scalars()
-        .all()
-    ):
+    alike = {"volume": subject.id, "action": action, "kept": KEPT_OF_AN_ACTION}
+    if older := tx.execute(_OLDER_ALIKE, alike).scalars().all():
         tx.execute(sa.delete(events).where(events.c.id.in_(older)))
 
 

@@ -1,4 +1,4 @@
-"""The dashboard's lists and its search. Each costs the same however many volumes the ledger has."""
+"""The dashboard's lists and its search. None reads all volumes, and only those of a pool read all of that one's."""
 
 from typing import Any, NamedTuple
 

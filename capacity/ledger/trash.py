@@ -1,5 +1,7 @@
 """The trash. A volume in it keeps its `active` claim on the pool, without the legs on its tenant."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Collection
 
@@ -109,7 +111,7 @@ def due(tx: sa.Connection, retention_s: float) -> list[ClaimRow]:
 def over_the_cap(tx: sa.Connection, tenant: str, newest_id: str) -> list[ClaimRow]:
     """Oldest first, those that must go for the tenant's trash to be within its GB quota. The newest always stays.
 
-    For each, the quota is the larger of today's and that at its delete, so that lowering one destroys nothing.
+    For each, the quota is the largest that any delete since its own has met, so that lowering one destroys nothing.
     """
     space = quotas.of_tenant(tx, tenant).values[Resource.TENANT_SPACE]
     if space.limit is None:
@@ -123,9 +125,10 @@ def over_the_cap(tx: sa.Connection, tenant: str, newest_id: str) -> list[ClaimRo
     # What came later is for its own delete to judge, or two deletes could purge each other's volumes.
     ids = [row.id for row in rows]
     older = rows[: ids.index(newest_id)] if newest_id in ids else []
+    caps = (math.inf if row.trash_cap_bytes is None else row.trash_cap_bytes for row in reversed(rows))
+    largest = dict(zip(["", *reversed(ids)], itertools.accumulate(caps, max, initial=float(space.limit)), strict=True))
     for row in (row for row in older if not row.parent_id and row.id not in leaving):
-        is_over = row.trash_cap_bytes is not None and from_here_on > max(row.trash_cap_bytes, space.limit)
-        if is_over and (claim := claims.get(tx, row.claim_id)):
+        if from_here_on > largest[row.id] and (claim := claims.get(tx, row.claim_id)):
             found.append(claim)
         from_here_on -= sizes[row.id]
     return found

@@ -30,13 +30,15 @@ class Written:
         self._reporter = reporter
         self._failed_s: dict[str, float] = {}
 
-    def measure_one(self, pool: str, name: str, limit_s: float | None) -> None:
-        if (record := self._cache.record(pool)).state.figures.thin:
-            # The limit covers the wait for a report too.
-            asked = background.start(f"measure {pool}", lambda: self._sizes(pool, name, LISTING_TIMEOUTS))
-            if futures.wait([asked], limit_s).not_done:
-                raise OutcomeUnknown(f"{pool} did not measure {name} within {limit_s:g} s")
-            self._db.write(written.store, record.id, asked.result(), name)
+    def measure_one(self, pool: str, name: str, limit_s: float | None, timeouts: int = LISTING_TIMEOUTS) -> int | None:
+        """The limit covers the wait for a report too."""
+        if not (record := self._cache.record(pool)).state.figures.thin:
+            return None
+        asked = background.start(f"measure {pool}", lambda: self._sizes(pool, name, timeouts))
+        if futures.wait([asked], limit_s).not_done:
+            raise OutcomeUnknown(f"{pool} did not measure {name} within {limit_s:g} s")
+        self._db.write(written.store, record.id, asked.result(), name)
+        return asked.result().get(name)
 
     def measure(self, pools: Collection[str] | None = None, timeouts: int = LISTING_TIMEOUTS) -> dict[str, str]:
         """These pools or all, each within so many times its `report_timeout`. Returns, by pool, why one failed."""

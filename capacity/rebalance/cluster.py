@@ -66,30 +66,20 @@ class Cluster:
 
     def endangers(self, volume: int, target: int) -> str | None:
         """Why not, if it would leave a thin pool nearly written. That is allowed only to relieve one that is worse."""
-        size, pool = int(self.size_bytes[volume]), self.pools[target]
-        # What a thick pool takes is lost to its thin store-mates.
-        judged = (
-            target
-            if pool.figures.thin
-            else next((m for m in self.stores[pool.store] if self.pools[m].figures.thin), None)
-        )
-        if judged is None:
-            return None
-        after = self._shortage(judged, size, int(self.allocated_bytes[volume]) if pool.figures.thin else size)
-        if not after or after < self._shortage(int(self.home[volume])):
-            return None
-        return (
-            f"{percent(after)} of the physical space of {self.pools[judged].name} would be taken, and more is promised"
-        )
+        size, pool, source = int(self.size_bytes[volume]), self.pools[target], self.pools[self.home[volume]]
+        written = int(self.allocated_bytes[volume]) if pool.figures.thin else size
+        # What any pool takes is lost to its thin store-mates too.
+        before = [self.pools[m] for m in self.stores[pool.store] if self.pools[m].figures.thin]
+        after = [_after_report(each, pool, size, written) for each in before]
+        for was, now, share in zip(before, after, _shortages(after), strict=True):
+            worse = was is pool or (source.store != pool.store and share > usage.physical_fill(was))
+            if share and worse and share >= self._shortage(source):
+                return f"{percent(share)} of the physical space of {now.name} would be taken, and more is promised"
+        return None
 
-    def _shortage(self, p: int, more_promised: int = 0, more_written: int = 0) -> float:
-        """The share of its physical space that is taken, if that makes it nearly written, and otherwise 0."""
-        pool = self.pools[p]
-        share = usage.physical_fill(pool) + more_written / max(1, accounting.total_bytes(pool))
-        if not pool.figures.thin or share < usage.NEARLY_WRITTEN:
-            return 0
-        unwritten = usage.unwritten_bytes(self.pools[m] for m in self.stores[pool.store])
-        return share if usage.unbacked_bytes(pool, unwritten) + more_promised > 0 else 0
+    def _shortage(self, pool: PoolState) -> float:
+        members = [self.pools[m] for m in self.stores[pool.store]]
+        return next(share for each, share in zip(members, _shortages(members), strict=True) if each is pool)
 
     def move(self, volume: int, target: int) -> Move:
         placed, allocated = self.volumes[volume], int(self.allocated_bytes[volume])
@@ -124,6 +114,12 @@ class Cluster:
         most = np.clip(allocated[self.home], 0, self.size_bytes)
         estimate = np.clip(self.size_bytes * (allocated / np.maximum(provisioned, 1))[self.home], 0, most)
         return np.where(known, given, estimate.astype(np.int64)), np.where(known, given, most.astype(np.int64))
+
+
+def _shortages(store: Sequence[PoolState]) -> list[float]:
+    """For each pool that is nearly written, the share of its physical space that is taken, and otherwise 0."""
+    unwritten = usage.unwritten_bytes(store)
+    return [usage.physical_fill(pool) if usage.physical_shortage(pool, unwritten) else 0 for pool in store]
 
 
 def _after_report(member: PoolState, changed: PoolState, provisioned: int, allocated: int) -> PoolState:

@@ -133,6 +133,11 @@ def thin_volumes_take_what_is_written(trial: Trial) -> None:
     guest.fill(random.randbytes(WRITTEN_BYTES))
     available.expect(-WRITTEN_BYTES, "a write")
     allocated.expect(WRITTEN_BYTES, "a write")
+    name = guest.volume.backend_name
+    for asked in (name, None) if trial.driver.supports("measure_volumes") else ():
+        measured = trial.driver.measure_volumes(guest.volume.pool, asked).get(name)
+        near = type(measured) is int and WRITTEN_BYTES // 2 <= measured <= 2 * WRITTEN_BYTES
+        expect(near, f"measure_volumes gave {measured!r:.40} for {name}, to which {WRITTEN_BYTES} bytes were written")
     trial.delete(guest.volume)
     # Not available: an idle disk may keep the freed blocks until it is next written to.
     allocated.expect(0, "a delete")

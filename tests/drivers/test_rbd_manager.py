@@ -74,5 +74,6 @@ def test_data_survives_moves_between_the_agents_of_files_and_rbd(site, cluster, 
         volume = manager.create_volume(24 / 1024, pools="files")
         data = write_with_holes(volume.location, 24)
         assert cluster.run("rbd", "export", manager.move_volume(volume).location, "-") == data
+        assert manager.measure_volumes() == {} and manager.measure_volume(volume).written_bytes > MIB
         assert Path(manager.move_volume(volume).location).read_bytes() == data
         assert (cluster.json("rbd", "list", scratch), manager.list_work(), manager.audit()) == ([], [], [])

@@ -73,11 +73,14 @@ def test_a_new_or_lower_quota_purges_nothing_that_was_deleted_before(site):
         manager.delete_volume(manager.create_volume(size_gb, name))
         return [each.name for each in manager.list_volumes(status="trashed")]
 
+    manager.set_default_quota(gb=20)
+    delete("raised since", 5)
+    manager.set_default_quota(gb=-1)
     delete("unlimited", 50)
     manager.set_default_quota(gb=100)
     delete("under 100", 30)
     manager.set_default_quota(gb=20)
-    assert delete("first", 1) == ["unlimited", "under 100", "first"]
-    assert delete("second", 1) == ["unlimited", "under 100", "first", "second"]
-    assert delete("third", 19) == ["unlimited", "under 100", "second", "third"]
+    assert delete("first", 1) == ["raised since", "unlimited", "under 100", "first"]
+    assert delete("second", 1) == ["raised since", "unlimited", "under 100", "first", "second"]
+    assert delete("third", 19) == ["raised since", "unlimited", "under 100", "second", "third"]
     assert manager.volume_history("first")[-1].actor.startswith("the trash's cap, after a delete by ")

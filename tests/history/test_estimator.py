@@ -153,3 +153,15 @@ def test_a_pool_that_will_fill_before_its_monthly_cleanup_has_a_date():
     used = line(91, 10, 500) - 300 * ((np.arange(91) + 20) // 30)
     assert forecast(used, used[-1] + 50).days_until_full == pytest.approx(5, abs=0.1)
     assert forecast(used, used[-1] + 500).days_until_full is None
+
+
+def test_a_rise_is_no_runaway_if_it_is_one_step_over_a_gap_or_has_been_undone():
+    def days_left(days, used, now):
+        states = [growth.thick_pool(each, 1000) for each in (*used, now)]
+        readings = [usage.reading(state, (20_000 + day) * DAY_US) for day, state in zip(days, states, strict=False)]
+        trends = outlook.trends_of(states[-1:], {"pool": readings})
+        return outlook.forecast(states[-1], outlook.Store.of(states[-1:]), trends, readings[-1].time_us).days_until_full
+
+    assert days_left([*range(30), 32], [*line(30), 464], 464) == pytest.approx(268, rel=0.01)
+    assert days_left(range(33), [*line(30), 260, 362, 464], 164) == pytest.approx(418, rel=0.01)
+    assert days_left(range(32), [*[100] * 30, 500, 900], 900) == 0.25

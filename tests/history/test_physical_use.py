@@ -102,3 +102,30 @@ def test_a_backend_that_hangs_in_a_listing_leaves_the_last_figures(site):
         manager.measure_volume(volume, timeout_s=0.05)
     with site.storage("a").pause("list_volumes"):
         assert manager.plan_rebalance().balanced and manager.get_volume(volume).written_gb == 3
+
+
+def test_what_was_written_since_it_was_measured_counts_in_planning_and_applying(site):
+    manager = site.start(
+        a=THIN | {"size_gb": 200, "max_over_subscription_ratio": 1.5}, b=THIN | {"max_over_subscription_ratio": 10}
+    )
+    manager.attach_volume(written(site, manager, "a", 200, 120), "vm")
+    manager.attach_volume(written(site, manager, "b", 100, 60), "vm")
+    volume = written(site, manager, "a", 60, 0)
+    manager.refresh()
+    plan = manager.plan_rebalance()
+    assert [move.volume_id for move in plan.moves] == [volume.id]
+    site.storage("a").write(volume.backend_name, 25)
+    assert [each.outcome for each in manager.apply_plan(plan)] == ["skipped"]
+    site.storage("a").write(volume.backend_name, 30)
+    manager.refresh()
+    site.storage("a").fail("list_volumes")
+    assert manager.plan_rebalance().moves == ()
+
+
+def test_a_move_onto_a_thick_pool_spares_each_of_its_thin_store_mates(site):
+    thin = THIN | {"max_over_subscription_ratio": 10, "store": "one"}
+    manager = site.start(capped=thin | {"total_capacity_gb": 10}, thin=thin, thick={"store": "one"}, full=100)
+    manager.create_volumes([{"size_gb": 5, "pools": ["full"]}] * 20)
+    manager.attach_volume(written(site, manager, "thin", 150, 76), "vm")
+    manager.refresh()
+    assert manager.plan_rebalance().moves == ()

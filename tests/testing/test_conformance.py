@@ -304,3 +304,14 @@ class TestMine(DriverSuite):
     assert "2 failed, " in done.stdout
     assert "NOT CHECKED: open_volume_is_not_deleted: the kit can't open a volume" in done.stdout
     assert "is_in_use gave True for a new volume" in done.stdout
+
+
+@pytest.mark.parametrize(("unit", "status"), [(1, "passed"), (1024, "failed")])
+def test_written_sizes_must_be_bytes(tmp_path, unit, status):
+    class Measuring(SimulatedDriver):
+        def measure_volumes(self, pool, name):
+            return {each.backend_name: each.allocated_bytes // unit for each in self.list_volumes(pool)}
+
+    driver = make_driver(Measuring, state_file=tmp_path / "storage", thin_provisioning=True)
+    driver.setup()
+    assert run_check(driver, "thin_volumes_take_what_is_written", "", simulated_hooks(driver)).status == status
