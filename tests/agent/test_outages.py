@@ -31,7 +31,13 @@ NEVER = {"rpc_response_timeout": 3600}
 
 def wait_until_up(manager, count=1):
     eventually(lambda: [each.state for each in manager.list_agents()] == ["up"] * count)
-    eventually(lambda: set(states(manager).values()) == {"up"})
+
+    def all_have_reported():
+        served = {name for each in manager.list_agents() for name in each.backends if name not in each.faults}
+        found = states(manager)
+        return set(found.values()) == {"up"} and served <= {name.partition("#")[0] for name in found}
+
+    eventually(all_have_reported)
 
 
 def through(relay, broker):
