@@ -48,9 +48,12 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     # Or each full collection would search all the modules that the tests have imported.
     gc.freeze()
+    if os.environ.get("CAPACITY_SLOW_TESTS") != "all":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     # The slow ones first, so that no worker is left with one at the end.
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
     for item in items:

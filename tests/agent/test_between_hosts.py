@@ -178,13 +178,27 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("fault", ["source killed", "target killed", "link cut"])
-@pytest.mark.parametrize(("step", "skip"), STEPS)
+#: The steps at which the target is called.
+ON_TARGET = [("create_volume", 0), ("write", 0), ("digest", 0), ("adopt_volume", 0)]
+
+
+def broken(fault, step):
+    """Killing the host that a step doesn't call is much like killing it at the next step that does."""
+    idle = "source killed" if step in ON_TARGET else "target killed"
+    return pytest.param(
+        fault, *step, marks=[pytest.mark.exhaustive] * (fault == idle and step[0] not in ("write", "in mid-copy"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "step", "skip"),
+    [broken(fault, step) for step in STEPS for fault in ("source killed", "target killed", "link cut")],
+)
 def test_a_drain_that_is_broken_at_any_step_loses_nothing(cluster, fault, step, skip):
     manager, struck = cluster.manager, []
     volume, data = written(manager)
     # The link of the host that the step needs.
-    on_target = step in ("create_volume", "write", "adopt_volume") or (step, skip) == ("digest", 0)
+    on_target = (step, skip) in ON_TARGET
     victim = "h2" if fault == "target killed" or (fault == "link cut" and on_target) else "h1"
 
     def strike():

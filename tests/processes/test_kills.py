@@ -151,7 +151,13 @@ def check_and_clear(site, manager, operation):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize(
-    "any_site", ["sqlite", *(on_server(name, pytest.mark.slow) for name in ("postgresql", "mariadb"))], indirect=True
+    "any_site",
+    [
+        "sqlite",
+        on_server("postgresql", pytest.mark.slow),
+        on_server("mariadb", pytest.mark.slow, pytest.mark.exhaustive),
+    ],
+    indirect=True,
 )
 def test_a_kill_at_any_step_leaves_clean_books(any_site, operation):
     assert interrupt_at_each_step(any_site, operation, signal.SIGKILL) >= STEP_COUNTS[operation]
