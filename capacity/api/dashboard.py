@@ -1,7 +1,5 @@
 """/ui: what each page shows. Pools and tenants are named in the query, since a browser would rewrite a path of `..`."""
 
-import functools
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -18,19 +16,15 @@ from capacity.manager import VolumeManager
 from capacity.manager.browser import ORDERS, SEARCHED_WITHIN
 from capacity.model import Agent, Snapshot
 from capacity.model.history import LimitedBy
-from capacity.trace.reader import OUTCOMES, ShownDecision
+from capacity.trace.reader import OUTCOMES
 
 #: Those at /ui/NAME.
 PAGES = ("pools", "pool", "volumes", "tenants", "tenant", "agents", "decisions", "work", "search", "sign_in")
 PER_PAGE = 50
 #: Rows in each part of a page that has several.
 BRIEF = 10
-#: With more pools than this, a decision's page works their verdicts out only when it is asked to.
-VERDICTS_UNASKED = 200
 _MAX_PAGE = 10**6
 _CHART_DAYS = {"8": 8, "91": 91, "all": 1000}
-# Working a decision's verdicts out again reads a whole file of the trace, so they are kept for the reader's next page.
-_DECISIONS_KEPT, _KEPT_S = 8, 120
 
 
 class Paging(NamedTuple):
@@ -45,7 +39,6 @@ class Dashboard(Resource):
         super().__init__(manager)
         self._pages = Pages(manager.config)
         self._browser = manager.browser
-        self._decision = functools.lru_cache(maxsize=_DECISIONS_KEPT)(self._shown)
 
     def on_get(self, req: Request, resp: falcon.Response) -> None:
         _begin(req)
@@ -142,12 +135,9 @@ class Dashboard(Resource):
 
     def on_get_decision(self, req: Request, resp: falcon.Response, decision_id: str) -> None:
         number, offset = _begin(req)
-        if whole := bool(_text(req, "verdicts")) or self._browser.pool_count() <= VERDICTS_UNASKED:
-            decision = self._decision(decision_id, int(time.monotonic() / _KEPT_S))
-        else:
-            decision = self.manager.decisions.show(decision_id, verdicts=False)
-        values = _slice(number, offset, "verdicts", decision.verdicts)
-        self._pages.render(req, resp, "decision.html", decision=decision, whole=whole, **values)
+        decision = self.manager.decisions.show(decision_id, slice(offset, offset + PER_PAGE + 1))
+        page = _one_more(number, "verdicts", decision.verdicts)
+        self._pages.render(req, resp, "decision.html", decision=decision, **page)
 
     def on_get_search(self, req: Request, resp: falcon.Response) -> None:
         _begin(req)
@@ -155,7 +145,7 @@ class Dashboard(Resource):
         stream, _, number = text.partition("-")
         if len(stream) == 12 and stream.isalnum() and number.isdecimal():
             with suppress(CapacityError):
-                decision = self.manager.decisions.show(text, verdicts=False)
+                decision = self.manager.decisions.show(text, part=None)
         found = self._browser.search(text, PER_PAGE) if text else None
         values = {"agents": self._agents(text)[:PER_PAGE], "most": PER_PAGE, "within": SEARCHED_WITHIN}
         self._pages.render(req, resp, "search.html", q=text, found=found, decision=decision, **values)
@@ -182,9 +172,6 @@ class Dashboard(Resource):
             return {"decisions": [], "no_decisions": str(error)}
         none = "None." if self.manager.config.conf.trace.enabled else "The trace is turned off."
         return {"decisions": decisions, "no_decisions": none}
-
-    def _shown(self, decision_id: str, _period: int) -> ShownDecision:
-        return self.manager.decisions.show(decision_id)
 
 
 def _begin(req: Request) -> tuple[int, int]:

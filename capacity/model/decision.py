@@ -6,6 +6,9 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import NamedTuple
 
+#: Where a part of the verdicts may be asked for.
+ALL = slice(None)
+
 
 class Request(NamedTuple):
     """A request with every name resolved, so that deciding needs no ledger."""

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import islice
 from typing import Any, NamedTuple
 
 from capacity import accounting
@@ -33,21 +34,19 @@ class Adviser:
     request: Request
     judge: Callable[[PoolState, Request], Verdict]
 
-    def largest(self) -> tuple[int, str | None]:
+    def largest(self, roomiest_first: Sequence[PoolState]) -> tuple[int, str | None]:
         """The largest size that fits now, and its pool."""
         best_bytes, where = 0, None
-        up = [pool for pool in self.pools.values() if pool.status is PoolStatus.UP]
-        for less_room, name in sorted((-accounting.room_bytes(pool), pool.name) for pool in up):
-            pool, room_bytes = self.pools[name], -less_room
-            if room_bytes <= best_bytes:
+        for pool in roomiest_first:
+            if (room_bytes := accounting.room_bytes(pool)) <= best_bytes:
                 break
             if self._fits(pool, room_bytes):
-                return room_bytes, name
+                return room_bytes, pool.name
             # Something else limits the size: IOPS for each GB, or a rule.
             starts = (self.request.size_bytes, best_bytes + MIB, GIB)
             known = next((size for size in starts if size > best_bytes and self._fits(pool, size)), None)
             if known:
-                best_bytes, where = self._search(pool, known, room_bytes), name
+                best_bytes, where = self._search(pool, known, room_bytes), pool.name
         return best_bytes, where
 
     def _search(self, pool: PoolState, fitting_bytes: int, room_bytes: int) -> int:
@@ -58,15 +57,16 @@ class Adviser:
     def _fits(self, pool: PoolState, size_bytes: int) -> bool:
         return self.judge(pool, self.request._replace(size_bytes=size_bytes)).kind is VerdictKind.FITS
 
-    def suggestions(self, verdicts: Sequence[Verdict], largest_bytes: int, where: str | None) -> tuple[str, ...]:
+    def suggestions(
+        self, full: Sequence[PoolState], down: Sequence[PoolState], largest_bytes: int, where: str | None
+    ) -> tuple[str, ...]:
         found = []
         if largest_bytes:
             found.append(f"ask for {typed(largest_bytes)}, the most that fits now (on {where})")
-        for verdict in [each for each in verdicts if each.kind is VerdictKind.FULL][:_ADVISED_POOLS]:
-            found.extend(self._settings(self.pools[verdict.pool]))
-        down = [self.pools[each.pool] for each in verdicts if each.kind is VerdictKind.DOWN]
-        able = [pool for pool in down if self._fits(pool._replace(status=PoolStatus.UP), self.request.size_bytes)]
-        for pool in able[:_ADVISED_POOLS]:
+        for pool in full[:_ADVISED_POOLS]:
+            found.extend(self._settings(pool))
+        able = (pool for pool in down if self._fits(pool._replace(status=PoolStatus.UP), self.request.size_bytes))
+        for pool in islice(able, _ADVISED_POOLS):
             disabled = pool.status is PoolStatus.DISABLED
             found.append(
                 f"enable {pool.name}" if disabled else f"bring {pool.name} back up: it had room when last seen"

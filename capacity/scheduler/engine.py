@@ -1,7 +1,6 @@
 """Decides where a request goes, and says why."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import lru_cache
 from types import MappingProxyType
 from typing import NamedTuple
@@ -10,8 +9,9 @@ import numpy as np
 
 from capacity import accounting
 from capacity.model import Decision, Explanation, Policy, PoolState, PoolStatus, Request, Verdict, VerdictKind
+from capacity.model.decision import ALL
 from capacity.scheduler import advice, columns, extra_specs
-from capacity.scheduler.filters import CapacityFilter, RetryFilter, StatusFilter
+from capacity.scheduler.filters import CapacityFilter, DriverFilter, RetryFilter, StatusFilter
 from capacity.scheduler.policy import Plan, is_built_in, plan, rejection, score, visible
 from capacity.scheduler.table import Column, Table
 from capacity.scheduler.weighers import goodness
@@ -21,7 +21,6 @@ LEADERS = 3
 #: The key of `Decision.filtered` that counts the pools which suit the request but are full.
 FULL = CapacityFilter.__name__
 
-_KINDS = list(VerdictKind)
 _SPACE_ONLY_FILTERS = [(each.__name__, each()) for each in (StatusFilter, RetryFilter)]
 
 
@@ -30,6 +29,18 @@ class _Weighed(NamedTuple):
     rows: Column
     weights: Column
     filtered: dict[str, int]
+    #: Which pools pass each filter, with the status first and the capacity check last.
+    masks: list[tuple[str, Column | None]]
+
+
+class _Ranked(NamedTuple):
+    """The rows of each kind of verdict, in the order of `Scheduler.verdicts`."""
+
+    fitting: Column
+    weights: Column
+    full: Column
+    unsuitable: Column
+    down: Column
 
 
 class Scheduler:
@@ -69,32 +80,37 @@ class Scheduler:
         extra_specs.check(request.extra_specs)
         return _judge(pool, request, self._plan(policy))
 
-    def verdicts(self, request: Request, policy: Policy) -> list[Verdict]:
-        """The pools that fit, best first; then the full ones, roomiest first; the unsuitable; and those down."""
+    def verdicts(self, request: Request, policy: Policy, part: slice = ALL) -> list[Verdict]:
+        """The pools that fit, best first; then the full ones, roomiest first; the unsuitable; and those down.
+
+        Only the verdicts in `part` are put into words, which is what takes time.
+        """
+        steps = self._plan(policy)
         if request.space_only:
             pool = self._pools.get(str(request.beside))
-            return [_judge(pool, request, self._plan(policy))] if pool else []
-        table, steps = self._current_table(), self._plan(policy)
-        rows, weights, _ = _weigh(table, request, steps)
-        fitting = [
-            replace(_judge(table.pools[rows[at]], request, steps), weight=float(weights[at]))
-            for at in np.lexsort((_tiebreak(table, rows, steps.packs), -weights))
-        ]
-        taken = set(rows.tolist())
-        others = [_judge(pool, request, steps) for row, pool in enumerate(table.pools) if row not in taken]
-        others.sort(key=lambda each: (_KINDS.index(each.kind), -each.room_gb if each.kind is VerdictKind.FULL else 0))
-        return fitting + others
+            return [_judge(pool, request, steps)][part] if pool else []
+        table = self._current_table()
+        ranked = _rank(table, request, steps)
+        weights = dict(zip(ranked.fitting.tolist(), ranked.weights.tolist(), strict=True))
+        rows = np.concatenate((ranked.fitting, ranked.full, ranked.unsuitable, ranked.down))[part].tolist()
+        return [_judge(table.pools[row], request, steps, weights.get(row)) for row in rows]
 
-    def explain(self, request: Request, policy: Policy) -> Explanation:
-        verdicts, steps = self.verdicts(request, policy), self._plan(policy)
-        choice = verdicts[0].pool if verdicts and verdicts[0].kind is VerdictKind.FITS else None
+    def explain(self, request: Request, policy: Policy, part: slice = ALL) -> Explanation:
+        choice, steps = self.decide(request, policy).pool, self._plan(policy)
         adviser = advice.Adviser(self.pools, request, lambda pool, request: _judge(pool, request, steps))
-        # A snapshot's size is not the caller's to choose.
-        largest_bytes, where = (0, None) if request.space_only else adviser.largest()
-        suggestions = () if choice else adviser.suggestions(verdicts, largest_bytes, where)
-        return Explanation(
-            choice, policy.name, to_gb(request.size_bytes), tuple(verdicts), to_gb(largest_bytes), suggestions
-        )
+        if request.space_only:
+            # A snapshot's size is not the caller's to choose.
+            largest_bytes, where = 0, None
+            own = [(self._pools[each.pool], each.kind) for each in self.verdicts(request, policy)]
+            full, down = ([pool for pool, its in own if its is kind] for kind in (VerdictKind.FULL, VerdictKind.DOWN))
+        else:
+            table = self._current_table()
+            largest_bytes, where = adviser.largest(table.at(_may_take_any_size(table, request, steps)))
+            ranked = _rank(table, request, steps)
+            full, down = table.at(ranked.full), table.at(ranked.down)
+        suggestions = () if choice else adviser.suggestions(full, down, largest_bytes, where)
+        verdicts = tuple(self.verdicts(request, policy, part))
+        return Explanation(choice, policy.name, to_gb(request.size_bytes), verdicts, to_gb(largest_bytes), suggestions)
 
     def _current_table(self) -> Table:
         if self._table is None:
@@ -102,7 +118,7 @@ class Scheduler:
         return self._table
 
 
-def _judge(pool: PoolState, request: Request, steps: Plan) -> Verdict:
+def _judge(pool: PoolState, request: Request, steps: Plan, weight: float | None = None) -> Verdict:
     room_gb = to_gb(accounting.room_bytes(pool))
     for name, plugin in _SPACE_ONLY_FILTERS if request.space_only else steps.filters:
         if reason := rejection(plugin, pool, visible(plugin, request)):
@@ -114,7 +130,7 @@ def _judge(pool: PoolState, request: Request, steps: Plan) -> Verdict:
             return Verdict(pool.name, VerdictKind.UNSUITABLE, name, reason, room_gb=room_gb)
     if reason := CapacityFilter().reject(pool, request):
         return Verdict(pool.name, VerdictKind.FULL, FULL, reason, room_gb=room_gb)
-    return Verdict(pool.name, VerdictKind.FITS, reason=goodness(pool, request)[1], room_gb=room_gb)
+    return Verdict(pool.name, VerdictKind.FITS, reason=goodness(pool, request)[1], weight=weight, room_gb=room_gb)
 
 
 def _weigh(table: Table, request: Request, steps: Plan) -> _Weighed:
@@ -138,7 +154,26 @@ def _weigh(table: Table, request: Request, steps: Plan) -> _Weighed:
             weights += (values - low) / (high - low) * multiplier
     if request.beside and len(rows) > 1:
         weights[rows == table.rows.get(request.beside, -1)] = weights.max() + 1
-    return _Weighed(rows, weights, filtered)
+    return _Weighed(rows, weights, filtered, masks)
+
+
+def _rank(table: Table, request: Request, steps: Plan) -> _Ranked:
+    rows, weights, _, masks = _weigh(table, request, steps)
+    best_first = np.lexsort((_tiebreak(table, rows, steps.packs), -weights))
+    up, suitable = (table.marked(_survivors(some, len(table.pools))[0]) for some in (masks[:1], masks[:-1]))
+    full = _roomiest_first(table, (suitable & ~table.marked(rows)).nonzero()[0])
+    return _Ranked(rows[best_first], weights[best_first], full, (up & ~suitable).nonzero()[0], (~up).nonzero()[0])
+
+
+def _may_take_any_size(table: Table, request: Request, steps: Plan) -> Column:
+    """The rows that pass each filter whose answer can't depend on the size, roomiest first."""
+    blind = [(name, each) for name, each in steps.filters if is_built_in(each) and type(each) is not DriverFilter]
+    masks = [(name, columns.passing(table, each, request)) for name, each in blind]
+    return _roomiest_first(table, _survivors(masks, len(table.pools))[0])
+
+
+def _roomiest_first(table: Table, rows: Column) -> Column:
+    return rows[np.argsort(-columns.room(table)[rows], kind="stable")]
 
 
 def _survivors(masks: list[tuple[str, Column | None]], count: int) -> tuple[Column, dict[str, int]]:
@@ -163,7 +198,7 @@ def _tiebreak(table: Table, rows: Column, packs: bool) -> Column:
 
 def _leaders(table: Table, weighed: _Weighed, packs: bool) -> tuple[tuple[str, float], ...]:
     """The first few pools in the order of `verdicts`, found without sorting thousands. Overwrites the weights."""
-    rows, weights, _ = weighed
+    rows, weights = weighed.rows, weighed.weights
     count = min(LEADERS, len(rows))
     leaders: list[tuple[str, float]] = []
     while len(leaders) < count:

@@ -98,7 +98,10 @@ class Table:
     def named(self, names: Iterable[str]) -> Column:
         return self.marked([self.rows[name] for name in names if name in self.rows])
 
-    def marked(self, rows: list[int]) -> Column:
+    def at(self, rows: Column) -> list[PoolState]:
+        return [self.pools[row] for row in rows.tolist()]
+
+    def marked(self, rows: list[int] | Column) -> Column:
         mask = np.zeros(len(self.pools), bool)
         mask[rows] = True
         return mask

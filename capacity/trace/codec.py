@@ -1,6 +1,6 @@
 """Turns the inputs of a decision into the JSON of the trace, and back."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from capacity.model import Budget, Decision, Figures, Policy, PoolSettings, PoolState, PoolStatus, Request, Resource
@@ -44,12 +44,6 @@ def state_json(pools: Iterable[PoolState]) -> Json:
     """Each pool as it differs from the one before, since a backend's pools are much alike."""
     ordered = sorted(pools, key=lambda pool: pool.name)
     return {pool.name: pool_changes(before, pool) for before, pool in zip([None, *ordered], ordered, strict=False)}
-
-
-def state_from(fields: Mapping[str, Any]) -> Iterator[PoolState]:
-    pool = None
-    for name in sorted(fields):
-        yield (pool := changed_pool(pool, name, fields[name]))
 
 
 def changed_pool(old: PoolState | None, name: str, fields: Mapping[str, Any]) -> PoolState:

@@ -1,5 +1,6 @@
 """A folder of numbered files, to which any number of processes append whole lines without a lock."""
 
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from capacity import state_files
 MAX_LINE_BYTES = 64 << 20
 
 _NAME = re.compile(r"trace-([0-9]{8,18})\.jsonl")
-_BLOCK_BYTES = 1 << 16
+_BLOCK_BYTES = 1 << 18
 
 
 def numbered(folder: Path) -> list[tuple[int, Path]]:
@@ -86,7 +87,8 @@ def lines_backward(file: BinaryIO) -> Iterator[bytes]:
         # Growing with the line keeps a long one from being copied over and over.
         size = min(position, max(_BLOCK_BYTES, len(rest)))
         position = file.seek(position - size)
-        rest, *whole = (file.read(size) + rest).split(b"\n")
+        # Several times faster than `split` over the long lines that have every pool.
+        rest, *whole = io.BytesIO(file.read(size) + rest).readlines() or [b""]
         yield from reversed(whole)
         if len(rest) > MAX_LINE_BYTES:
             rest = b""

@@ -1,24 +1,32 @@
 """Finds decisions in a trace."""
 
 import heapq
+import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import groupby, islice
+from typing import TYPE_CHECKING
 
 from capacity import wording
-from capacity.errors import CapacityError, InvalidRequest, NotFound, describe
+from capacity.errors import InvalidRequest, NotFound
 from capacity.model import Explanation, Policy, Verdict
-from capacity.model.decision import Choice
+from capacity.model.decision import ALL, Choice
 from capacity.trace import records
-from capacity.trace.records import MALFORMED, File, Folder, Folders, Record
+from capacity.trace.records import Folder, Folders, Record
 from capacity.units import to_gb
+
+if TYPE_CHECKING:
+    from capacity.trace.cursors import Cursors
 
 OUTCOMES = ("placed", "failed", "refused", "quota", "retried")
 MAX_LIMIT = 10_000
 
 # A file's time comes from a coarser clock than its records', or from a file server's.
 _CLOCK_SLACK_S = 60
+# The records that add to an earlier decision.
+_NOTE = re.compile(rb'{"v":[0-9]+,"kind":"(failed|use)"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +111,8 @@ def list_decisions(
     if not 1 <= limit <= MAX_LIMIT:
         raise InvalidRequest(f"a limit must be 1 to {MAX_LIMIT}, not {limit}")
     start, end = since and since.astimezone(UTC), until and until.astimezone(UTC)
-    newest = (_newest_first(folder, start) for folder in records.distinct(folders))
+    sieve = _Sieve(volume_id, tenant, outcome, marker)
+    newest = (_newest_first(folder, start, sieve) for folder in records.distinct(folders))
     merged = heapq.merge(*newest, key=lambda each: (each.time, each.id), reverse=True)
     # The ledger has a folder twice if its machine was renamed.
     found = (next(same) for _, same in groupby(merged, lambda each: each.id))
@@ -121,14 +130,37 @@ def list_decisions(
     return list(islice(matching, limit))
 
 
-def _newest_first(folder: Folder, since: datetime | None) -> Iterator[TracedDecision]:
+class _Sieve:
+    """Tells by its bytes that a line can't matter to a filtered list, at a fraction of the cost of parsing it."""
+
+    def __init__(self, volume_id: str | None, tenant: str | None, outcome: str | None, marker: str | None) -> None:
+        # A claim's decision doesn't name the volume that it became, and a failed one was written as placed.
+        either = [(volume_id, "claim"), (tenant,), ("placed" if outcome == "failed" else outcome,)]
+        self._needs = [list(map(_quoted, texts)) for texts in either if texts[0]]
+        self._failures_only = outcome == "failed"
+        stream, _, seq = (marker or "").encode(errors="replace").partition(b"-")
+        self._marker = marker and b'"stream":"%b","seq":%b,' % (stream, seq)
+
+    def passes(self, line: bytes, later: Mapping[object, str]) -> bool:
+        if _NOTE.match(line) or (self._marker and self._marker in line):
+            return True
+        if self._failures_only and not later:
+            return False
+        return all(any(map(line.__contains__, either)) for either in self._needs)
+
+
+def _quoted(text: str | None) -> bytes:
+    return json.dumps(text, ensure_ascii=False).encode(errors="replace")
+
+
+def _newest_first(folder: Folder, since: datetime | None, sieve: _Sieve) -> Iterator[TracedDecision]:
     # Reading backward, we meet a failure before its decision. The same goes for the use of a claim, which names
     # the volume that the claim became. Both are kept here until their decision comes.
     later: dict[object, str] = {}
     for file in reversed(folder):
         if since and file.changed_s() < since.timestamp() - _CLOCK_SLACK_S:
             continue
-        for record in records.of_file(file, backward=True, states=False):
+        for record in records.of_file(file, backward=True, states=False, only=lambda line: sieve.passes(line, later)):
             if record.made:
                 yield _traced(record, later)
             else:
@@ -167,35 +199,29 @@ def _traced(record: Record, later: dict[object, str]) -> TracedDecision:
     )
 
 
-def show_decision(folders: Folders, decision_id: str, verdicts: bool = True) -> ShownDecision:
-    """Without `verdicts`, only what was recorded, which needs no look at any pool."""
+def show_decision(
+    folders: Folders, decision_id: str, part: slice | None = ALL, cursors: "Cursors | None" = None
+) -> ShownDecision:
+    """With that part of the verdicts. With None, only what was recorded, which needs no look at any pool."""
     decision_id = decision_id.strip().lower()
     stream = decision_id.partition("-")[0].encode(errors="replace")
     for folder in records.distinct(folders) if stream else ():
         later: dict[object, str] = {}
         for file in reversed(folder):
-            for record in records.of_file(file, backward=True, stream=stream, states=False):
+            newest_first = records.of_file(file, backward=True, stream=stream, states=part is not None)
+            for record in newest_first:
                 if record.made and record.id == decision_id:
-                    return _shown(record, _traced(record, later), _explain(file, record) if verdicts else None)
+                    again = part and (cursors or new_cursors()).explain(file, record, newest_first, part)
+                    return _shown(record, _traced(record, later), again)
                 _note(record, later)
     raise NotFound(f"the trace has no decision {decision_id!r:.40}; old ones are rotated away")
 
 
-def _explain(file: File, target: Record) -> Explanation | str:
-    """The decision made again, or why it can't be."""
+def new_cursors() -> "Cursors":
     # It brings NumPy, which a listing shouldn't pay for.
-    from capacity.trace.streams import NO_STATE, Streams
+    from capacity.trace.cursors import Cursors
 
-    assert target.made
-    streams = Streams()
-    for record in records.of_file(file, stream=target.stream.encode()):
-        known = streams.follow(record) if record.stream == target.stream else None
-        if known and record.id == target.id:
-            try:
-                return known.scheduler.explain(target.made.request, target.made.policy)
-            except (CapacityError, *MALFORMED) as error:
-                return describe(error)
-    return NO_STATE
+    return Cursors()
 
 
 def _shown(record: Record, traced: TracedDecision, again: Explanation | str | None) -> ShownDecision:

@@ -2,7 +2,7 @@
 
 import abc
 import heapq
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -94,10 +94,17 @@ def files_in(folder: Path) -> Folder:
     return ()
 
 
-def of_file(file: File, *, backward: bool = False, stream: bytes = b"", states: bool = True) -> Iterator[Record]:
+def of_file(
+    file: File,
+    *,
+    backward: bool = False,
+    stream: bytes = b"",
+    states: bool = True,
+    only: Callable[[bytes], bool] = bool,
+) -> Iterator[Record]:
     """With a `stream`, only the lines that name it. Without `states`, not those long ones that have every pool."""
     for line in file.lines(backward, stream):
-        if stream in line and line and not line.isspace() and (states or not line.startswith(_STATE)):
+        if stream in line and line and not line.isspace() and (states or not line.startswith(_STATE)) and only(line):
             yield _parse(line, file)
 
 

@@ -3,6 +3,7 @@
 The copying is done in the background, so a decision still costs one line in a file.
 """
 
+import functools
 import hashlib
 import itertools
 import logging
@@ -15,7 +16,7 @@ from collections.abc import Iterator
 from concurrent import futures
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from capacity import background
 from capacity.config.values import Config
@@ -23,8 +24,12 @@ from capacity.errors import CapacityError, NotFound, describe
 from capacity.ledger import trace_copies
 from capacity.ledger.database import Database
 from capacity.ledger.trace_copies import CopiedFile
+from capacity.model.decision import ALL
 from capacity.trace import files, reader, records
 from capacity.trace.reader import ShownDecision, TracedDecision
+
+if TYPE_CHECKING:
+    from capacity.trace.cursors import Cursors
 
 LOG = logging.getLogger(__name__)
 
@@ -120,13 +125,19 @@ class Decisions:
         """As `reader.list_decisions`."""
         return reader.list_decisions(self._folders(), **filters)
 
-    def show(self, decision_id: str, verdicts: bool = True) -> ShownDecision:
+    def show(self, decision_id: str, part: slice | None = ALL) -> ShownDecision:
+        """As `reader.show_decision`."""
+        cursors = part and self._cursors
         if self._db:
             with suppress(NotFound):
-                return reader.show_decision(self._folders(), decision_id, verdicts)
+                return reader.show_decision(self._folders(), decision_id, part, cursors)
             # Another host may have made it a moment ago.
             time.sleep(1.5 * _REST_S)
-        return reader.show_decision(self._folders(), decision_id, verdicts)
+        return reader.show_decision(self._folders(), decision_id, part, cursors)
+
+    @functools.cached_property
+    def _cursors(self) -> "Cursors":
+        return reader.new_cursors()
 
     def _folders(self) -> records.Folders:
         if self._db is None:

@@ -1,7 +1,6 @@
 import mock
 import pytest
 
-from capacity.api import dashboard
 from capacity.api.dashboard import BRIEF, PER_PAGE
 from capacity.ledger import listings
 from tests.api.conftest import served
@@ -68,11 +67,11 @@ def test_paging_reaches_every_row_once(large, browser, page, rows):
 
 
 def test_a_decision_has_every_pools_verdict(large, browser):
-    with mock.patch.object(dashboard, "VERDICTS_UNASKED", 100):
-        browser.open(large.admin, f"/ui/decisions/{large.manager.decisions.list()[0].id}")
-        assert "Ruled out: 60 not asked for" in browser.text("#verdicts") and "Problem" not in browser.text()
-        browser.follow("#verdicts a")
-        assert len(set(through_pages(browser, "#verdicts tbody th"))) == 120
+    newest = large.manager.decisions.list()[0].id
+    browser.open(large.admin, f"/ui/decisions/{newest}")
+    assert "Ruled out: 60 not asked for" in browser.text("#verdicts") and "Problem" not in browser.text()
+    in_order = [each.pool for each in large.manager.decisions.show(newest).verdicts]
+    assert through_pages(browser, "#verdicts tbody th") == in_order and len(set(in_order)) == 120
 
 
 def test_one_search_finds_everything(large, browser):

@@ -1,6 +1,7 @@
 """The cached, columnar scheduler against a naive one that asks every plugin about every pool."""
 
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 from hypothesis import HealthCheck, given, settings
@@ -48,6 +49,11 @@ def assert_agrees(scheduler, request, policy):
     verdicts = scheduler.verdicts(request, policy)
     assert [(each.pool, each.weight) for each in verdicts if each.kind is VerdictKind.FITS] == order
     assert sorted(each.pool for each in verdicts) == sorted(scheduler.pools)
+    others = verdicts[len(order) :]
+    kinds, is_full = list(VerdictKind), lambda each: each.kind is VerdictKind.FULL
+    assert others == sorted(others, key=lambda each: (kinds.index(each.kind), -each.room_gb * is_full(each), each.pool))
+    whole, part = scheduler.explain(request, policy), scheduler.explain(request, policy, slice(1, 3))
+    assert whole.verdicts == tuple(verdicts) and part == replace(whole, verdicts=whole.verdicts[1:3])
 
 
 POOLS = st.builds(

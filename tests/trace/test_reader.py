@@ -1,8 +1,10 @@
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
 from capacity.errors import CapacityError, InvalidRequest, NotFound
+from capacity.trace import records
 from capacity.trace.reader import list_decisions, show_decision
 from capacity.trace.replay import replay
 from tests.scheduler.pools import down, pool
@@ -29,7 +31,7 @@ def test_pages_run_newest_first_over_files_and_hosts(tmp_path):
 
 def test_lines_longer_than_a_block_are_read_backward(tmp_path):
     recorder = Recorder(tmp_path, POOLS)
-    made = [recorder.create(1, extra_specs={"x:y": "z" * size}) for size in (10, 200_000, 65_000, 10)]
+    made = [recorder.create(1, extra_specs={"x:y": "z" * size}) for size in (10, 800_000, 262_000, 10)]
     assert ids([tmp_path]) == made[::-1]
 
 
@@ -58,6 +60,19 @@ def test_decisions_are_found_by_volume_tenant_outcome_and_time(tmp_path):
     middle = show_decision([tmp_path], second).time
     assert (ids([tmp_path], since=middle), ids([tmp_path], until=middle)) == ([refused, second], [second, failed])
     assert ids([tmp_path], since=middle + timedelta(hours=1)) == []
+
+
+@pytest.mark.parametrize("tenant", ["blue", 'é "\\\t\x01\x7f\u2028🙂', "placed"])
+def test_a_filtered_list_parses_little_but_what_it_finds(tmp_path, tenant):
+    recorder = Recorder(tmp_path, POOLS)
+    older = recorder.create(500, "v1", tenant=tenant)
+    others = [recorder.create(900) for _ in range(50)]
+    newer = recorder.create(1, "v2", tenant=tenant)
+    with mock.patch.object(records, "_parse", wraps=records._parse) as parse:
+        assert ids([tmp_path], tenant=tenant) == [newer, older]
+        assert ids([tmp_path], tenant=tenant, marker=others[9]) == ids([tmp_path], volume_id="v1") == [older]
+        assert ids([tmp_path], outcome="failed") == ids([tmp_path], tenant="\udc80") == []
+    assert parse.call_count == 6
 
 
 def test_a_volume_made_from_a_claim_finds_the_claims_decision(tmp_path):
