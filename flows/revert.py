@@ -158,8 +158,7 @@ class RevertResumer(Resumer):
                 self.clear_mark(claim)
                 self.end(claim, owner, reverted=False)
             raise
-        self._db.write(reverts.end, claim, owner, reverted, was_done=not first_try)
-        self._clean_up(claim, owner)
+        self.end(claim, owner, reverted, was_done=not first_try)
         if first_try and not reverted:
             raise BackendError(f"{claim.backend_name} on {claim.pool} had lost the mark of this revert; try again")
         return reverted
@@ -172,8 +171,10 @@ class RevertResumer(Resumer):
         found = self._storage.listed(claim)
         return found if found and found.tags.get(REVERT_TAG) == claim.mark else None
 
-    def end(self, claim: ClaimRow, owner: Owner, reverted: bool, keep_scratch: bool = False) -> None:
-        self._db.write(reverts.end, claim, owner, reverted, keep_scratch)
+    def end(
+        self, claim: ClaimRow, owner: Owner, reverted: bool, keep_scratch: bool = False, was_done: bool = False
+    ) -> None:
+        self._db.write(reverts.end, claim, owner, reverted, keep_scratch, was_done)
         self._clean_up(claim, owner)
 
     def _resume_switch(self, claim: ClaimRow, owner: Owner) -> bool:

@@ -9,7 +9,7 @@ from capacity.cli import formats, params
 from capacity.cli.params import NAME
 from capacity.cli.screen import Screen
 from capacity.cli.session import Group, Session
-from capacity.cli.volumes import named, placed
+from capacity.cli.volume_views import named, placed
 from capacity.model import Move
 
 move = Group(

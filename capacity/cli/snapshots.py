@@ -11,7 +11,7 @@ from capacity.cli.formats import NOTHING
 from capacity.cli.params import NAME, Pairs
 from capacity.cli.screen import Screen
 from capacity.cli.session import Group, Session
-from capacity.cli.volumes import details, former, named, placed
+from capacity.cli.volume_views import details, former, named, placed
 from capacity.model import Snapshot
 
 snapshot = Group(

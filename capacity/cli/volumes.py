@@ -1,19 +1,17 @@
 """`capacity volume`"""
 
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import click
 
 from capacity import wording
-from capacity.cli import data, formats, moves, params
-from capacity.cli.formats import NOTHING
+from capacity.cli import data, moves, params, volume_views
 from capacity.cli.params import NAME, Pairs
-from capacity.cli.screen import Cell, Screen
 from capacity.cli.session import Exit, Group, Session
+from capacity.cli.volume_views import former, named, placed
 from capacity.errors import BackendError, OutcomeUnknown
-from capacity.model import Adoption, Affinities, Attachment, Event, Snapshot, Status, Volume
+from capacity.model import Status
 
 volume = Group("volume", help="Create, change, move and delete volumes.", epilog="A VOLUME is an id or a name.")
 
@@ -57,7 +55,7 @@ def create(session: Session, metadata: Pairs, **request: Any) -> None:
 def list_(session: Session, metadata: Pairs, **filters: Any) -> None:
     """List volumes, oldest first."""
     checked = params.mapping("metadata", metadata)
-    session.show(session.manager.list_volumes(metadata=checked, **filters), _table)
+    session.show(session.manager.list_volumes(metadata=checked, **filters), volume_views.table)
 
 
 @volume.command()
@@ -75,7 +73,7 @@ def show(session: Session, volume: str, tenant: str | None, connection_info: boo
     more["why_there"] = manager.browser.why_there(found)
     if connection_info or holder:
         more["connection_info"] = manager.connection_info(found, holder=holder)
-    session.show(data.attributes(found) | more, lambda screen, _: details(screen, found, **more))
+    session.show(data.attributes(found) | more, lambda screen, _: volume_views.details(screen, found, **more))
 
 
 @volume.command()
@@ -85,7 +83,7 @@ def history(session: Session, volume: str, tenant: str | None) -> None:
 
     It works for one that has been deleted too.
     """
-    session.show(session.manager.volume_history(volume, tenant=tenant), _events)
+    session.show(session.manager.volume_history(volume, tenant=tenant), volume_views.history)
 
 
 @volume.command("set")
@@ -124,7 +122,7 @@ def set_(
     changed = session.manager.update_volume(
         found, name=name, description=description, metadata=changes, protected=protected
     )
-    session.show(changed, details)
+    session.show(changed, volume_views.details)
 
 
 @volume.command()
@@ -234,7 +232,7 @@ def adopt(
     if name or metadata:
         raise click.UsageError("--name and --metadata are for one volume, and don't go with --all.")
     results = session.manager.adopt_all(pool, **owner)
-    session.show(results, _adoptions)
+    session.show(results, volume_views.adoptions)
     return Exit.FAILED if any(each.error for each in results) else Exit.DONE
 
 
@@ -273,7 +271,7 @@ def attach(session: Session, volume: str, holder: str, **how: Any) -> None:
 
     It can't be deleted until every holder has detached, and moves only under its running VM.
     """
-    session.show(session.manager.attach_volume(volume, holder, **how), _holders)
+    session.show(session.manager.attach_volume(volume, holder, **how), volume_views.attached)
 
 
 @volume.command()
@@ -281,7 +279,7 @@ def attach(session: Session, volume: str, holder: str, **how: Any) -> None:
 @click.argument("holder", type=NAME)
 def detach(session: Session, volume: str, tenant: str | None, holder: str) -> None:
     """Remove HOLDER's mark from a volume, and any mapping that only it needed."""
-    session.show(session.manager.detach_volume(volume, holder, tenant=tenant), _holders)
+    session.show(session.manager.detach_volume(volume, holder, tenant=tenant), volume_views.attached)
 
 
 @volume.command()
@@ -296,118 +294,3 @@ def untie(session: Session, volume: str, tenant: str | None, other: str | None) 
     before, left = session.manager.get_affinity(found), session.manager.remove_affinity(found, other)
     had, has = (len(each.same_pool_as) + len(each.different_pool_from) for each in (before, left))
     session.show(left, f"Removed {wording.count(had - has, 'rule')}. Volume {named(found)} has {has} left.")
-
-
-def named(volume: Volume) -> str:
-    return f"{volume.name} ({volume.id})" if volume.name else volume.id
-
-
-def placed(volume: Volume) -> str:
-    return f"{wording.size(volume.size_gb)} on {volume.pool}"
-
-
-def former(volume: Volume) -> dict[str, Any]:
-    """What stays true of a volume that is no longer on record."""
-    return {name: getattr(volume, name) for name in ("id", "name", "tenant", "size_gb", "pool", "backend_name")}
-
-
-def _holders(screen: Screen, volume: Volume) -> None:
-    screen.say(f"Volume {named(volume)} is attached to {', '.join(volume.attachments) or 'nothing'}.")
-
-
-def _table(screen: Screen, volumes: Sequence[Volume]) -> None:
-    if not volumes:
-        screen.say("No volumes.")
-        return
-    columns: dict[str, list[Cell]] = {
-        "ID": [each.id for each in volumes],
-        "NAME": [each.name or NOTHING for each in volumes],
-        ">SIZE": [wording.size(each.size_gb) for each in volumes],
-        "STATUS": [formats.state(each.status) for each in volumes],
-        "POOL": [each.pool or NOTHING for each in volumes],
-    }
-    if any(each.written_gb is not None for each in volumes):
-        columns[">WRITTEN"] = [
-            NOTHING if each.written_gb is None else wording.amount(each.written_gb) for each in volumes
-        ]
-    if any(each.tenant != "default" or each.volume_type for each in volumes):
-        columns["TENANT"] = [each.tenant for each in volumes]
-        columns["TYPE"] = [each.volume_type or NOTHING for each in volumes]
-    if deleted := [formats.when(each.trashed_at) for each in volumes if each.trashed_at]:
-        columns["DELETED"] = list(deleted)
-    screen.table(list(columns), zip(*columns.values(), strict=True))
-
-
-def _events(screen: Screen, events: Sequence[Event]) -> None:
-    if not events:
-        screen.say("Nothing is on record yet.")
-        return
-    rows = [
-        (
-            *(formats.when(each.time), each.action, each.actor, each.name or NOTHING),
-            *(wording.size(each.size_gb) if each.size_gb else NOTHING, each.pool or NOTHING),
-        )
-        for each in events
-    ]
-    screen.table(("TIME", "ACTION", "BY", "NAME", ">SIZE", "POOL"), rows, dict(enumerate(e.detail for e in events)))
-
-
-def _written(volume: Volume) -> str | None:
-    if volume.written_gb is None or volume.measured_at is None:
-        return None
-    return f"{wording.amount(volume.written_gb)}, at {formats.when(volume.measured_at)}"
-
-
-def _held(each: Attachment) -> str:
-    return each.holder + (f" on {each.host}" if each.host else "") + (", exclusively" if each.exclusive else "")
-
-
-def details(
-    screen: Screen,
-    volume: Volume,
-    holders: Sequence[Attachment] = (),
-    affinity: Affinities | None = None,
-    connection_info: Mapping[str, Any] | None = None,
-    why_there: str | None = None,
-) -> None:
-    screen.fields(
-        [
-            ("id", volume.id),
-            ("name", volume.name),
-            ("description", volume.description),
-            ("snapshot of", volume.volume_id if isinstance(volume, Snapshot) else None),
-            ("size", wording.size(volume.size_gb)),
-            ("written", _written(volume)),
-            ("status", formats.state(volume.status)),
-            ("protected", "yes" if volume.protected else None),
-            ("made from", volume.snapshot_id or volume.source_volume_id),
-            ("causes", list(volume.causes)),
-            ("attached to", list(map(_held, holders)) or list(volume.attachments)),
-            ("same pool as", list(affinity.same_pool_as) if affinity else None),
-            ("different pool from", list(affinity.different_pool_from) if affinity else None),
-            ("tenant", volume.tenant),
-            ("type", volume.volume_type),
-            ("pool", volume.pool),
-            ("why there", why_there),
-            ("zone", volume.availability_zone),
-            ("backend name", volume.backend_name),
-            ("location", volume.location),
-            ("connection", formats.pairs(connection_info or {})),
-            ("metadata", formats.pairs(volume.metadata)),
-            ("created", formats.when(volume.created_at)),
-            ("updated", formats.when(volume.updated_at)),
-        ]
-    )
-
-
-def _adoptions(screen: Screen, results: Sequence[Adoption]) -> None:
-    if not results:
-        screen.say("Nothing to adopt: all that the pool holds is on record.")
-        return
-    rows = [
-        (each.backend_name, formats.state("adopted"), wording.size(each.volume.size_gb), each.volume.id)
-        if each.volume
-        else (each.backend_name, formats.state("failed"), NOTHING, NOTHING)
-        for each in results
-    ]
-    screen.table(("BACKEND NAME", "OUTCOME", ">SIZE", "ID"), rows, dict(enumerate(each.error for each in results)))

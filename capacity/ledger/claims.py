@@ -246,7 +246,11 @@ def get(tx: sa.Connection, claim_id: str | None) -> ClaimRow | None:
     return None if row is None else _claim(row)
 
 
-def choice_of(tx: sa.Connection, claim_id: str | None) -> Choice | None:
+def choice_of_volume(tx: sa.Connection, volume_id: str) -> Choice | None:
+    return choice_of(tx, sa.select(volumes.c.claim_id).where(volumes.c.id == volume_id).scalar_subquery())
+
+
+def choice_of(tx: sa.Connection, claim_id: str | sa.ScalarSelect[str]) -> Choice | None:
     """Why it went to its pool."""
     stored = tx.execute(sa.select(claims.c.decision).where(claims.c.id == claim_id)).scalar()
     return Choice(*stored) if stored else None

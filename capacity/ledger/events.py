@@ -32,9 +32,10 @@ _OLDER_ALIKE = (
 IS_LAST = events.c.is_last == sa.true()
 
 
-def finished(tx: sa.Connection, row: VolumeRow, action: str, detail: str | None = None, last: bool = False) -> None:
+def finished(tx: sa.Connection, row: VolumeRow, action: str, detail: str | None = None, last: bool = False) -> Volume:
     """For the end of the volume's operation, which is put down to the one who asked for that."""
     _record(tx, row.volume, action, row.actor, detail, last)
+    return row.volume
 
 
 def done(tx: sa.Connection, volume: Volume, action: str, detail: str | None = None, last: bool = False) -> None:

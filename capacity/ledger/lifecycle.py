@@ -55,17 +55,17 @@ def confirm_create(tx: sa.Connection, claim: ClaimRow) -> Volume:
 
 def confirm_filled(tx: sa.Connection, filled: Sequence[ClaimRow]) -> list[Volume]:
     """All of a set, or none."""
-    for claim in filled:
-        values: dict[str, Any] = {"location": claim.location, "parent_id": None, "mark": None, "disputed": False}
-        if claims.swap(tx, claim, ClaimState.ACTIVE, **values):
-            move_space.count_as_written(tx, claim)
-            volumes.change(tx, claim.volume_id, {"claim_id": claim.id}, operation=None)
-            source = next(
-                (f"from {word.removeprefix('source_')} {claim.spec[word]}" for word in _SOURCES if word in claim.spec),
-                None,
-            )
-            events.finished(tx, volumes.require(tx, str(claim.volume_id)), "create", source)
-    return [volumes.require(tx, str(claim.volume_id)).volume for claim in filled]
+    return [_confirm_one(tx, claim) for claim in filled]
+
+
+def _confirm_one(tx: sa.Connection, claim: ClaimRow) -> Volume:
+    values: dict[str, Any] = {"location": claim.location, "parent_id": None, "mark": None, "disputed": False}
+    if not claims.swap(tx, claim, ClaimState.ACTIVE, **values):
+        return volumes.require(tx, str(claim.volume_id)).volume
+    move_space.count_as_written(tx, claim)
+    volumes.change(tx, claim.volume_id, {"claim_id": claim.id}, operation=None)
+    sources = (f"from {word.removeprefix('source_')} {claim.spec[word]}" for word in _SOURCES if word in claim.spec)
+    return events.finished(tx, volumes.require(tx, str(claim.volume_id)), "create", next(sources, None))
 
 
 def mark_for_cleanup(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: str, may_land: bool) -> ClaimRow:
@@ -187,7 +187,7 @@ def confirm_growth(tx: sa.Connection, growth: ClaimRow) -> Volume:
         tx.execute(sa.update(claim_table).where(claim_table.c.id == growth.parent_id).values(size_bytes=size_bytes))
         budgets.join_legs(tx, str(growth.parent_id), budgets.pop_legs(tx, growth.id))
         volumes.change(tx, growth.volume_id, {}, size_bytes=size_bytes, operation=None)
-        events.finished(tx, volumes.require(tx, before.id), "extend", f"from {wording.size(before.size_gb)}")
+        return events.finished(tx, volumes.require(tx, before.id), "extend", f"from {wording.size(before.size_gb)}")
     return volumes.require(tx, str(growth.volume_id)).volume
 
 

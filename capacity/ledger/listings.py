@@ -46,13 +46,9 @@ def on_pool(tx: sa.Connection, pool_id: int, offset: int, limit: int) -> list[Vo
 
 def shares_of_pool(tx: sa.Connection, pool_id: int, limit: int) -> list[Share]:
     """Largest first."""
-    claimed, is_volume = (
-        sa.func.sum(claims.c.size_bytes),
-        sa.case((claims.c.kind == ClaimKind.VOLUME, claims.c.backend_name)),
-    )
-    query = sa.select(
-        claims.c.tenant, claimed, sa.func.sum(written.c.written_bytes), sa.func.count(is_volume.distinct())
-    )
+    claimed = sa.func.sum(claims.c.size_bytes)
+    number = sa.func.count(sa.case((claims.c.kind == ClaimKind.VOLUME, claims.c.backend_name)).distinct())
+    query = sa.select(claims.c.tenant, claimed, sa.func.sum(written.c.written_bytes), number)
     query = query.select_from(claims.outerjoin(written, written.c.claim_id == claims.c.id))
     # Written so that no database searches by the index of states, for what nearly every claim has.
     query = query.where(claims.c.pool_id == pool_id, sa.func.coalesce(claims.c.state, "").in_(COUNTED))

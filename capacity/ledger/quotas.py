@@ -23,12 +23,8 @@ IS_TENANTS = table.c.tenant > ""
 
 def of_tenant(tx: sa.Connection, tenant: str) -> BudgetSet:
     """A tenant that the ledger has never seen has no ids, and the default limits."""
-    if not (rows := _rows(tx, tenant)):
-        return BudgetSet({}, {resource: Budget(limit) for resource, limit in _defaults(tx).items()})
-    return BudgetSet(
-        {Resource(row.resource): row.id for row in rows},
-        {Resource(row.resource): Budget(row.ceiling, row.claimed) for row in rows},
-    )
+    rows = _rows(tx, tenant)
+    return BudgetSet({Resource(row.resource): row.id for row in rows}, _values(rows) or _default_values(tx))
 
 
 def tenant_ids(tx: sa.Connection, tenant: str) -> dict[Resource, int]:
@@ -61,7 +57,7 @@ def refusal(tx: sa.Connection, tenant: str, amounts: Mapping[Resource, int]) -> 
 
 def get(tx: sa.Connection, tenant: str) -> Quota:
     rows = _rows(tx, tenant)
-    return _of_rows(tenant, rows) if rows else _quota(tenant, of_tenant(tx, tenant).values, ())
+    return _of_rows(tenant, rows) if rows else _quota(tenant, _default_values(tx), ())
 
 
 def everyones(tx: sa.Connection, tenants: Collection[str] | None = None) -> list[Quota]:
@@ -86,7 +82,7 @@ def reset(tx: sa.Connection, tenant: str) -> Quota:
 
 
 def get_default(tx: sa.Connection) -> Quota:
-    return _quota("", {resource: Budget(limit) for resource, limit in _defaults(tx).items()}, TENANT_RESOURCES)
+    return _quota("", _default_values(tx), TENANT_RESOURCES)
 
 
 def set_default(tx: sa.Connection, limits: Limits) -> Quota:
@@ -110,9 +106,16 @@ def _rows(tx: sa.Connection, tenant: str) -> Sequence[Row]:
     return tx.execute(sa.select(table).where(table.c.tenant == tenant)).all()
 
 
+def _values(rows: Sequence[Row]) -> dict[Resource, Budget]:
+    return {Resource(row.resource): Budget(row.ceiling, row.claimed) for row in rows}
+
+
+def _default_values(tx: sa.Connection) -> dict[Resource, Budget]:
+    return {resource: Budget(limit) for resource, limit in _defaults(tx).items()}
+
+
 def _of_rows(tenant: str, rows: Sequence[Row]) -> Quota:
-    values = {Resource(row.resource): Budget(row.ceiling, row.claimed) for row in rows}
-    return _quota(tenant, values, [row.resource for row in rows if row.own])
+    return _quota(tenant, _values(rows), [row.resource for row in rows if row.own])
 
 
 def _quota(tenant: str, values: Mapping[Resource, Budget], own: Collection[str]) -> Quota:

@@ -72,7 +72,7 @@ def begin_undelete(tx: sa.Connection, volume_id: str, owner: Owner) -> ClaimRow:
 def confirm_undelete(tx: sa.Connection, claim: ClaimRow) -> Volume:
     if lifecycle.end_on_own_claim(tx, claim):
         take_out(tx, str(claim.volume_id))
-        events.finished(tx, volumes.require(tx, str(claim.volume_id)), "undelete")
+        return events.finished(tx, volumes.require(tx, str(claim.volume_id)), "undelete")
     return volumes.require(tx, str(claim.volume_id)).volume
 
 

@@ -123,18 +123,16 @@ class Browser:
 
     def pool(self, name: str, offset: int, limit: int, tenants: int) -> PoolPage:
         self._catch_up()
-        pool, record = self._survey.one(checks.text("a pool", name)), self._cache.known_record(name)
-        standings = self._history.standings(self._survey.store_of(name))
+        standings = self._history.standings(self._survey.store_of(checks.text("a pool", name)))
+        ((pool, forecast),) = self._rows([each for each in standings if each.state.name == name])
+        record = self._cache.known_record(name)
         return PoolPage(
             pool,
-            next((each.forecast for each in standings if each.state.name == name), Forecast(name)),
+            forecast,
             self._history.samples(pool),
             self._db.read(listings.on_pool, record.id, offset, limit) if record else [],
             self._db.read(listings.shares_of_pool, record.id, tenants) if record else [],
         )
-
-    def pool_count(self) -> int:
-        return len(self._cache.states())
 
     def volume(self, volume_id: str) -> Volume | None:
         """Also a snapshot, or one in the trash."""
@@ -147,8 +145,7 @@ class Browser:
 
     def why_there(self, volume: Volume) -> str | None:
         """None for one that was adopted, or placed before the ledger kept the reasons."""
-        row = self._db.read(volumes.get, volume.id)
-        choice = self._db.read(claims.choice_of, row.claim_id) if row else None
+        choice = self._db.read(claims.choice_of_volume, volume.id)
         return wording.why_chosen(choice) if choice else None
 
     def volumes(self, tenant: str | None, offset: int, limit: int) -> list[Volume]:

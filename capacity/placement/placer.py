@@ -13,21 +13,20 @@ from capacity.backends.shares import Slot
 from capacity.config.values import Config
 from capacity.errors import AgentDown, BackendBusy, Conflict, NoValidPool, QuotaExceeded
 from capacity.hooks import Point
-from capacity.ledger import affinity, claims, proposals
+from capacity.ledger import affinity, proposals
 from capacity.ledger.claims import ClaimRow, LostRace, Owner
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import BeginOperation, ProposedClaim
-from capacity.model import Decision, Explanation, PoolState, PoolStatus, Request, Resource, Verdict, VerdictKind
+from capacity.model import Decision, Explanation, PoolState, PoolStatus, Request, Verdict, VerdictKind
 from capacity.model.decision import Choice
-from capacity.model.states import ClaimState
-from capacity.placement import mismatch, packing, refusals, trash
+from capacity.placement import growth, mismatch, packing, refusals, trash
 from capacity.placement.quotas import Quotas
-from capacity.placement.request import ClaimRequest, budget_legs
+from capacity.placement.request import ClaimRequest
 from capacity.placement.waits import BackendWaits, MustWait
 from capacity.pools.cache import PoolCache
 from capacity.pools.reporter import Reporter
 from capacity.trace.writer import TraceWriter
-from capacity.units import show_gb, to_gb
+from capacity.units import to_gb
 
 if TYPE_CHECKING:
     from capacity.scheduler.engine import Scheduler
@@ -37,7 +36,6 @@ Shard = tuple[int, int] | None
 
 MAX_LOSSES = 1000
 _TRACED_REASONS = 3
-_ALWAYS_FITS = -(1 << 62)
 
 
 class UnconfirmedRefusal(Exception):
@@ -103,7 +101,9 @@ class Placer:
 
         def attempt(_: Shard, final: bool) -> ClaimRow:
             try:
-                return self._grow_once(claim, size_bytes, owner, change, unchecked)
+                proposed = growth.proposed(self._db, self._cache, claim, size_bytes, owner, change, unchecked)
+                self._take([self.quotas.added_to(proposed)])
+                return proposed.claim
             except (NoValidPool, QuotaExceeded) as refusal:
                 if final:
                     self._trace_refused_growth(claim, size_bytes, refusal)
@@ -253,42 +253,11 @@ class Placer:
             return asked._replace(source=asked.source._replace(native=False))
         return asked
 
-    def _grow_once(
-        self, claim: ClaimRow, size_bytes: int, owner: Owner, change: BeginOperation, unchecked: bool
-    ) -> ClaimRow:
-        record = self._cache.record(claim.pool)
-        pool, specs = self._cache[claim.pool], claim.spec.get("extra_specs", {})
-        if pool.status is not PoolStatus.UP:
-            kind, reason = VerdictKind.DOWN, f"is {pool.status}" + (f": {pool.reason}" if pool.reason else "")
-        else:
-            kind, reason = VerdictKind.FULL, accounting.shortfall(pool, size_bytes, specs, claim.size_bytes) or ""
-        if reason and not (unchecked and kind is VerdictKind.FULL):
-            room_gb, disabled = to_gb(accounting.room_bytes(pool)), pool.status is PoolStatus.DISABLED
-            verdict = Verdict(pool.name, kind, reason=reason, room_gb=room_gb, disabled=disabled)
-            text = f"volume {claim.volume_id} can't grow to {show_gb(size_bytes)} GB: {pool.name}: {reason}"
-            asked = Request(size_bytes, extra_specs=specs)
-            hint = trash.to_blame(self._db, self._cache, asked, [verdict], claim.size_bytes)
-            raise NoValidPool(text, verdicts=[verdict], hint=hint)
-        legs = accounting.legs(pool, size_bytes, specs, claim.size_bytes)
-        if unchecked:
-            legs = {resource: leg._replace(need=_ALWAYS_FITS) for resource, leg in legs.items()}
-        growth = claims.new(record, ClaimState.EXTENDING, claim.tenant, legs[Resource.SPACE].amount, claim.spec)
-        growth = growth._replace(
-            parent_id=claim.id, volume_id=claim.volume_id, backend_name=claim.backend_name, owner=owner.token
-        )
-        self._take([self.quotas.added_to(ProposedClaim(growth, record, budget_legs(record, legs), change))])
-        return growth
-
     def _trace_refused_growth(self, claim: ClaimRow, size_bytes: int, refusal: NoValidPool | QuotaExceeded) -> None:
-        """As a request that can go to one pool only, so that it can be explained and replayed like any other."""
         outcome = "refused" if isinstance(refusal, NoValidPool) else "quota"
         self.counts[outcome] += 1
         if self._trace:
-            kind = claim.spec.get("volume_type"), claim.spec.get("extra_specs", {})
-            request = Request(
-                size_bytes, claim.tenant, *kind, beside=claim.pool, space_only=True, from_bytes=claim.size_bytes
-            )
-            policy = self._config.policy_for(claim.tenant)
+            request, policy = growth.as_request(claim, size_bytes), self._config.policy_for(claim.tenant)
             detail = refusals.reasons(refusal.verdicts) if isinstance(refusal, NoValidPool) else str(refusal)
             decision = self._synced_scheduler().decide(request, policy)
             self._trace.decision(

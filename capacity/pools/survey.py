@@ -93,7 +93,7 @@ class Survey:
 
 
 def _unserved(known: Collection[AgentRow]) -> set[str]:
-    """The backends that have agents, none of which serves them now."""
+    """The backends that have agents, none of which serves them now. Whether we could call one doesn't matter here."""
     served = {name for each in known for name in each.backends if each.is_running and each.serves(name)}
     return {name for each in known for name in each.backends} - served
 

@@ -1,7 +1,6 @@
 """Measures what the volumes on thin pools have written. That takes a listing, so no report does it."""
 
 import logging
-import math
 import time
 from collections.abc import Collection, Sequence
 from concurrent import futures
@@ -60,13 +59,9 @@ class Written:
         # Until its first answer, a backend counts as down.
         self._reporter.ensure_contact()
         self._cache.sync()
-        names, since_s = (
-            (each.state.name for each in self._cache.records() if each.id in stale),
-            time.monotonic() - EVERY_S,
-        )
-        for pool, reason in self.measure(
-            {name for name in names if self._failed_s.get(name, -math.inf) < since_s}
-        ).items():
+        lately_failed = {name for name, at_s in self._failed_s.items() if time.monotonic() - at_s <= EVERY_S}
+        due = {each.state.name for each in self._cache.records() if each.id in stale} - lately_failed
+        for pool, reason in self.measure(due).items():
             self._failed_s[pool] = time.monotonic()
             LOG.warning("the volumes on %s were not measured: %s", pool, reason)
 
