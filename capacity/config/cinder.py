@@ -5,14 +5,14 @@ _CAN_GO = "is Cinder's, and can go"
 _SECTIONS = frozenset(
     """
     barbican barbican_service_user brcd_fabric_example cache cinder_sys_admin cisco_fabric_example coordination cors
-    fc-zone-manager glance healthcheck key_manager keymgr keystone_authtoken nova os_brick oslo_concurrency
+    fc-zone-manager glance healthcheck key_manager keymgr nova os_brick oslo_concurrency
     oslo_messaging_amqp oslo_messaging_kafka oslo_messaging_notifications oslo_middleware oslo_reports
     oslo_versionedobjects privsep privsep_entrypoint privsep_osbrick profiler service_user ssl vault
     """.split()  # noqa: SIM905
 )
 _OPTIONS = frozenset(
     """
-    allow_availability_zone_fallback api_paste_config api_rate_limit auth_strategy cluster connection_recycle_time
+    allow_availability_zone_fallback api_paste_config api_rate_limit cluster connection_recycle_time
     control_exchange db_max_retries debug default_availability_zone default_group_type default_log_levels
     enable_deferred_deletion enable_force_upload enable_new_services enable_unsupported_driver enable_v2_api
     enable_v3_api executor_thread_pool_size graceful_shutdown_timeout idle_timeout lock_path lvm_mirrors

@@ -65,6 +65,7 @@ def _config(reader: Reader, read_uptime_us: int) -> Config:
         reader.read(name, opts, name)
     _complete_rebalance(reader)
     _check_tls(reader)
+    _check_auth(reader)
     backends = read_backends(reader)
     if not (conf.enabled_backends or conf.transport_url or ("default", "transport_url") in reader.unread):
         reader.complain("DEFAULT", "enabled_backends", "is required: name at least one backend's section")
@@ -149,6 +150,14 @@ def _check_tls(reader: Reader) -> None:
     for given, missing in [("tls_cert_file", "tls_key_file"), ("tls_key_file", "tls_cert_file")]:
         if reader.conf.api[given] and not reader.conf.api[missing] and ("api", missing) not in reader.unread:
             reader.complain("api", given, f"needs {missing} too")
+
+
+def _check_auth(reader: Reader) -> None:
+    uses_keystone, has_section = reader.conf.api.auth_strategy == "keystone", reader.section(options.KEYSTONE).entries
+    if uses_keystone and not has_section:
+        reader.complain("api", "auth_strategy", f"keystone needs the section [{options.KEYSTONE}]")
+    elif has_section and not uses_keystone and ("api", "auth_strategy") not in reader.unread:
+        reader.complain(options.KEYSTONE, "", "has no effect without auth_strategy = keystone in [api]")
 
 
 def _read_collectors(reader: Reader) -> dict[str, tuple[type[Any], Any]]:

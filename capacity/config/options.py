@@ -301,13 +301,21 @@ API_OPTIONS: tuple[cfg.Opt, ...] = (
         schemes=["http", "https"],
         help="The URL at which clients reach the service, if a proxy stands in front of it.",
     ),
+    cfg.StrOpt(
+        "auth_strategy",
+        default="tokens",
+        choices=["tokens", "keystone"],
+        help="Who says who is asking: the tokens of `capacity token create`, or Keystone, as [keystone_authtoken] "
+        "describes it.",
+    ),
     PathOpt("policy_file", help="A file of oslo.policy rules, which replace the built-in ones of the same name."),
 )
 
 #: The sections with a fixed name and fixed options, besides [DEFAULT].
 SECTIONS = {"database": DATABASE_OPTIONS, "trace": TRACE_OPTIONS, "rebalance": REBALANCE_OPTIONS, "api": API_OPTIONS}
+KEYSTONE = "keystone_authtoken"
 #: Sections whose options a library declares and checks.
-FOREIGN_SECTIONS = ("oslo_messaging_rabbit", "oslo_policy")
+FOREIGN_SECTIONS = (KEYSTONE, "oslo_messaging_rabbit", "oslo_policy")
 BACKEND_DEFAULTS = "backend_defaults"
 POLICY_PREFIX = "policy:"
 COLLECTOR_PREFIX = "collector:"

@@ -56,7 +56,8 @@ def test_a_pasted_cinder_conf_is_explained_in_one_run(problems):
     found = problems(CINDER_CONF)
     lines = by_line(found)
     assert sorted(lines) == [2, 3, 4, 5, 6, 7, 8, 10, 11, 13, 16, 18, 20, 21, 25]
-    for line in (2, 3, 4, 5, 6, 11, 13, 16, 20, 25):
+    assert lines[4].endswith("it belongs in [api]") and lines[11].endswith("auth_strategy = keystone in [api]")
+    for line in (2, 3, 5, 6, 13, 16, 20, 25):
         assert lines[line].endswith("is Cinder's, and can go")
     assert lines[7].endswith("it belongs in an lvm backend's section")
     for line, ours in {8: "[api] port", 18: "lvm", 21: "max_over_subscription_ratio"}.items():

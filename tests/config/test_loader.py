@@ -120,7 +120,8 @@ def test_collector_gets_its_own_options_and_an_interval(load):
 
 def test_libraries_sections_are_kept_as_text(load):
     found = load(one_backend(rest="[oslo_messaging_rabbit]\nSSL = true\nssl_ca_file = /a$$b"))
-    assert found.foreign == {"oslo_messaging_rabbit": {"ssl": "true", "ssl_ca_file": "/a$$b"}, "oslo_policy": {}}
+    rabbit = {"ssl": "true", "ssl_ca_file": "/a$$b"}
+    assert found.foreign == {"oslo_messaging_rabbit": rabbit, "oslo_policy": {}, "keystone_authtoken": {}}
 
 
 @pytest.mark.parametrize(
