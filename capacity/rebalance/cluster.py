@@ -71,8 +71,10 @@ class Cluster:
         # What any pool takes is lost to its thin store-mates too.
         before = [self.pools[m] for m in self.stores[pool.store] if self.pools[m].figures.thin]
         after = [_after_report(each, pool, size, written) for each in before]
+        if source.store == pool.store:
+            after = [_after_report(each, source, -size, -int(self.allocated_bytes[volume])) for each in after]
         for was, now, share in zip(before, after, _shortages(after), strict=True):
-            worse = was is pool or (source.store != pool.store and share > usage.physical_fill(was))
+            worse = was is pool or share > usage.physical_fill(was)
             if share and worse and share >= self._shortage(source):
                 return f"{percent(share)} of the physical space of {now.name} would be taken, and more is promised"
         return None
@@ -113,6 +115,7 @@ class Cluster:
         # What the known volumes don't explain is spread over the others, by size.
         most = np.clip(allocated[self.home], 0, self.size_bytes)
         estimate = np.clip(self.size_bytes * (allocated / np.maximum(provisioned, 1))[self.home], 0, most)
+        estimate = np.maximum(estimate, np.minimum([each.last_written_bytes for each in self.volumes], most))
         return np.where(known, given, estimate.astype(np.int64)), np.where(known, given, most.astype(np.int64))
 
 

@@ -11,13 +11,20 @@ from capacity.rebalance.gauges import gauge_for
 from capacity.rebalance.values import Move, PlacedVolume, Plan, PlannerInput
 
 
-def still_helps(pools: Mapping[str, PoolState], plan: Plan, move: Move, written_bytes: int | None = None) -> bool:
+def still_helps(
+    pools: Mapping[str, PoolState],
+    plan: Plan,
+    move: Move,
+    written_bytes: int | None = None,
+    last_written_bytes: int = 0,
+) -> bool:
     """Only a plan for space alone can be judged from the pools' figures; any other's moves pass."""
     group = next((group.pools for group in plan.groups if move.source in group.pools), ())
     if not set(plan.thresholds) <= set(SPACE_METRICS) or not {move.source, move.target} <= pools.keys() & set(group):
         return True
     stores = {pools[name].store for name in group if name in pools}
     volume = PlacedVolume(move.volume_id, move.source, move.size_bytes, written_bytes, Request(0), Policy(""))
+    volume = volume._replace(last_written_bytes=last_written_bytes)
     cluster = Cluster(PlannerInput([pool for pool in pools.values() if pool.store in stores], [volume]))
     source, target = cluster.index[move.source], cluster.index[move.target]
     if cluster.endangers(0, target):

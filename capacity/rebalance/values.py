@@ -61,6 +61,8 @@ class PlacedVolume(NamedTuple):
     pinned: str | None = None
     #: The ids of the volumes that it must not share a pool with. Only one of a pair needs to list the other.
     apart: tuple[str, ...] = ()
+    #: Without `allocated_bytes`, an older figure. No estimate goes below it.
+    last_written_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,9 @@ from capacity.trace.records import MALFORMED, File, Record
 from capacity.trace.streams import NO_STATE, WriterPools
 
 _WRITERS_KEPT = 3
-# So many records are read backward, which holds them in memory. A longer way is read from the file's start.
-_MAX_STEPS = 2000
-# A record and each pool that it replaced count one each.
+# In both, a record and each pool that it changes count one each.
+# So much is read backward, which holds it in memory. A longer way is read from the file's start.
+_MAX_STEPS = 4000
 _MAX_UNDO = 3000
 
 
@@ -65,14 +65,14 @@ class _Cursor:
         return False
 
     def _way_to(self, file: File, target: Record, earlier: Iterator[Record]) -> Iterable[Record]:
-        way = [target]
+        way, steps = [target], 0
         for record in (each for each in earlier if each.stream == target.stream):
             if (record.stream, record.seq) == (self.stream, self._seq):
                 break
             way.append(record)
             if record.kind == "state":
                 break
-            if len(way) > _MAX_STEPS:
+            if (steps := steps + 1 + len(record.fields.get("pools") or ())) > _MAX_STEPS:
                 return records.of_file(file, stream=target.stream.encode())
         return reversed(way)
 

@@ -137,12 +137,16 @@ class _Sieve:
         # A claim's decision doesn't name the volume that it became, and a failed one was written as placed.
         either = [(volume_id, "claim"), (tenant,), ("placed" if outcome == "failed" else outcome,)]
         self._needs = [list(map(_quoted, texts)) for texts in either if texts[0]]
+        self._in_uses = [_quoted(text) for text in (volume_id, tenant) if text]
         self._failures_only = outcome == "failed"
         stream, _, seq = (marker or "").encode(errors="replace").partition(b"-")
         self._marker = marker and b'"stream":"%b","seq":%b,' % (stream, seq)
 
     def passes(self, line: bytes, later: Mapping[object, str]) -> bool:
-        if _NOTE.match(line) or (self._marker and self._marker in line):
+        if note := _NOTE.match(line):
+            # A note is kept until its decision comes, which a sieved one never does. Failures are few.
+            return note[1] == b"failed" or all(each in line for each in self._in_uses)
+        if self._marker and self._marker in line:
             return True
         if self._failures_only and not later:
             return False

@@ -1,6 +1,9 @@
+from unittest import mock
+
 import pytest
 
 from capacity import errors
+from capacity.testing.simulated import SimulatedDriver
 from tests.support.site import eventually
 
 THIN = {"size_gb": 100, "thin_provisioning": True, "max_over_subscription_ratio": 2}
@@ -129,3 +132,28 @@ def test_a_move_onto_a_thick_pool_spares_each_of_its_thin_store_mates(site):
     manager.attach_volume(written(site, manager, "thin", 150, 76), "vm")
     manager.refresh()
     assert manager.plan_rebalance().moves == ()
+
+
+def test_no_plan_fills_a_thin_pool_by_a_move_to_its_thick_store_mate(site):
+    thin = THIN | {"store": "one", "total_capacity_gb": 99, "max_over_subscription_ratio": 2}
+    manager = site.start(thin=thin, thick={"store": "one", "total_capacity_gb": 90})
+    manager.attach_volume(written(site, manager, "thin", 110, 66), "vm")
+    written(site, manager, "thin", 30, 1)
+    manager.refresh()
+    assert manager.plan_rebalance().moves == ()
+
+
+def test_a_volume_that_cannot_be_measured_counts_for_at_least_its_last_figure(site):
+    a, b = THIN | {"size_gb": 200, "max_over_subscription_ratio": 1.5}, THIN | {"max_over_subscription_ratio": 10}
+    manager = site.start(a=a, b=b)
+    manager.attach_volume(written(site, manager, "a", 200, 70), "vm")
+    manager.attach_volume(written(site, manager, "b", 100, 40), "vm")
+    volume = written(site, manager, "a", 60, 5)
+    manager.refresh()
+    plan = manager.plan_rebalance()
+    site.storage("a").write(volume.backend_name, 50)
+    manager.refresh()
+    manager.measure_volume(volume)
+    with mock.patch.object(SimulatedDriver, "list_volumes", side_effect=errors.BackendError("no listing")):
+        assert [each.outcome for each in manager.apply_plan(plan, assume_idle=True)] == ["skipped"]
+        assert manager.plan_rebalance().moves == ()
