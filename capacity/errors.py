@@ -31,6 +31,10 @@ class InvalidRequest(CapacityError):
     summary: str | None = None
 
 
+class UnknownMarker(InvalidRequest):
+    """What a page was to go on from is not in the list. Begin again."""
+
+
 class NoValidPool(CapacityError):
     """Nothing was changed. `verdicts` has each pool's reason, and `hint` says so if the trash is to blame."""
 
@@ -174,3 +178,10 @@ def describe(error: BaseException) -> str:
     if isinstance(error, CapacityError) and text:
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+class IdentityUnavailable(CapacityError):
+    """Keystone could not check a token. Nothing was changed. Repeat the request later."""
+
+    code = "identity_unavailable"
+    summary = "The identity service can't be reached. Try again later."

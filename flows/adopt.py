@@ -3,7 +3,7 @@
 import functools
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,9 +52,23 @@ class Adopt:
     _lookup: Lookup
     _recorder: Recorder
 
-    def one(self, pool: str, backend_name: str, new: NewVolume, tenant: str | None, volume_type: str | None) -> Volume:
+    def one(
+        self, pool: str, name: str, new: NewVolume, tenant: str | None, volume_type: str | None, snapshots: bool
+    ) -> Volume:
         with self._begin(pool, tenant, volume_type, by_name=True) as call:
-            return self._adopt(call, call.listing.require(backend_name), new)
+            found = _named(call.listing, name)
+            if not snapshots and self._parent(call, found, _id_from_tags(call, found)):
+                raise InvalidRequest(f"{found.backend_name} is a snapshot, and not a volume")
+            return self._adopt(call, found, new)
+
+    def snapshot(self, volume: Volume, name: str, new: NewVolume) -> Volume:
+        if volume.pool is None:
+            raise volumes.busy(volume, "given a snapshot")
+        with self._begin(volume.pool, volume.tenant, None, by_name=True) as call:
+            found = _named(call.listing, name)
+            if (parent := self._parent(call, found, _id_from_tags(call, found))) is None or parent.id != volume.id:
+                raise InvalidRequest(f"{found.backend_name} is not a snapshot of volume {volume.id}")
+            return self._adopt(call, found, new)
 
     def all(self, pool: str, tenant: str | None, volume_type: str | None) -> list[Adoption]:
         """One result for each volume on the pool that the ledger doesn't have, or whose tags it has to put right."""
@@ -118,7 +132,7 @@ class Adopt:
                 return self._as_volume(call, row, name, [*replaced, *lost], new)
             volume_id = None
         new = new._replace(id=volume_id or str(uuid.uuid4()), name=new.name or name)
-        tenant = call.tenant or _tenant_from_tags(found) or checks.DEFAULT_TENANT
+        tenant = call.tenant or tags.tenant(found.tags) or checks.DEFAULT_TENANT
         spec, trashed_by = call.spec, None if call.by_name or not volume_id else tags.trashed_by(found.tags)
         if parent:
             new, spec = new._replace(parent_id=parent.id), {"snapshot_of": parent.id}
@@ -179,6 +193,17 @@ class Adopt:
         return self._recorder.as_volume(call.listing, name, row, replaced)
 
 
+def _named(listing: Listing, name: str) -> BackendVolume:
+    """By its name on the backend or, if only one has it, by the id in its tags."""
+    tagged = [each for each in listing.volumes.values() if tags.volume_id(each.tags) == name.lower()]
+    if name in listing.volumes or not tagged:
+        return listing.require(name)
+    if len(tagged) > 1:
+        names = " and ".join(sorted(each.backend_name for each in tagged)[:5])
+        raise Conflict(f"{names} have the id {name}; give the name of the right one")
+    return tagged[0]
+
+
 def _id_from_tags(call: _Call, found: BackendVolume) -> str | None:
     """None if it is known not to be the volume that its tags name."""
     match = tags.match(found, call.listing.pool.identity, call.pool_digests)
@@ -201,9 +226,3 @@ def _id_from_tags(call: _Call, found: BackendVolume) -> str | None:
             "bring that back or retire it, or adopt this one by name"
         )
     return volume_id
-
-
-def _tenant_from_tags(found: BackendVolume) -> str | None:
-    with suppress(InvalidRequest, ValueError):
-        return checks.tenant(tags.tenant(found.tags))
-    return None

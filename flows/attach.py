@@ -28,19 +28,19 @@ class Attach:
     _connections: Connections
     _runs: Runs
 
-    def attach(self, row: VolumeRow, asked: Attachment) -> Volume:
+    def attach(self, row: VolumeRow, asked: Attachment, reserved: bool) -> Volume:
         """After a crash the holder stays on record, with its mapping, until a repeat or a detach."""
         volume_id = row.volume.id
         if asked.connector is None:
-            self._db.write(attachments.attach, volume_id, asked)
+            self._db.write(attachments.attach, volume_id, asked, reserved)
         else:
             steps = [Step(self._record, provides="row_id", revert=self._take_back), Step(self._connect)]
             with self._runs.begin() as run:
-                engine.run("attach", steps, run=run, volume_id=volume_id, asked=asked)
+                engine.run("attach", steps, run=run, volume_id=volume_id, asked=asked, reserved=reserved)
         return self._db.read(volumes.require, volume_id).volume
 
-    def _record(self, volume_id: str, asked: Attachment) -> str | None:
-        return self._db.write(attachments.attach, volume_id, asked)
+    def _record(self, volume_id: str, asked: Attachment, reserved: bool) -> str | None:
+        return self._db.write(attachments.attach, volume_id, asked, reserved)
 
     def _take_back(self, run: Run, volume_id: str, asked: Attachment, result: str | None) -> None:
         if result:
@@ -56,13 +56,20 @@ class Attach:
             self._connections.info(claim, asked.connector, run.owner)
 
     def detach(self, volume_id: str, holder: str) -> Volume:
-        volume = self._db.write(attachments.detach, volume_id, holder)
+        return self._unmapped(self._db.write(attachments.detach, volume_id, holder), f"{holder} is detached")
+
+    def disconnect(self, volume_id: str, holder: str) -> Volume:
+        volume = self._db.write(attachments.drop_connector, volume_id, holder)
+        return self._unmapped(volume, f"{holder} has no connector now")
+
+    def _unmapped(self, volume: Volume, done: str) -> Volume:
+        volume_id = volume.id
         if any(each.state == State.UNNEEDED for each in self._db.read(connections.of_volume, volume_id)):
             try:
                 with self._runs.begin() as run:
                     self._disconnect(run, volume_id)
             except (BackendError, OutcomeUnknown) as error:
-                text = f"{holder} is detached, but its mapping is left for a repeat or reconcile: {describe(error)}"
+                text = f"{done}, but its mapping is left for a repeat or reconcile: {describe(error)}"
                 raise type(error)(text) from error
         return volume
 
@@ -82,7 +89,8 @@ class Attach:
         claim = self._copy_on_record(row)
         with self._runs.begin() as run:
             run.slot.take(claim.backend)
-            return self._connections.info(claim, connector, run.owner)
+            info = self._connections.info(claim, connector, run.owner)
+        return {**info, "readonly": True} if row.volume.readonly else info
 
     def _copy_on_record(self, row: VolumeRow) -> ClaimRow:
         """Unlike `claim_of`, it doesn't mind an extend."""

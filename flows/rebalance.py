@@ -26,9 +26,10 @@ from capacity.errors import (
 from capacity.flows.common.mirror_targets import holder_host
 from capacity.flows.common.targets import MoveOptions, Wanted
 from capacity.flows.mover import Mover
-from capacity.ledger import affinity, attachments, claims, pools, volumes
+from capacity.ledger import affinity, attachments, claims, pools, volume_pages, volumes
 from capacity.ledger.affinity import Affinity
 from capacity.ledger.database import Database
+from capacity.ledger.volume_pages import Window
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import MoveResult, PoolState, PoolStatus, Request, Volume
 from capacity.model.load import Load
@@ -65,7 +66,8 @@ class Rebalance:
         self._db.write(pools.set_disabled, record, True)
         self._reconciler.run([record.state.backend])
         listed = (
-            self._db.read(volumes.page, {}, None, None, [pool], among=each) for each in (Among.VOLUMES, Among.TRASH)
+            self._db.read(volume_pages.page, Window(), {}, each, pool_names=[pool])
+            for each in (Among.VOLUMES, Among.TRASH)
         )
         groups = _tied(list(itertools.chain(*listed)), self._db.read(affinity.everything)[0])
         results: list[MoveResult] = []
@@ -150,8 +152,8 @@ class Rebalance:
             if rules := partners.get(volume_id):
                 request = request._replace(**affinity.combine(Affinity(), rules, where)._asdict())
                 apart = tuple(other for other, together in rules.items() if not together)
-            written, policy = written if pool in measured else None, self._config.policy_for(tenant)
-            placed.append(PlacedVolume(volume_id, pool, size_bytes, written, request, policy, pinned, apart))
+            now, policy = written if pool in measured else None, self._config.policy_for(tenant)
+            placed.append(PlacedVolume(volume_id, pool, size_bytes, now, request, policy, pinned, apart, written or 0))
         return PlannerInput(states, placed, no_copy, loads)
 
     def _why_held(self, holders: int) -> str | None:
@@ -216,7 +218,8 @@ class Rebalance:
         if "allocated" in plan.thresholds:
             with suppress(BackendError, OutcomeUnknown):
                 written = self._written.measure_one(move.source, str(volume.backend_name), None, timeouts=1)
-        if not still_helps({pool.name: pool for pool in self._cache.states()}, plan, move, written):
+        states = {pool.name: pool for pool in self._cache.states()}
+        if not still_helps(states, plan, move, written, volume.written_bytes or 0):
             return "the pools have changed, and this move would no longer even them out"
         return None
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from capacity import accounting
+from capacity.errors import InvalidRequest
 from capacity.flows.common.claimer import Claimer
 from capacity.flows.common.lookup import Lookup, claim_of
 from capacity.flows.common.targets import MoveOptions, Wanted
@@ -30,7 +31,7 @@ class Retype:
     _claimer: Claimer
     _mover: Mover
 
-    def run(self, row: VolumeRow, volume_type: str, options: MoveOptions) -> Volume:
+    def run(self, row: VolumeRow, volume_type: str, options: MoveOptions, may_move: bool) -> Volume:
         if row.volume.status not in (Status.AVAILABLE, Status.IN_USE):
             raise volumes.busy(row.volume, "retyped")
         claim, (name, specs) = claim_of(self._db, row), self._lookup.volume_type(volume_type)
@@ -39,6 +40,9 @@ class Retype:
         if isinstance(volume := self._in_place(typed, claim.pool), str):
             self._claimer.look_again([claim.backend], [claim.tenant])
             if isinstance(volume := self._in_place(typed, claim.pool), str):
+                if not may_move:
+                    text = f"volume {row.volume.id} would have to move to get that type, which was not allowed"
+                    raise InvalidRequest(f"{text}: {claim.pool} {volume}", public=text)
                 volume = self._mover.one(Wanted(typed, None, options, cant_stay=volume))
         self._events.record("retype", claim._replace(pool=str(volume.pool)), extra_specs=dict(specs))
         return volume

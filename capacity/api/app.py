@@ -13,20 +13,23 @@ import falcon
 import orjson
 
 from capacity import actors
-from capacity.api import auth, faults
+from capacity.api import faults, metadata
+from capacity.api.auth import Authenticator
 from capacity.api.counters import Counters
 from capacity.api.dashboard import PAGES, Dashboard
-from capacity.api.discovery import VERSION, Health, Versions
+from capacity.api.discovery import VERSION, Extensions, Health, Versions
 from capacity.api.metrics import Metrics
 from capacity.api.pages import Pages, home
 from capacity.api.pools import Pools
 from capacity.api.quotas import Projects, Quotas
 from capacity.api.scheduler_actions import SchedulerActions
+from capacity.api.services import Services
+from capacity.api.snapshots import Snapshots
+from capacity.api.transfers import Transfers
 from capacity.api.volume_actions import VolumeActions
 from capacity.api.volume_types import ExtraSpecs, Types
-from capacity.api.volumes import Metadata, Volumes
+from capacity.api.volumes import Volumes
 from capacity.api.wire import Request
-from capacity.auth.rules import Rules
 from capacity.auth.tokens import Tokens
 from capacity.errors import CapacityError, InvalidRequest
 from capacity.manager import VolumeManager
@@ -35,8 +38,9 @@ from capacity.manager.jobs import Jobs
 LOG = logging.getLogger(__name__)
 
 OPEN_PATHS = ("/", "/v3", "/healthz")
-#: Cinder's, which clients look in before they ask for a volume that is made from one.
-_LACKING = ("snapshots", "backups", "images", "attachments", "groups", "consistencygroups")
+#: Cinder's. A client that got a 404 for one would say that what its user named doesn't exist.
+_LACKING = ("backups", "images", "attachments", "groups", "consistencygroups", "qos-specs")
+_WITH_IDS = ("/v3/volumes", "/v3/snapshots", "/v3/types", "/v3/os-volume-transfer")
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 _HEADERS = {
     "OpenStack-API-Version": f"volume {VERSION}",
@@ -49,10 +53,10 @@ Routes = Mapping[str, tuple[object, str | None]]
 
 
 def make_app(
-    manager: VolumeManager, tokens: Tokens, rules: Rules, jobs: Jobs, counters: Counters
+    manager: VolumeManager, tokens: Tokens, authenticator: Authenticator, jobs: Jobs, counters: Counters
 ) -> "falcon.App[Any, Any]":
     table = routes(manager, tokens, jobs, Metrics(manager, counters))
-    gate = _Gate(table, tokens, rules, counters, manager.config.conf.api.public_endpoint)
+    gate = _Gate(table, authenticator, counters, manager.config.conf.api.public_endpoint)
     middleware: list[Any] = [gate, Pages(manager.config)]
     app = falcon.App(request_type=Request, middleware=middleware)
     app.resp_options.media_handlers[falcon.MEDIA_JSON] = falcon.media.JSONHandler(
@@ -68,8 +72,10 @@ def make_app(
 
 
 def routes(manager: VolumeManager, tokens: Tokens, jobs: Jobs, metrics: Metrics) -> Routes:
-    volumes, metadata, types, specs = Volumes(manager), Metadata(manager), Types(manager), ExtraSpecs(manager)
-    quotas, projects = Quotas(manager), Projects(manager, tokens)
+    volumes, snapshots, transfers = Volumes(manager, jobs), Snapshots(manager, jobs), Transfers(manager)
+    of_volume, of_snapshot = (metadata.Metadata(manager, kind) for kind in (metadata.VOLUME, metadata.SNAPSHOT))
+    types, specs, quotas, projects = Types(manager), ExtraSpecs(manager), Quotas(manager), Projects(manager, tokens)
+    pools, services = Pools(manager), Services(manager)
     actions, dashboard = SchedulerActions(manager), Dashboard(manager)
     return {
         "/": (Versions(home(manager.config)), None),
@@ -84,18 +90,42 @@ def routes(manager: VolumeManager, tokens: Tokens, jobs: Jobs, metrics: Metrics)
         "/v3/volumes/detail": (volumes, "detail"),
         "/v3/volumes/{volume_id}": (volumes, "one"),
         "/v3/volumes/{volume_id}/action": (VolumeActions(manager, jobs), None),
-        "/v3/volumes/{volume_id}/metadata": (metadata, None),
-        "/v3/volumes/{volume_id}/metadata/{key:path}": (metadata, "one"),
+        "/v3/volumes/{volume_id}/metadata": (of_volume, None),
+        "/v3/volumes/{volume_id}/metadata/{key:path}": (of_volume, "one"),
+        "/v3/os-volume-manage": (volumes, "manage"),
+        "/v3/snapshots": (snapshots, None),
+        "/v3/snapshots/detail": (snapshots, "detail"),
+        "/v3/snapshots/{snapshot_id}": (snapshots, "one"),
+        "/v3/snapshots/{snapshot_id}/action": (snapshots, "action"),
+        "/v3/snapshots/{snapshot_id}/metadata": (of_snapshot, None),
+        "/v3/snapshots/{snapshot_id}/metadata/{key:path}": (of_snapshot, "one"),
+        "/v3/os-snapshot-manage": (snapshots, "manage"),
+        "/v3/os-volume-transfer": (transfers, None),
+        "/v3/os-volume-transfer/detail": (transfers, "detail"),
+        "/v3/os-volume-transfer/{transfer_id}": (transfers, "one"),
+        "/v3/os-volume-transfer/{transfer_id}/accept": (transfers, "accept"),
         "/v3/types": (types, None),
         "/v3/types/default": (types, "default"),
         "/v3/types/{type_id}": (types, "one"),
+        "/v3/types/{type_id}/action": (types, "action"),
+        "/v3/types/{type_id}/os-volume-type-access": (types, "access"),
         "/v3/types/{type_id}/extra_specs": (specs, None),
         "/v3/types/{type_id}/extra_specs/{key:path}": (specs, "one"),
         "/v3/os-quota-sets/{tenant}": (quotas, None),
         "/v3/os-quota-sets/{tenant}/defaults": (quotas, "defaults"),
+        "/v3/os-quota-class-sets/{name}": (quotas, "class"),
+        "/v3/limits": (quotas, "limits"),
         "/v3/projects": (projects, None),
         "/v3/projects/{tenant}": (projects, "one"),
-        "/v3/scheduler-stats/get_pools": (Pools(manager), None),
+        "/v3/scheduler-stats/get_pools": (pools, None),
+        "/v3/capabilities/{host}": (pools, "capabilities"),
+        "/v3/os-availability-zone": (pools, "zones"),
+        "/v3/os-availability-zone/detail": (pools, "zones"),
+        "/v3/os-services": (services, None),
+        "/v3/os-services/{action}": (services, "one"),
+        "/v3/os-hosts": (services, "hosts"),
+        "/v3/os-hosts/{host}": (services, "host"),
+        "/v3/extensions": (Extensions(), None),
         "/v3/scheduler-actions": (actions, None),
         "/v3/scheduler-actions/dry-run": (actions, "dry_run"),
         "/v3/scheduler-actions/{decision_id}": (actions, "one"),
@@ -105,10 +135,9 @@ def routes(manager: VolumeManager, tokens: Tokens, jobs: Jobs, metrics: Metrics)
 class _Gate:
     """Every request passes here first, so a route needs a token unless OPEN_PATHS lists it."""
 
-    def __init__(self, table: Routes, tokens: Tokens, rules: Rules, counters: Counters, endpoint: str | None) -> None:
+    def __init__(self, table: Routes, authenticator: Authenticator, counters: Counters, endpoint: str | None) -> None:
         self._nouns = {path.split("/")[2] for path in table if path.startswith("/v3/")} | set(_LACKING)
-        self._tokens = tokens
-        self._rules = rules
+        self._authenticator = authenticator
         self._counters = counters
         self._root = endpoint and endpoint.rstrip("/").removesuffix("/v3")
 
@@ -117,10 +146,13 @@ class _Gate:
         req.context.acting = ExitStack()
         req.root = self._root or f"{req.scheme}://{req.netloc}"
         # Routed as it was sent, since once it is decoded, a slash in a name can't be told from the others.
-        req.path = self._plain(req.env["REQUEST_URI"].partition("?")[0].rstrip("/") or "/")
+        req.sent_path = req.env["REQUEST_URI"].partition("?")[0]
+        req.path = self._plain(req.sent_path.rstrip("/") or "/")
         if req.path not in OPEN_PATHS:
-            req.caller = auth.identify(req, self._tokens, self._rules)
+            req.caller = self._authenticator.identify(req)
             req.context.acting.enter_context(actors.acting_as(req.caller.principal.actor))
+        if req.path in _WITH_IDS and req.sent_path.endswith("/") and req.method != "POST":
+            raise falcon.HTTPNotFound(description="The id at the end of the path is empty.")
 
     def process_resource(self, req: Request, resp: falcon.Response, resource: object, params: dict[str, Any]) -> None:
         params.update({name: unquote(value) for name, value in params.items()})

@@ -1,13 +1,20 @@
 """Finds the caller behind a request's token."""
 
 import base64
+import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import falcon
 
 from capacity.auth.principal import Principal
 from capacity.auth.rules import Rule, Rules
-from capacity.auth.tokens import Tokens
+from capacity.auth.tokens import PREFIX, Tokens
+
+if TYPE_CHECKING:
+    from capacity.auth.keystone import Keystone
+
+_KEYSTONE_TOKEN = re.compile(r"[!-~]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,11 +40,27 @@ class Caller:
         return None if self.may(Rule.ALL_TENANTS) else self.tenant
 
 
-def identify(req: falcon.Request, tokens: Tokens, rules: Rules) -> Caller:
-    secret = req.get_header("X-Auth-Token") or _from_authorization(req)
-    if not secret or (principal := tokens.authenticate(secret)) is None:
-        raise unauthorized(req)
-    return Caller(principal, rules)
+class Authenticator:
+    """Only a token says who is asking. With Keystone, ours open just /ui and /metrics, where none could be renewed."""
+
+    def __init__(self, tokens: Tokens, rules: Rules, keystone: "Keystone | None") -> None:
+        self._tokens = tokens
+        self._rules = rules
+        self._keystone = keystone
+
+    def identify(self, req: falcon.Request) -> Caller:
+        secret, principal = req.get_header("X-Auth-Token") or _from_authorization(req) or "", None
+        if self._keystone and not _is_ours_alone(req):
+            # One of ours must not be sent on, and a header can't take every text.
+            if _KEYSTONE_TOKEN.fullmatch(secret) and not secret.startswith(PREFIX):
+                asked = req.get_header("X-Service-Token"), req.method, req.env["PATH_INFO"]
+                principal = self._keystone.authenticate(secret, *asked)
+            if principal is None:
+                challenge = f'Keystone uri="{self._keystone.uri}"'
+                raise falcon.HTTPUnauthorized(description="Send a valid token from Keystone.", challenges=[challenge])
+        elif not secret or (principal := self._tokens.authenticate(secret)) is None:
+            raise unauthorized(req)
+        return Caller(principal, self._rules)
 
 
 def unauthorized(req: falcon.Request) -> falcon.HTTPUnauthorized:
@@ -45,6 +68,10 @@ def unauthorized(req: falcon.Request) -> falcon.HTTPUnauthorized:
         description="Send a valid token: in X-Auth-Token, as a bearer token, or as a basic-auth password.",
         challenges=['Basic realm="capacity"' if req.path.startswith("/ui") else 'Bearer realm="capacity"'],
     )
+
+
+def _is_ours_alone(req: falcon.Request) -> bool:
+    return req.path.split("/")[1] in ("ui", "metrics")
 
 
 def _from_authorization(req: falcon.Request) -> str | None:

@@ -16,12 +16,14 @@ RETRY_AFTER_S = 5
 
 #: The first that matches.
 _STATUSES = (
+    (errors.UnknownMarker, 404),
     (errors.InvalidRequest, 400),
     (errors.NotFound, 404),
     (errors.Conflict | errors.VolumeInUse, 409),
     (errors.AgentDown, 503),
     (errors.NoValidPool | errors.QuotaExceeded, 413),
     (errors.LedgerUnavailable | errors.BackendBusy | errors.BrokerUnavailable | errors.AgentIncompatible, 503),
+    (errors.IdentityUnavailable, 503),
     (errors.CreateFailed | errors.BackendError, 502),
     (errors.OutcomeUnknown, 504),
     (errors.CapacityError, 500),

@@ -1,8 +1,10 @@
 """The pools, under the names that Cinder gives their figures."""
 
+import math
+
 from falcon import Response
 
-from capacity.api import paging, wire
+from capacity.api import hosts, paging, wire
 from capacity.api.wire import Json, Request, Resource
 from capacity.auth.rules import Rule
 from capacity.model import Pool, PoolStatus
@@ -14,8 +16,30 @@ class Pools(Resource):
     def on_get(self, req: Request, resp: Response) -> None:
         req.caller.require(Rule.POOLS)
         detailed = wire.truth("detail", req.query("detail", *paging.PARAMETERS).get("detail"))
-        view = _view if detailed else lambda pool: {"name": pool.name}
-        resp.media = paging.page_of_all(req, "pools", self.manager.list_pools(), lambda pool: pool.name, view)
+        view = _view if detailed else lambda pool: {"name": _name(pool)}
+        resp.media = paging.page_of_all(req, "pools", self.manager.list_pools(), _name, view)
+
+    def on_get_capabilities(self, req: Request, resp: Response, host: str) -> None:
+        req.caller.require(Rule.POOLS)
+        pool = hosts.pools(self.manager, host)[0]
+        known = _view(pool)["capabilities"]
+        resp.media = {
+            **{key: str(known[key]) for key in (*_UNREPORTED, "volume_backend_name")},
+            **dict.fromkeys(("description", "display_name", "visibility")),
+            "namespace": f"OS::Storage::Capabilities::{host}",
+            "pool_name": host.partition("#")[2] or None,
+            "replication_targets": [],
+            "properties": {},
+        }
+
+    def on_get_zones(self, req: Request, resp: Response) -> None:
+        req.caller.require(Rule.GET_TYPES)
+        zones = hosts.zones(self.manager).items()
+        resp.media = {"availabilityZoneInfo": [{"zoneName": z, "zoneState": {"available": up}} for z, up in zones]}
+
+
+def _name(pool: Pool) -> str:
+    return hosts.of_pool(pool.name)
 
 
 def _view(pool: Pool) -> Json:
@@ -29,11 +53,12 @@ def _view(pool: Pool) -> Json:
         # Cinder means by this what the scheduler has given out, and has no word for what is written.
         "allocated_capacity_gb": pool.claimed_gb,
         "total_volumes": pool.volume_count,
-        "reserved_percentage": pool.reserved_percentage,
+        "reserved_percentage": math.ceil(pool.reserved_percentage),
         "max_over_subscription_ratio": pool.max_over_subscription_ratio,
         "thin_provisioning_support": pool.thin,
         "thick_provisioning_support": not pool.thin,
         "timestamp": pool.reported_at,
+        "name": pool.name,
         "state": pool.state,
         "reason": pool.reason,
         "room_gb": pool.room_gb,
@@ -41,4 +66,4 @@ def _view(pool: Pool) -> Json:
         "physical_used_gb": pool.allocated_gb,
         "resources": pool.resources,
     }
-    return {"name": pool.name, "capabilities": {**_UNREPORTED, **pool.capabilities, **figures}}
+    return {"name": _name(pool), "capabilities": {**_UNREPORTED, **pool.capabilities, **figures}}

@@ -9,14 +9,22 @@ from capacity.api import paging, wire
 from capacity.api.wire import Json, Request, Resource
 from capacity.auth.rules import Rule
 from capacity.auth.tokens import Tokens
-from capacity.errors import NotFound
+from capacity.errors import InvalidRequest, NotFound
 from capacity.manager import VolumeManager
 from capacity.manager.inputs import UNLIMITED
 from capacity.model import Quota
 
-_SETTABLE = ("gigabytes", "volumes", "snapshots")
+_SETTABLE = {"gigabytes": "gb", "volumes": "volumes", "snapshots": "snapshots"}
 #: Cinder's other limits, which clients expect to find.
 _FIXED = {"per_volume_gigabytes": UNLIMITED, "backups": 0, "backup_gigabytes": 0, "groups": 0}
+#: What /limits calls each one's limit and its use.
+_ABSOLUTE = {
+    "gigabytes": ("VolumeGigabytes", "Gigabytes"),
+    "volumes": ("Volumes", "Volumes"),
+    "snapshots": ("Snapshots", "Snapshots"),
+    "backups": ("Backups", "Backups"),
+    "backup_gigabytes": ("BackupGigabytes", "BackupGigabytes"),
+}
 
 
 class Quotas(Resource):
@@ -31,14 +39,33 @@ class Quotas(Resource):
 
     def on_put(self, req: Request, resp: Response, tenant: str) -> None:
         req.caller.require(Rule.SET_QUOTA, tenant)
-        fields = req.member("quota_set")
-        wire.only("a quota", fields, (*_SETTABLE, "id", "tenant_id"))
-        gb, count, snapshots = (None if fields.get(k) is None else wire.whole(k, fields[k]) for k in _SETTABLE)
-        resp.media = _view(self.manager.set_quota(tenant, gb=gb, volumes=count, snapshots=snapshots))
+        resp.media = _view(self.manager.set_quota(tenant, **_limits(req.member("quota_set"))))
 
     def on_delete(self, req: Request, resp: Response, tenant: str) -> None:
         req.caller.require(Rule.SET_QUOTA, tenant)
         self.manager.reset_quota(tenant)
+
+    def on_get_class(self, req: Request, resp: Response, name: str) -> None:
+        req.caller.require(Rule.GET_QUOTA)
+        _require_default(name)
+        resp.media = {"quota_class_set": {"id": name, **_shown(self.manager.get_default_quota())}}
+
+    def on_put_class(self, req: Request, resp: Response, name: str) -> None:
+        # It is every tenant's, and no tenant has an empty name.
+        req.caller.require(Rule.SET_QUOTA, "")
+        _require_default(name)
+        limits = _limits(req.member("quota_class_set"))
+        resp.media = {"quota_class_set": _shown(self.manager.set_default_quota(**limits))}
+
+    def on_get_limits(self, req: Request, resp: Response) -> None:
+        query = req.query("project_id", "tenant_id")
+        tenant = query.get("project_id") or query.get("tenant_id") or req.caller.tenant
+        req.caller.require(Rule.GET_QUOTA, tenant)
+        quota = self.manager.get_quota(tenant)
+        limits, used = _shown(quota), _used(quota)
+        absolute = {f"maxTotal{most}": limits[key] for key, (most, _) in _ABSOLUTE.items()}
+        absolute |= {f"total{taken}Used": used.get(key, 0) for key, (_, taken) in _ABSOLUTE.items()}
+        resp.media = {"limits": {"rate": [], "absolute": absolute}}
 
 
 class Projects(Resource):
@@ -65,17 +92,38 @@ def _project(tenant: str) -> Json:
     return {"id": tenant, "name": tenant, "enabled": True}
 
 
-def _view(quota: Quota, with_usage: bool = False) -> Json:
-    limits: Json = _FIXED | {
+def _require_default(name: str) -> None:
+    if name != "default":
+        raise NotFound(f"the only quota class is default, not {name!r:.60}")
+
+
+def _limits(fields: Json) -> Json:
+    """As the library's keywords. What a GET gave can be sent back."""
+    wire.only("a quota", fields, (*_SETTABLE, *_FIXED, "id", "tenant_id", "class_name"))
+    given = {key: wire.whole(key, fields[key]) for key in (*_SETTABLE, *_FIXED) if fields.get(key) is not None}
+    for key in (key for key in _FIXED if given.get(key, _FIXED[key]) != _FIXED[key]):
+        raise InvalidRequest(f"{key} is always {_FIXED[key]} here, since any other limit would have no effect")
+    return {word: given.get(key) for key, word in _SETTABLE.items()}
+
+
+def _shown(quota: Quota) -> Json:
+    return _FIXED | {
         "gigabytes": UNLIMITED if quota.limit_gb is None else math.floor(quota.limit_gb),
         "volumes": UNLIMITED if quota.limit_volumes is None else quota.limit_volumes,
         "snapshots": UNLIMITED if quota.limit_snapshots is None else quota.limit_snapshots,
     }
+
+
+def _used(quota: Quota) -> Json:
+    return {
+        "gigabytes": math.ceil(quota.claimed_gb),
+        "volumes": quota.claimed_volumes,
+        "snapshots": quota.claimed_snapshots,
+    }
+
+
+def _view(quota: Quota, with_usage: bool = False) -> Json:
+    limits, used = _shown(quota), _used(quota)
     if with_usage:
-        used = {
-            "gigabytes": math.ceil(quota.claimed_gb),
-            "volumes": quota.claimed_volumes,
-            "snapshots": quota.claimed_snapshots,
-        }
         limits = {key: {"limit": limit, "in_use": used.get(key, 0), "reserved": 0} for key, limit in limits.items()}
     return {"quota_set": {"id": quota.tenant, **limits}}

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from falcon import Response
 
-from capacity.api import paging, scheduler_hints
+from capacity.api import new_volumes, paging
 from capacity.api.wire import Request, Resource
 from capacity.auth.rules import Rule
 from capacity.errors import InvalidRequest
@@ -16,7 +16,7 @@ _DEFAULT_PAGE = 50
 class SchedulerActions(Resource):
     def on_get(self, req: Request, resp: Response) -> None:
         req.caller.require(Rule.ACTIONS)
-        query, size = req.query(*_FILTERS, *paging.PARAMETERS), paging.limit(req, _DEFAULT_PAGE)
+        query, size = req.query(*_FILTERS, *paging.MARKED), paging.limit(req, _DEFAULT_PAGE)
         found = self.manager.decisions.list(
             since=_time("since", query.get("since")),
             until=_time("until", query.get("until")),
@@ -37,8 +37,8 @@ class SchedulerActions(Resource):
         tenant = req.query("project_id").get("project_id", req.caller.tenant)
         if tenant != req.caller.tenant:
             req.caller.require(Rule.ALL_TENANTS)
-        wanted = scheduler_hints.read(req.document(), tenant)
-        resp.media = {"dry_run": self.manager.explain(wanted.size_gb, **wanted.placement)}
+        wanted = new_volumes.read(self.manager, req, tenant)
+        resp.media = {"dry_run": self.manager.explain(wanted.size_gb, **wanted.keywords)}
 
 
 def _time(what: str, text: str | None) -> datetime | None:

@@ -5,9 +5,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from capacity.api import transport
 from capacity.api.app import make_app
+from capacity.api.auth import Authenticator
 from capacity.api.counters import Counters
 from capacity.api.listener import Listener, load_tls
 from capacity.api.tally import Tally
@@ -15,10 +17,14 @@ from capacity.api.workers import Workers
 from capacity.auth.rules import Rules
 from capacity.auth.tokens import Tokens
 from capacity.config import Config
+from capacity.extras import needing
 from capacity.manager import VolumeManager
 from capacity.manager.jobs import MAX_JOBS, Jobs
 from capacity.manager.process_slots import ProcessSlots
 from capacity.signals import Stop
+
+if TYPE_CHECKING:
+    from capacity.auth.keystone import Keystone
 
 _SHARE_EVERY_S = 1
 
@@ -29,15 +35,17 @@ class _Common:
 
     config: Config
     rules: Rules
+    keystone: "Keystone | None"
     listener: Listener
     tally: Tally
     job_slots: ProcessSlots
 
 
 def check(config: Config) -> None:
-    """Raise what `serve` would for the policy files and the certificate. Nothing is started."""
+    """Raise what `serve` would for the policy files, the certificate and Keystone's options. Nothing is started."""
     Rules(config)
     load_tls(config)
+    _keystone(config)
 
 
 def serve(config: Config, host: str | None = None, port: int | None = None) -> None:
@@ -79,12 +87,12 @@ def running(config: Config, host: str | None = None, port: int | None = None) ->
 
 @contextmanager
 def _common(config: Config, host: str | None, port: int | None, workers: int) -> Iterator[_Common]:
-    api, rules, tls = config.conf.api, Rules(config), load_tls(config)
+    api, rules, tls, keystone = config.conf.api, Rules(config), load_tls(config), _keystone(config)
     with (
         closing(Listener(host or api.host, api.port if port is None else port, tls)) as listener,
         closing(ProcessSlots(MAX_JOBS)) as job_slots,
     ):
-        yield _Common(config, rules, listener, Tally(workers), job_slots)
+        yield _Common(config, rules, keystone, listener, Tally(workers), job_slots)
 
 
 @contextmanager
@@ -97,12 +105,20 @@ def _worker(common: _Common, number: int) -> Iterator[tuple[VolumeManager, Count
         counters = Counters(common.tally, number, manager.decision_counts)
         stack.callback(counters.share_decisions)
         jobs = stack.enter_context(closing(Jobs(manager, common.job_slots)))
-        app = make_app(manager, tokens, common.rules, jobs, counters)
+        app = make_app(manager, tokens, Authenticator(tokens, common.rules, common.keystone), jobs, counters)
         stack.enter_context(
             transport.serving(app, common.listener, threads, manager.shares, config.conf.api.stop_delay)
         )
         stack.callback(jobs.wind_down)
         yield manager, counters
+
+
+def _keystone(config: Config) -> "Keystone | None":
+    if config.conf.api.auth_strategy != "keystone":
+        return None
+    with needing("keystone"):
+        from capacity.auth.keystone import Keystone
+    return Keystone(config)
 
 
 def _allow_many_files() -> None:

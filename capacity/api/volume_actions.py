@@ -1,50 +1,115 @@
 """What is posted to a volume's /action."""
 
+from collections.abc import Callable
+
 from falcon import HTTPTooManyRequests, Response
 
-from capacity.api import volumes, wire
-from capacity.api.wire import Request, Resource
+from capacity.api import hosts, records, volume_types, wire
+from capacity.api.attach_actions import AttachActions
+from capacity.api.wire import Json, Request, Resource
 from capacity.auth.rules import Rule
-from capacity.errors import InvalidRequest
+from capacity.errors import Conflict, InvalidRequest
 from capacity.manager import VolumeManager
 from capacity.manager.jobs import MAX_JOBS, Jobs, TooManyJobs
-from capacity.model import Volume
+from capacity.model import Status, Volume
+from capacity.scheduler.extra_specs import allows_multiattach
 
 
 class VolumeActions(Resource):
     def __init__(self, manager: VolumeManager, jobs: Jobs) -> None:
         super().__init__(manager)
         self._jobs = jobs
-        self._actions = {
-            "os-extend": (Rule.EXTEND, self._extend),
-            "os-migrate_volume": (Rule.MIGRATE, self._migrate),
-            "os-force_delete": (Rule.DELETE, self._delete),
+        attaching = AttachActions(manager)
+        #: The rule, what does it, and the status of the answer.
+        self._actions: dict[str, tuple[Rule, Callable[[Request, Volume, Json], Json | None], int]] = {
+            "os-extend": (Rule.EXTEND, self._extend, 202),
+            "os-retype": (Rule.RETYPE, self._retype, 202),
+            "os-migrate_volume": (Rule.MIGRATE, self._migrate, 202),
+            "os-force_delete": (Rule.DELETE, self._delete, 202),
+            "os-unmanage": (Rule.MANAGE, self._unmanage, 202),
+            "os-reset_status": (Rule.RESET_STATUS, self._reset_status, 202),
+            "os-set_bootable": (Rule.UPDATE, self._set_bootable, 200),
+            "os-update_readonly_flag": (Rule.UPDATE, self._set_readonly, 202),
+            "os-reserve": (Rule.RESERVE, attaching.reserve, 202),
+            "os-unreserve": (Rule.RESERVE, attaching.unreserve, 202),
+            "os-initialize_connection": (Rule.ATTACH, attaching.connect, 200),
+            "os-terminate_connection": (Rule.ATTACH, attaching.disconnect, 202),
+            "os-attach": (Rule.ATTACH, attaching.attach, 202),
+            "os-detach": (Rule.ATTACH, attaching.detach, 202),
+            "os-force_detach": (Rule.ATTACH, attaching.detach, 202),
         }
 
     def on_post(self, req: Request, resp: Response, volume_id: str) -> None:
-        body = req.document()
-        if len(body) != 1 or not body.keys() <= self._actions.keys():
-            raise InvalidRequest(f"{list(body)!r:.80} is not supported; give one action of {', '.join(self._actions)}")
-        ((name, arguments),) = body.items()
-        rule, act = self._actions[name]
-        act(volumes.find(self.manager, req, volume_id, rule), arguments)
-        resp.status = 202
+        name, fields = req.action(self._actions)
+        rule, act, resp.status = self._actions[name]
+        resp.media = act(req, records.volume(self.manager, req, volume_id, rule), fields)
 
-    def _extend(self, volume: Volume, arguments: object) -> None:
-        size_gb = wire.whole("new_size", wire.mapping("os-extend", arguments).get("new_size"))
-        self.manager.extend_volume(volume, size_gb, tenant=volume.tenant)
+    def _extend(self, req: Request, volume: Volume, fields: Json) -> None:
+        self.manager.extend_volume(volume, wire.whole("new_size", fields.get("new_size")), tenant=volume.tenant)
 
-    def _migrate(self, volume: Volume, arguments: object) -> None:
-        fields = wire.mapping("os-migrate_volume", arguments)
+    def _retype(self, req: Request, volume: Volume, fields: Json) -> None:
+        wire.only("os-retype", fields, ("new_type", "migration_policy"))
+        if (policy := fields.get("migration_policy") or "never") not in ("never", "on-demand"):
+            raise InvalidRequest(f"migration_policy is never or on-demand, not {policy!r:.40}")
+        kind = volume_types.find(self.manager, req, fields.get("new_type"))
+        if volume.attachments and allows_multiattach(kind.extra_specs) != volume.multiattach:
+            raise Conflict(f"volume {volume.id} must be detached for a retype that changes multiattach")
+        self._jobs.run_until_it_copies(
+            f"volume {volume.id} was not retyped",
+            lambda progress: self.manager.retype_volume(
+                volume, kind.name, move=policy == "on-demand", tenant=volume.tenant, progress=progress
+            ),
+        )
+
+    def _migrate(self, req: Request, volume: Volume, fields: Json) -> None:
         # Every move is copied by this host, and locks the volume.
         wire.only("os-migrate_volume", fields, ("host", "assume_idle", "force_host_copy", "lock_volume"))
-        pool, assume_idle = fields.get("host"), wire.truth("assume_idle", fields.get("assume_idle"))
+        pool = None if fields.get("host") is None else hosts.plain(self.manager, fields["host"])
         try:
-            self._jobs.start_move(volume, pool, assume_idle)
+            self._jobs.start_move(volume, pool, wire.truth("assume_idle", fields.get("assume_idle")))
         except TooManyJobs:
             text = f"This service is already making {MAX_JOBS} moves. Try again when one has ended."
             raise HTTPTooManyRequests(description=text, retry_after=30) from None
 
-    def _delete(self, volume: Volume, _: object) -> None:
-        """Nothing is forced: a plain delete already takes a volume in error, and one in use must stay."""
+    def _delete(self, req: Request, volume: Volume, fields: Json) -> None:
+        """Only a reservation gives way: a plain delete already takes a volume in error, and one in use must stay."""
+        if volume.status is Status.ATTACHING and len(volume.attachments) == 1:
+            req.caller.require(Rule.RESERVE, volume.tenant)
+            self.manager.unreserve_volume(volume, tenant=volume.tenant)
         self.manager.delete_volume(volume, tenant=volume.tenant)
+
+    def _unmanage(self, req: Request, volume: Volume, fields: Json) -> None:
+        if self.manager.list_snapshots(volume, limit=1):
+            raise Conflict(f"volume {volume.id} has snapshots; unmanage or delete those first")
+        self.manager.forget_volume(volume, tenant=volume.tenant)
+
+    def _reset_status(self, req: Request, volume: Volume, fields: Json) -> None:
+        """A status is worked out from what is so. So this either makes it so, or refuses."""
+        wire.only("os-reset_status", fields, ("status",))
+        wanted, now = fields.get("status"), records.STATUS_NAMES[volume.status]
+        without_reservation = Status.IN_USE if len(volume.attachments) > 1 else Status.AVAILABLE
+        if (now, wanted) == (Status.ATTACHING, without_reservation):
+            self.manager.unreserve_volume(volume)
+        elif (now, wanted) == (Status.AWAITING_TRANSFER, Status.AVAILABLE):
+            for offer in self.manager.list_transfers(tenant=volume.tenant):
+                if offer.volume_id == volume.id:
+                    self.manager.delete_transfer(offer)
+        elif (now, wanted) == (Status.AVAILABLE, Status.ATTACHING):
+            self.manager.reserve_volume(volume)
+        elif wanted != now:
+            raise InvalidRequest(
+                f"volume {volume.id} is {now}, and calling it {wanted!r:.40} would not make it so. "
+                "os-force_detach ends an attachment, and `capacity reconcile` ends work that was interrupted"
+            )
+
+    def _set_bootable(self, req: Request, volume: Volume, fields: Json) -> None:
+        self.manager.update_volume(volume, bootable=_flag(fields, "bootable"), tenant=volume.tenant)
+
+    def _set_readonly(self, req: Request, volume: Volume, fields: Json) -> None:
+        self.manager.update_volume(volume, readonly=_flag(fields, "readonly"), tenant=volume.tenant)
+
+
+def _flag(fields: Json, name: str) -> bool:
+    if fields.get(name) is None:
+        raise InvalidRequest(f"{name} is required, as true or false")
+    return wire.truth(name, fields[name])

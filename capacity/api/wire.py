@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from datetime import datetime
 from typing import Any
 
 import falcon
@@ -23,6 +24,8 @@ class Request(falcon.Request):
     caller: Caller
     #: Where clients reach the service, with no slash at the end.
     root: str
+    #: The path as it was sent, with any project in it.
+    sent_path: str
 
     def document(self) -> Json:
         try:
@@ -38,6 +41,18 @@ class Request(falcon.Request):
     def member(self, key: str) -> Json:
         """The object in a body like {"volume": {...}}."""
         return mapping(f"the body's {key!r}", self.document().get(key))
+
+    def action(self, known: Collection[str]) -> tuple[str, Json]:
+        """The name and the arguments in a body like {"os-extend": {...}}."""
+        body = self.document()
+        if len(body) != 1 or not body.keys() <= set(known):
+            raise InvalidRequest(f"{list(body)!r:.80} is not supported; give one action of {', '.join(known)}")
+        ((name, arguments),) = body.items()
+        # Clients send null or "" for none.
+        return name, mapping(name, arguments or {})
+
+    def links(self, path: str) -> list[Json]:
+        return [{"rel": "self", "href": f"{self.root}/v3/{path}"}]
 
     def query(self, *known: str) -> dict[str, str]:
         values = {}
@@ -87,3 +102,8 @@ def truth(what: str, value: object) -> bool:
     if found is None:
         raise InvalidRequest(f"{what} must be true or false, not {value!r:.40}")
     return found
+
+
+def time(moment: datetime) -> str:
+    """UTC with no zone, as Cinder writes it."""
+    return moment.strftime("%Y-%m-%dT%H:%M:%S.%f")

@@ -19,18 +19,31 @@ from capacity.plugins import did_you_mean
 class Rule(StrEnum):
     ADMIN = "admin"
     OWNER = "admin_or_owner"
+    READER = "admin_or_reader"
     CREATE = "volume:create"
     GET = "volume:get"
     UPDATE = "volume:update"
     EXTEND = "volume:extend"
     DELETE = "volume:delete"
     MIGRATE = "volume:migrate"
+    RETYPE = "volume:retype"
+    RESERVE = "volume:reserve"
+    ATTACH = "volume:attach"
+    MANAGE = "volume:manage"
+    RESET_STATUS = "volume:reset_status"
+    CREATE_SNAPSHOT = "snapshot:create"
+    GET_SNAPSHOT = "snapshot:get"
+    UPDATE_SNAPSHOT = "snapshot:update"
+    DELETE_SNAPSHOT = "snapshot:delete"
+    OFFER = "transfer:create"
+    ACCEPT = "transfer:accept"
     GET_TYPES = "type:get"
     MANAGE_TYPES = "type:manage"
     GET_QUOTA = "quota:get"
     SET_QUOTA = "quota:set"
     ALL_TENANTS = "all_tenants"
     DETAILS = "details"
+    SERVICES = "services"
     POOLS = "scheduler:pools"
     ACTIONS = "scheduler:actions"
     DRY_RUN = "scheduler:dry_run"
@@ -38,23 +51,40 @@ class Rule(StrEnum):
     DASHBOARD = "dashboard"
 
 
-_ADMIN, _OWNER = f"rule:{Rule.ADMIN}", f"rule:{Rule.OWNER}"
+_ADMIN, _OWNER, _READER = (f"rule:{rule}" for rule in (Rule.ADMIN, Rule.OWNER, Rule.READER))
+_ITS = "project_id:%(project_id)s"
 DEFAULTS = {
-    Rule.ADMIN: ("role:admin", "A token that was made with --admin."),
-    Rule.OWNER: (f"{_ADMIN} or project_id:%(project_id)s", "An admin, or the tenant that the thing belongs to."),
+    Rule.ADMIN: ("role:admin", "A token that was made with --admin, or Keystone's role admin in any project."),
+    Rule.OWNER: (f"{_ADMIN} or (role:member and {_ITS})", "An admin, or a member of the tenant whose thing it is."),
+    Rule.READER: (f"{_OWNER} or (role:reader and {_ITS})", "Those, or a reader of that tenant."),
     Rule.CREATE: (_OWNER, "Create a volume."),
-    Rule.GET: (_OWNER, "List and show volumes and their metadata."),
-    Rule.UPDATE: (_OWNER, "Change a volume's name, description and metadata."),
+    Rule.GET: (_READER, "List and show volumes, their metadata and their transfers."),
+    Rule.UPDATE: (_OWNER, "Change a volume's name, description, metadata and flags."),
     Rule.EXTEND: (_OWNER, "Extend a volume."),
     Rule.DELETE: (_OWNER, "Delete a volume."),
     Rule.MIGRATE: (_ADMIN, "Move a volume to another pool."),
-    Rule.GET_TYPES: ("@", "List and show volume types."),
-    Rule.MANAGE_TYPES: (_ADMIN, "Create, change and delete volume types."),
-    Rule.GET_QUOTA: (_OWNER, "Show a tenant's quota and use."),
-    Rule.SET_QUOTA: (_ADMIN, "Set or lift a tenant's quota."),
+    Rule.RETYPE: (f"rule:{Rule.CREATE}", "Give a volume another type, for which it may have to move."),
+    Rule.RESERVE: (f"rule:{Rule.UPDATE}", "Reserve a volume for an attach, and end that."),
+    Rule.ATTACH: (
+        f"{_ADMIN} or ({_OWNER} and service_roles:service)",
+        "Attach and detach a volume, and read its holders' hosts and how to connect to it, which may be a secret.",
+    ),
+    Rule.MANAGE: (_ADMIN, "Put what is on a backend on record as a volume or snapshot, and take that off the record."),
+    Rule.RESET_STATUS: (_ADMIN, "End a volume's reservation or transfer by setting its status."),
+    Rule.CREATE_SNAPSHOT: (f"rule:{Rule.CREATE}", "Take a snapshot."),
+    Rule.GET_SNAPSHOT: (f"rule:{Rule.GET}", "List and show snapshots and their metadata."),
+    Rule.UPDATE_SNAPSHOT: (f"rule:{Rule.UPDATE}", "Change a snapshot's name, description and metadata."),
+    Rule.DELETE_SNAPSHOT: (f"rule:{Rule.DELETE}", "Delete a snapshot."),
+    Rule.OFFER: (f"rule:{Rule.DELETE}", "Offer a volume to another tenant, and withdraw that."),
+    Rule.ACCEPT: (f"rule:{Rule.CREATE}", "Accept such an offer, with its key."),
+    Rule.GET_TYPES: ("@", "List and show volume types and zones."),
+    Rule.MANAGE_TYPES: (_ADMIN, "Create, change and delete volume types, and see and use all private ones."),
+    Rule.GET_QUOTA: (_READER, "Show a tenant's quota and use."),
+    Rule.SET_QUOTA: (_ADMIN, "Set or lift a tenant's quota, or the default one."),
     Rule.ALL_TENANTS: (_ADMIN, "Find other tenants and their volumes. Each action's own rule applies as well."),
     Rule.DETAILS: (_ADMIN, "Read a volume's pool and causes, every extra spec, and the full text of errors."),
-    Rule.POOLS: (_ADMIN, "List the pools."),
+    Rule.SERVICES: (_ADMIN, "List the backends as services and hosts, and disable or enable them."),
+    Rule.POOLS: (_ADMIN, "List the pools and their capabilities."),
     Rule.ACTIONS: (_ADMIN, "List and show the scheduler's decisions, for all tenants."),
     Rule.DRY_RUN: (_ADMIN, "Ask where a volume would go, and read each pool's verdict."),
     Rule.METRICS: (_ADMIN, "Read /metrics."),
@@ -82,8 +112,8 @@ class Rules:
 
     def _allow(self, rule: str, principal: Principal, owner: str) -> bool:
         """`owner` is the tenant that the thing belongs to."""
-        user, project, roles = principal
-        caller = {"user_id": user, "project_id": project, "roles": sorted(roles), "is_admin": ADMIN in roles}
+        caller = {"user_id": principal.user, "project_id": principal.project, "is_admin": ADMIN in principal.roles}
+        caller |= {"roles": sorted(principal.roles), "service_roles": sorted(principal.service_roles)}
         return bool(self._enforcer.enforce(str(rule), {"project_id": owner}, caller))
 
     def _check(self, texts: dict[str, str], where: str) -> None:
@@ -150,7 +180,8 @@ def sample() -> str:
         "# The API's built-in rules, in oslo.policy's language. To change some, put them in a file, name it in\n"
         "# [api] policy_file, and restart the service.\n"
         "# A caller has project_id (its token's tenant), user_id (its token's id) and the role member.\n"
-        "# An admin has the role admin too.\n"
+        "# An admin has the role admin too. With Keystone these are the user's, and service_roles\n"
+        "# has the roles of an X-Service-Token.\n"
         "# %(project_id)s is the tenant that the volume or quota belongs to.\n"
     )
     return head + "".join(f'\n# {about}\n#"{rule}": "{text}"\n' for rule, (text, about) in DEFAULTS.items())

@@ -11,6 +11,8 @@ from capacity.ledger import migrate, tokens
 from capacity.ledger.database import Database
 from capacity.model import Token, checks
 
+PREFIX = "cap_"
+
 
 class Tokens:
     def __init__(self, config: Config) -> None:
@@ -19,7 +21,7 @@ class Tokens:
 
     def create(self, tenant: str, admin: bool = False) -> Token:
         checks.flag("admin", admin)
-        secret = f"cap_{secrets.token_urlsafe(32)}"
+        secret = f"{PREFIX}{secrets.token_urlsafe(32)}"
         stored = self._db.write(tokens.add_token, str(uuid.uuid4()), _hash(secret), checks.tenant(tenant), admin)
         return replace(stored, token=secret)
 

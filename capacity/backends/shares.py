@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from capacity.errors import BackendBusy
@@ -48,6 +48,11 @@ class ThreadShares:
             yield
         finally:
             del self._request.aside
+
+    def for_helper(self) -> AbstractContextManager[None]:
+        """To be entered by a thread that does this request's work, while this one waits for it."""
+        aside = getattr(self._request, "aside", None)
+        return self.request(aside) if aside else nullcontext()
 
     @contextmanager
     def slot(self, backend: str | None = None) -> Iterator["Slot"]:

@@ -4,10 +4,12 @@ import base64
 import re
 import uuid
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from enum import Enum, auto
 
+from capacity.errors import InvalidRequest
 from capacity.ledger.claims import ClaimRow
-from capacity.model import CLAIM_TAG, LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume
+from capacity.model import CLAIM_TAG, LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume, checks
 from capacity.model.backend import KIND_TAG, PARENT_TAG, WRITTEN_FOR, digest, is_for_another_name
 from capacity.model.states import ClaimKind
 
@@ -88,9 +90,11 @@ def trashed_by(tags: Mapping[str, str]) -> str | None:
 
 
 def tenant(tags: Mapping[str, str]) -> str | None:
-    """ValueError if the tag was tampered with."""
-    tag = tags.get(TENANT_TAG)
-    return base64.urlsafe_b64decode(tag[1:] + "==").decode() if tag and tag.startswith(".") else tag
+    """None unless it is well formed."""
+    tag = tags.get(TENANT_TAG) or ""
+    with suppress(InvalidRequest, ValueError):
+        return checks.tenant(base64.urlsafe_b64decode(tag[1:] + "==").decode() if tag.startswith(".") else tag)
+    return None
 
 
 def is_tenants(tags: Mapping[str, str], name: str) -> bool:

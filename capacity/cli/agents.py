@@ -8,8 +8,8 @@ import click
 from capacity import wording
 from capacity.cli import formats, params
 from capacity.cli.screen import Screen
-from capacity.cli.services import needing
 from capacity.cli.session import Group, Session, common_options
+from capacity.extras import needing
 from capacity.model import Agent
 from capacity.units import show_age
 

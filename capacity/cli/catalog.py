@@ -111,7 +111,8 @@ def _specs(given: Pairs, removed: Sequence[str] = ()) -> dict[str, Any]:
 
 def _type(screen: Screen, kind: VolumeType) -> None:
     specs = formats.pairs(kind.extra_specs) or "none"
-    screen.fields([("name", kind.name), ("id", kind.id), ("description", kind.description), ("extra specs", specs)])
+    fields = [("name", kind.name), ("id", kind.id), ("description", kind.description), ("extra specs", specs)]
+    screen.fields([*fields, ("private to", None if kind.tenants is None else list(kind.tenants) or "no tenant")])
 
 
 def _types(screen: Screen, kinds: Sequence[VolumeType]) -> None:

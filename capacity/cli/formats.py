@@ -19,6 +19,8 @@ _COLOURS = {
         "quota",
         "warning",
         "creating",
+        "attaching",
+        "awaiting-transfer",
         "extending",
         "moving",
         "reverting",

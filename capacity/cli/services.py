@@ -1,7 +1,5 @@
 """`capacity serve`"""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
@@ -9,6 +7,7 @@ import click
 from capacity.cli import params
 from capacity.cli.session import Command, Session
 from capacity.errors import ConfigError
+from capacity.extras import needing
 
 if TYPE_CHECKING:
     from capacity.config import Config
@@ -29,9 +28,11 @@ def serve(session: Session, host: str | None, port: int | None) -> None:
 
 
 def check(config: "Config") -> list[str]:
-    """The problems that `serve` would have with the certificate and the rules, if the configuration names any."""
+    """The problems that `serve` would have with the certificate, the rules and Keystone, if any are named."""
     api = config.conf.api
-    if not (api.tls_cert_file or api.policy_file or config.foreign.get("oslo_policy")):
+    if not (
+        api.tls_cert_file or api.policy_file or api.auth_strategy == "keystone" or config.foreign.get("oslo_policy")
+    ):
         return []
     try:
         with needing("service"):
@@ -41,13 +42,3 @@ def check(config: "Config") -> list[str]:
     except ConfigError as error:
         return [str(error)]
     return []
-
-
-@contextmanager
-def needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if str(error.name).partition(".")[0] == "capacity":
-            raise
-        raise ConfigError(f"the {extra} extra is missing: pip install 'volume-capacity[{extra}]' ({error})") from None

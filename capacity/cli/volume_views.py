@@ -92,6 +92,8 @@ def details(
             ("written", _written(volume)),
             ("status", formats.state(volume.status)),
             ("protected", "yes" if volume.protected else None),
+            ("bootable", "yes" if volume.bootable else None),
+            ("read-only", "yes" if volume.readonly else None),
             ("made from", volume.snapshot_id or volume.source_volume_id),
             ("causes", list(volume.causes)),
             ("attached to", list(map(_held, holders)) or list(volume.attachments)),

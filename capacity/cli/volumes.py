@@ -201,6 +201,18 @@ def move(session: Session, volume: str, tenant: str | None, pool: str | None, **
 
 
 @volume.command()
+@params.volume
+@click.argument("to_tenant", type=params.TENANT)
+def transfer(session: Session, volume: str, tenant: str | None, to_tenant: str) -> None:
+    """Give a volume and its snapshots to another tenant.
+
+    An offer that was made of it through the API is withdrawn.
+    """
+    given = session.manager.transfer_volume(volume, to_tenant, tenant=tenant)
+    session.show(given, f"Volume {named(given)} is tenant {given.tenant}'s.")
+
+
+@volume.command()
 @click.argument("pool", type=NAME)
 @click.argument("backend_name", type=NAME, required=False)
 @click.option("--all", "everything", is_flag=True, help="Every volume on the pool that is not on record.")

@@ -1,27 +1,32 @@
 """Who has a volume attached: a row for each holder."""
 
 import uuid
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 
 import sqlalchemy as sa
 
 from capacity.errors import Conflict, InvalidRequest, NotFound, VolumeInUse
 from capacity.ledger import connections, events, volumes
 from capacity.ledger.schema import attachments
-from capacity.model import Attachment, Volume
+from capacity.model import Attachment, Status, Volume
+from capacity.model.volume import RESERVED
 
 MAX_HOLDERS = 256
 
-_SELECT = sa.select(
-    attachments.c.volume_id, attachments.c.holder, attachments.c.host, attachments.c.exclusive, attachments.c.connector
-)
+_SELECT = sa.select(attachments.c.volume_id, *(attachments.c[each.name] for each in fields(Attachment)))
 
 
-def attach(tx: sa.Connection, volume_id: str, asked: Attachment) -> str | None:
-    """For a new holder, returns its row's id, which a repeat changes. A repeat may add what was left out."""
+def attach(tx: sa.Connection, volume_id: str, asked: Attachment, reserved: bool = False) -> str | None:
+    """For a new holder, returns its row's id, which a repeat changes. A repeat may add what was left out.
+
+    With `reserved`, a new holder takes the place of the reservation, if there is one, and gets its mapping.
+    """
     row, others = volumes.lock(tx, volume_id), {each.holder: each for each in of_volume(tx, volume_id)}
     if had := others.pop(asked.holder, None):
         asked = _merged(volume_id, had, asked)
+    elif reserved and (reservation := others.pop(RESERVED, None)):
+        asked = replace(_merged(volume_id, reservation, asked), holder=asked.holder)
+        _remove(tx, volume_id, RESERVED)
     if asked != had:
         volumes.require_usable(row, "attached")
     if others and (asked.exclusive or any(each.exclusive for each in others.values())):
@@ -35,6 +40,34 @@ def attach(tx: sa.Connection, volume_id: str, asked: Attachment) -> str | None:
     if not had:
         events.done(tx, row.volume, "attach", f"to {asked.holder}" + (f" on {asked.host}" if asked.host else ""))
     return None if had else row_id
+
+
+def reserve(tx: sa.Connection, volume_id: str, row_id: str) -> Volume:
+    """Unlike an attach, it can't be repeated: it says nothing of who asks, so a second one is a rival's."""
+    volume = volumes.lock(tx, volume_id).volume
+    if not tx.execute(sa.select(attachments.c.id).where(attachments.c.id == row_id)).first():
+        if volume.status not in (Status.AVAILABLE, Status.IN_USE):
+            raise volumes.busy(volume, "reserved")
+        new_id = attach(tx, volume_id, Attachment(RESERVED, exclusive=not volume.multiattach))
+        tx.execute(sa.update(attachments).where(attachments.c.id == new_id).values(id=row_id))
+    return volumes.require(tx, volume_id).volume
+
+
+def unreserve(tx: sa.Connection, volume_id: str) -> Volume:
+    """One that has a connector may be open on that host, and only a detach ends it."""
+    volume = volumes.lock(tx, volume_id).volume
+    if any(each.holder == RESERVED and each.connector is not None for each in of_volume(tx, volume_id)):
+        raise Conflict(f"volume {volume_id} has been connected to a host since it was reserved; end that first")
+    return detach(tx, volume_id, RESERVED) if RESERVED in volume.attachments else volume
+
+
+def drop_connector(tx: sa.Connection, volume_id: str, holder: str) -> Volume:
+    """The holder stays. Its connection is left to be disconnected, unless another holder shares it."""
+    volumes.require_usable(row := volumes.lock(tx, volume_id), "disconnected")
+    its = (attachments.c.volume_id == volume_id) & (attachments.c.holder == holder)
+    tx.execute(sa.update(attachments).where(its).values(connector=None))
+    connections.give_up_unneeded(tx, volume_id, [each.connector for each in of_volume(tx, volume_id)])
+    return row.volume
 
 
 def take_back(tx: sa.Connection, volume_id: str, holder: str, row_id: str) -> None:
@@ -68,8 +101,8 @@ def require(tx: sa.Connection, volume_id: str, holder: str) -> Attachment:
 def everything(tx: sa.Connection) -> dict[str, list[Attachment]]:
     """By volume."""
     found: dict[str, list[Attachment]] = {}
-    for volume_id, *fields in tx.execute(_SELECT):
-        found.setdefault(volume_id, []).append(Attachment(*fields))
+    for volume_id, *values in tx.execute(_SELECT):
+        found.setdefault(volume_id, []).append(Attachment(*values))
     return found
 
 
@@ -79,7 +112,9 @@ def _merged(volume_id: str, had: Attachment, asked: Attachment) -> Attachment:
         if old is not None and new not in (None, old):
             raise Conflict(f"volume {volume_id} is attached to {had.holder} with another {word}; detach it first")
     connector = asked.connector if had.connector is None else had.connector
-    return Attachment(had.holder, had.host or asked.host, had.exclusive or asked.exclusive, connector)
+    return Attachment(
+        had.holder, had.host or asked.host, had.exclusive or asked.exclusive, connector, asked.device or had.device
+    )
 
 
 def _remove(tx: sa.Connection, volume_id: str, holder: str) -> None:

@@ -225,6 +225,8 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     unconfirmed = claims.c.state.in_([ClaimState.FILLING, ClaimState.SCRATCH])
     tx.execute(sa.update(claims).where(unconfirmed).values(disputed=True))
     tx.execute(sa.update(volumes).where(volumes.c.operation == Operation.CREATE).values(lease_until_us=0))
+    # An offer may have been withdrawn since, and its key must not work again.
+    tx.execute(sa.update(volumes).where(volumes.c.transfer_id.is_not(None)).values(transfer_id=None, transfer=None))
     if tx.dialect.name == "postgresql":
         _advance_sequences(tx, tables)
     return _count(tx, volumes, volumes.c.parent_id.is_(None)), _count(tx, tokens), left_out

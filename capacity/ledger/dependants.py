@@ -53,6 +53,7 @@ def require_deletable(tx: sa.Connection, row: VolumeRow, cascade: bool, tenant: 
     """For a delete, to the trash or for good."""
     volumes.require_detached(row.volume, "deleted")
     volumes.require_unprotected(row.volume, "deleted")
+    volumes.require_not_offered(row.volume, "deleted")
     require_unread(tx, row, "deleted")
     snapshots = volumes.snapshots_of(tx, row.volume.id) if cascade or tenant else []
     if any(tenant not in (None, each.volume.tenant) and (cascade or each.claim_id) for each in snapshots):

@@ -1,4 +1,4 @@
-"""Changes to a volume's name, description, metadata and protection."""
+"""Changes to a volume's name, description, metadata and flags."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +16,9 @@ def edit(tx: sa.Connection, volume_id: str, values: Mapping[str, Any], metadata:
     volume = volumes.lock(tx, volume_id).volume
     if values.get("protected") and volume.status in (Status.REVERTING, Status.DELETING, Status.TRASHED):
         raise volumes.busy(volume, "protected")
+    if values.get("readonly", bool(volume.readonly)) != bool(volume.readonly):
+        # A holder has been told the one, and would go on with it.
+        volumes.require_detached(volume, "made read-only" if values["readonly"] else "made writable")
     merged = {**volume.metadata, **metadata}
     kept = {key: value for key, value in merged.items() if value is not None}
     if len(kept) > MAX_METADATA_KEYS:
@@ -33,6 +36,10 @@ def _changes(old: Volume, new: Volume) -> Iterator[str]:
         yield f"renamed from {old.name}" if old.name else "named"
     if new.protected != old.protected:
         yield "protected" if new.protected else "unprotected"
+    if new.bootable != old.bootable:
+        yield "bootable" if new.bootable else "not bootable"
+    if bool(new.readonly) != bool(old.readonly):
+        yield "read-only" if new.readonly else "writable"
     if new.description != old.description:
         yield "description"
     if keys := sorted({key for key, _ in old.metadata.items() ^ new.metadata.items()}):

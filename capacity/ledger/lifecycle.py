@@ -63,7 +63,9 @@ def _confirm_one(tx: sa.Connection, claim: ClaimRow) -> Volume:
     if not claims.swap(tx, claim, ClaimState.ACTIVE, **values):
         return volumes.require(tx, str(claim.volume_id)).volume
     move_space.count_as_written(tx, claim)
-    volumes.change(tx, claim.volume_id, {"claim_id": claim.id}, operation=None)
+    read = (volumes.get(tx, claim.spec[w]) for w in ("snapshot", "source_volume", "snapshot_of") if w in claim.spec)
+    inherited = {"bootable": True} if any(row and row.volume.bootable for row in read) else {}
+    volumes.change(tx, claim.volume_id, {"claim_id": claim.id}, operation=None, **inherited)
     sources = (f"from {word.removeprefix('source_')} {claim.spec[word]}" for word in _SOURCES if word in claim.spec)
     return events.finished(tx, volumes.require(tx, str(claim.volume_id)), "create", next(sources, None))
 
@@ -225,6 +227,7 @@ def switch(tx: sa.Connection, source: ClaimRow, target: ClaimRow, owner: Owner, 
             row = row._replace(spec={**row.spec, "host": host})
         values = {"claim_id": target.id, "size_bytes": target.size_bytes, "availability_zone": zone, "spec": row.spec}
         volumes.change(tx, target.volume_id, {}, operation=None, **values)
+        tx.execute(sa.update(volume_table).where(volume_table.c.id == target.volume_id).values(moved_us=NOW))
         moved = f"from {source.pool}" + ("" if how.digest else ", live")
         events.finished(tx, volumes.require(tx, row.volume.id), "move", moved)
         if how.retype:

@@ -1,17 +1,20 @@
 """Tenants' budgets. A limit that a tenant wasn't given is a copy of the default, so a claim checks just one row."""
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 
+from capacity.errors import QuotaExceeded
 from capacity.ledger import budgets
 from capacity.ledger.budgets import BudgetLeg, BudgetSet
 from capacity.ledger.database import Row
 from capacity.ledger.schema import budgets as table
 from capacity.ledger.schema import ledger
-from capacity.model import Budget, Quota, Resource
-from capacity.model.pool import TENANT_RESOURCES
+from capacity.ledger.volumes import VolumeRow
+from capacity.model import Budget, Quota, Resource, Snapshot
+from capacity.model.pool import TENANT_RESOURCES, count_of
 from capacity.units import show_gb, to_gb
 
 Limits = Mapping[Resource, int | None]
@@ -36,7 +39,26 @@ def tenant_ids(tx: sa.Connection, tenant: str) -> dict[Resource, int]:
     return {Resource(row.resource): row.id for row in rows}
 
 
-def charge(tx: sa.Connection, claim_id: str, tenant: str, amounts: Mapping[Resource, int], check: bool) -> bool:
+def charge_anew(tx: sa.Connection, rows: Sequence[VolumeRow], check: bool) -> None:
+    """Put locked volumes and snapshots on the quotas of the tenants that they have now, and on no other."""
+    needed: dict[str, Counter[Resource]] = {}
+    for row in rows:
+        budgets.give_back(tx, row.claim_id or row.volume.id, TENANT_RESOURCES)
+        needed.setdefault(row.volume.tenant, Counter()).update(amounts_of(row))
+    for tenant, amounts in needed.items() if check else ():
+        if reason := refusal(tx, tenant, amounts):
+            raise QuotaExceeded(reason)
+    for row in rows:
+        if not _charge(tx, row.claim_id or row.volume.id, row.volume.tenant, amounts_of(row), check):
+            raise QuotaExceeded(f"another request has just taken the rest of tenant {row.volume.tenant}'s quota")
+
+
+def amounts_of(row: VolumeRow) -> dict[Resource, int]:
+    count = count_of(isinstance(row.volume, Snapshot))
+    return {count: 1} | ({Resource.TENANT_SPACE: row.volume.size_bytes} if row.claim_id else {})
+
+
+def _charge(tx: sa.Connection, claim_id: str, tenant: str, amounts: Mapping[Resource, int], check: bool) -> bool:
     """Add legs to a claim that has none on its tenant. After False, the quota is full: the caller must roll back."""
     ids = tenant_ids(tx, tenant)
     new = [BudgetLeg(ids[resource], resource, amount) for resource, amount in amounts.items()]

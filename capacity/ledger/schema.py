@@ -298,6 +298,13 @@ volumes = _table(
     sa.Column("retention_us", sa.BigInteger),  # as it was set then; none is for good
     sa.Column("trash_cap_bytes", sa.BigInteger),  # its tenant's quota then
     sa.Column("actor", Json),  # who asked for its last operation
+    sa.Column("created_by", Json),
+    sa.Column("moved_us", sa.BigInteger),
+    sa.Column("bootable", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("readonly", sa.Boolean),
+    sa.Column("transfer_id", _ID),  # while it is offered to another tenant
+    sa.Column("transfer", Json),  # that offer's `name`, `created_us`, and the `hash` of its key
+    sa.Index("volumes_transfer", "transfer_id"),
     sa.Index("volumes_parent", "parent_id"),
     sa.Index("volumes_trashed", "trashed_us"),
     sa.Index("volumes_name", "name"),
@@ -316,6 +323,7 @@ attachments = _table(
     sa.Column("host", _NAME),
     sa.Column("exclusive", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("connector", Json),
+    sa.Column("device", _NAME),
     sa.Index("attachments_volume", "volume_id"),
 )
 
@@ -398,6 +406,7 @@ volume_types = _table(
     _required("name", _NAME),
     sa.Column("description", Json),
     _required("extra_specs", Json),
+    sa.Column("tenants", Json),  # of a private type
     sa.UniqueConstraint("name", name="volume_types_name"),
 )
 

@@ -7,7 +7,6 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from capacity.errors import QuotaExceeded
 from capacity.ledger import budgets, claims, dependants, events, lifecycle, quotas, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import chunks
@@ -15,8 +14,8 @@ from capacity.ledger.schema import NOW, pools, to_us
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.schema import volumes as table
 from capacity.ledger.volumes import Among, VolumeRow
-from capacity.model import Resource, Snapshot, Volume
-from capacity.model.pool import TENANT_RESOURCES, count_of
+from capacity.model import Resource, Volume
+from capacity.model.pool import TENANT_RESOURCES
 from capacity.model.states import ClaimState, Operation
 
 _TRASHED = table.c.trashed_us >= 0
@@ -84,16 +83,7 @@ def cancel_undelete(tx: sa.Connection, claim: ClaimRow) -> None:
 
 def charge_again(tx: sa.Connection, volume_id: str, check: bool) -> None:
     """Put a volume and its snapshots back on their tenants' quotas."""
-    rows, needed = _with_snapshots(tx, volume_id), dict[str, Counter[Resource]]()
-    for row in rows:
-        budgets.give_back(tx, row.claim_id or row.volume.id, TENANT_RESOURCES)
-        needed.setdefault(row.volume.tenant, Counter()).update(_amounts(row))
-    for tenant, amounts in needed.items() if check else ():
-        if reason := quotas.refusal(tx, tenant, amounts):
-            raise QuotaExceeded(reason)
-    for row in rows:
-        if not quotas.charge(tx, row.claim_id or row.volume.id, row.volume.tenant, _amounts(row), check):
-            raise QuotaExceeded(f"another request has just taken the rest of tenant {row.volume.tenant}'s quota")
+    quotas.charge_anew(tx, _with_snapshots(tx, volume_id), check)
 
 
 def take_out(tx: sa.Connection, volume_id: str) -> None:
@@ -150,8 +140,3 @@ def bytes_by_pool(tx: sa.Connection, store_ids: Collection[int]) -> dict[str, tu
 def _with_snapshots(tx: sa.Connection, volume_id: str) -> list[VolumeRow]:
     ids = [volume_id, *(row.volume.id for row in volumes.snapshots_of(tx, volume_id))]
     return [volumes.require(tx, each) for each in ids if volumes.change(tx, each, {})]
-
-
-def _amounts(row: VolumeRow) -> dict[Resource, int]:
-    count = count_of(isinstance(row.volume, Snapshot))
-    return {count: 1} | ({Resource.TENANT_SPACE: row.volume.size_bytes} if row.claim_id else {})

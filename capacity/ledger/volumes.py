@@ -2,14 +2,14 @@
 
 import functools
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from capacity import actors
-from capacity.errors import Conflict, InvalidRequest, NotFound, VolumeInUse
+from capacity.errors import Conflict, NotFound, VolumeInUse
 from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Row
 from capacity.ledger.prepared import Prepared
@@ -17,9 +17,9 @@ from capacity.ledger.schema import NOW, attachments, claims, pools, to_datetime,
 from capacity.model import Snapshot, Status, Volume
 from capacity.model.states import Operation
 from capacity.model.volume import PARTICIPLES, STATUS_DURING
+from capacity.scheduler import extra_specs
 
 _MAX_CAUSES = 20
-_PAGE = 1000
 
 _JOINED = volumes.outerjoin(claims, volumes.c.claim_id == claims.c.id).outerjoin(pools, claims.c.pool_id == pools.c.id)
 _JOINED = _JOINED.outerjoin(written, written.c.claim_id == volumes.c.claim_id)
@@ -28,7 +28,6 @@ _ITS_ATTACHMENTS = attachments.c.volume_id == volumes.c.id
 _COMMA: Any = sa.literal_column("','")
 # In the volume's own statement, so that its operation and its holders are read at one moment.
 _HOLDERS = sa.select(sa.func.aggregate_strings(attachments.c.holder, _COMMA)).where(_ITS_ATTACHMENTS).scalar_subquery()
-_ATTACHED = sa.exists().where(_ITS_ATTACHMENTS)
 _SELECT = sa.select(
     volumes,
     pools.c.name.label("pool"),
@@ -43,18 +42,6 @@ _BY_ID = _SELECT.where(volumes.c.id == sa.bindparam("volume"))
 _EXISTS = Prepared(sa.select(volumes.c.id).where(volumes.c.id == sa.bindparam("volume")))
 _INSERT = sa.insert(volumes).values(created_us=NOW, updated_us=NOW, lease_until_us=NOW + sa.bindparam("lease_us"))
 _DETACH_ALL = sa.delete(attachments).where(attachments.c.volume_id == sa.bindparam("volume"))
-_AT_REST = volumes.c.operation.is_(None) & volumes.c.claim_id.is_not(None)
-#: `Status.of`, in SQL.
-_HAS_STATUS: Mapping[str, sa.ColumnElement[bool]] = {
-    Status.AVAILABLE: _AT_REST & ~_ATTACHED,
-    Status.IN_USE: _AT_REST & _ATTACHED,
-    Status.ERROR: volumes.c.operation.is_(None) & volumes.c.claim_id.is_(None),
-    Status.TRASHED: sa.true(),
-    **{
-        status: volumes.c.operation.in_([operation for operation, shown in STATUS_DURING.items() if shown is status])
-        for status in STATUS_DURING.values()
-    },
-}
 _SNAPSHOTS_OF = _SELECT.where(volumes.c.parent_id == sa.bindparam("volume")).order_by(volumes.c.created_us)
 
 
@@ -126,6 +113,7 @@ def insert(tx: sa.Connection, volume: NewVolume, claim: ClaimRow, zone: str | No
         "spec": claim.spec,
         "owner": owner and owner.token,
         "actor": actors.current(),
+        "created_by": actors.current(),
         "lease_us": to_us(owner.lease_s) if owner else 0,
     }
     tx.execute(_INSERT, values)
@@ -194,6 +182,11 @@ def require_detached(volume: Volume, verb: str) -> None:
         raise VolumeInUse(text, public=text)
 
 
+def require_not_offered(volume: Volume, verb: str) -> None:
+    if volume.status is Status.AWAITING_TRANSFER:
+        raise busy(volume, verb)
+
+
 def require_idle(volume: Volume, operation: Operation) -> None:
     """Raise unless that operation can begin. Only an extend or a live move can while the volume is attached."""
     if operation not in (Operation.EXTEND, Operation.LIVE_MOVE):
@@ -210,11 +203,12 @@ def require_usable(row: VolumeRow, verb: str) -> None:
     """Raise unless a guest could use it now."""
     if row.claim_id is None or row.operation not in (None, Operation.EXTEND) or row.volume.trashed_at:
         raise busy(row.volume, verb)
+    require_not_offered(row.volume, verb)
 
 
 def get(tx: sa.Connection, volume_id: str) -> VolumeRow | None:
     row = tx.execute(_BY_ID, {"volume": volume_id}).first()
-    return None if row is None else _volume_row(row)
+    return None if row is None else volume_row(row)
 
 
 def find(
@@ -233,10 +227,10 @@ def find(
             raise NotFound(f"volume {row.volume.id} was deleted, and is in the trash")
     if not by_name:
         raise not_found(reference, among)
-    query = _matching(
+    query = matching(
         Among.VOLUMES if among is Among.ALL else among, tenant=tenant, name=reference, parent_id=parent_id
     ).limit(10)
-    named = [_volume_row(row) for row in tx.execute(query) if row.name == reference]
+    named = [volume_row(row) for row in tx.execute(query) if row.name == reference]
     if not named and parent_id:
         raise NotFound(f"volume {parent_id} has no snapshot {reference!r:.300}")
     if not named:
@@ -249,47 +243,13 @@ def find(
 
 def snapshots_of(tx: sa.Connection, volume_id: str) -> list[VolumeRow]:
     """Oldest first."""
-    return [_volume_row(row) for row in tx.execute(_SNAPSHOTS_OF, {"volume": volume_id})]
-
-
-def page(
-    tx: sa.Connection,
-    /,
-    metadata: Mapping[str, str],
-    limit: int | None,
-    marker: str | None,
-    pool_names: Collection[str] = (),
-    backends: Collection[str] = (),
-    status: str | None = None,
-    among: Among = Among.VOLUMES,
-    holder: str | None = None,
-    **equal: str | None,
-) -> list[Volume]:
-    """Oldest first, from after the volume `marker`. With pools or backends, only those on any of them."""
-    after = None
-    if marker is not None:
-        after = tx.execute(_matching(Among.ALL, tenant=equal.get("tenant"), id=marker)).first()
-        if after is None:
-            raise InvalidRequest(f"the marker {marker!r:.60} is not the id of a volume")
-    found: list[Volume] = []
-    size = _PAGE if metadata or limit is None else min(limit, _PAGE)
-    query = _matching(among, **equal).where(sa.true() if status is None else _HAS_STATUS[status])
-    if holder is not None:
-        query = query.where(volumes.c.id.in_(sa.select(attachments.c.volume_id).where(attachments.c.holder == holder)))
-    if pool_names or backends:
-        query = query.where(pools.c.name.in_(pool_names) | pools.c.backend.in_(backends))
-    for row in _rows(tx, query, after, size):
-        if metadata.items() <= row.metadata.items():
-            found.append(_volume_row(row).volume)
-            if len(found) == limit:
-                break
-    return found
+    return [volume_row(row) for row in tx.execute(_SNAPSHOTS_OF, {"volume": volume_id})]
 
 
 def stalled(tx: sa.Connection) -> list[VolumeRow]:
     """Volumes that are being created or deleted, but have no claim and no live owner to see it through."""
     waiting = _SELECT.where(volumes.c.operation.in_([Operation.CREATE, Operation.DELETE]), volumes.c.claim_id.is_(None))
-    return [row for row in map(_volume_row, tx.execute(waiting)) if row.expired]
+    return [row for row in map(volume_row, tx.execute(waiting)) if row.expired]
 
 
 def placed(tx: sa.Connection) -> Sequence[Row]:
@@ -300,6 +260,7 @@ def placed(tx: sa.Connection) -> Sequence[Row]:
     stays = sa.case(
         (volumes.c.trashed_us.is_not(None), "in the trash"),
         *((volumes.c.operation == operation, status.value) for operation, status in STATUS_DURING.items()),
+        (volumes.c.transfer_id.is_not(None), "awaiting a transfer"),
         (volumes.c.id.in_(parents), "has snapshots"),
     )
     query = sa.select(*columns, sa.type_coerce(volumes.c.spec, sa.Text), stays).select_from(_JOINED)
@@ -308,32 +269,16 @@ def placed(tx: sa.Connection) -> Sequence[Row]:
 
 def by_ids(tx: sa.Connection, volume_ids: Sequence[str]) -> list[Volume]:
     """At most a page of them, in that order."""
-    found = {row.id: _volume_row(row).volume for row in tx.execute(_SELECT.where(volumes.c.id.in_(volume_ids)))}
+    found = {row.id: volume_row(row).volume for row in tx.execute(_SELECT.where(volumes.c.id.in_(volume_ids)))}
     return [found[each] for each in volume_ids if each in found]
 
 
-def _matching(among: Among, **equal: str | None) -> sa.Select[Any]:
+def matching(among: Among, **equal: str | None) -> sa.Select[Any]:
     wanted = (volumes.c[column] == value for column, value in equal.items() if value is not None)
     return _SELECT.where(*among.conditions, *wanted)
 
 
-def _rows(tx: sa.Connection, query: sa.Select[Any], after: Row | None, size: int) -> Iterator[Row]:
-    created = volumes.c.created_us
-    query = query.order_by(created, volumes.c.id).limit(size)
-    while True:
-        later = (
-            ()
-            if after is None
-            else (created >= after.created_us, (created > after.created_us) | (volumes.c.id > after.id))
-        )
-        rows = tx.execute(query.where(*later)).all()
-        yield from rows
-        if len(rows) < size:
-            return
-        after = rows[-1]
-
-
-def _volume_row(row: Row) -> VolumeRow:
+def volume_row(row: Row) -> VolumeRow:
     operation = Operation(row.operation) if row.operation else None
     holders = tuple(sorted(json.loads(f"[{row.holders}]"))) if row.holders else ()
     volume = (functools.partial(Snapshot, volume_id=row.parent_id) if row.parent_id else Volume)(
@@ -341,7 +286,9 @@ def _volume_row(row: Row) -> VolumeRow:
         name=row.name,
         tenant=row.tenant,
         size_bytes=row.size_bytes,
-        status=Status.of(operation, row.claim_id is not None, bool(holders), row.trashed_us is not None),
+        status=Status.of(
+            operation, row.claim_id is not None, holders, row.trashed_us is not None, bool(row.transfer_id)
+        ),
         pool=row.pool,
         backend_name=row.backend_name,
         location=row.location,
@@ -359,6 +306,11 @@ def _volume_row(row: Row) -> VolumeRow:
         trashed_at=None if row.trashed_us is None else to_datetime(row.trashed_us),
         written_bytes=row.written_bytes,
         measured_at=None if row.written_us is None else to_datetime(row.written_us),
+        bootable=row.bootable,
+        readonly=row.readonly,
+        multiattach=extra_specs.allows_multiattach(row.spec.get("extra_specs", {})),
+        created_by=row.created_by,
+        moved_at=None if row.moved_us is None else to_datetime(row.moved_us),
     )
     expired = row.lease_until_us < row.now_us
     return VolumeRow(volume, operation, row.claim_id, row.spec, row.fingerprint, row.owner, expired, row.actor)

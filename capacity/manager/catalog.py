@@ -1,36 +1,54 @@
 """`VolumeManager`'s calls for volume types and quotas."""
 
-import abc
 import logging
 import uuid
 from collections.abc import Mapping
 
 from capacity.ledger import quotas, volume_types
 from capacity.manager import inputs
-from capacity.manager.wiring import Operations
+from capacity.manager.finder import Finder
 from capacity.model import Quota, VolumeType, checks
 from capacity.scheduler.extra_specs import check as check_extra_specs
 
 LOG = logging.getLogger(__name__)
 
 
-class Catalog(abc.ABC):
+class Catalog(Finder):
     def create_type(
-        self, name: str, extra_specs: Mapping[str, str] | None = None, *, description: str | None = None
+        self,
+        name: str,
+        extra_specs: Mapping[str, str] | None = None,
+        *,
+        description: str | None = None,
+        private: bool = False,
     ) -> VolumeType:
         specs = checks.pairs("extra specs", extra_specs)
         check_extra_specs(specs)
-        new = VolumeType(str(uuid.uuid4()), checks.label("a type's name", name), inputs.description(description), specs)
+        words = checks.label("a type's name", name), inputs.description(description)
+        new = VolumeType(str(uuid.uuid4()), *words, specs, () if checks.flag("private", private) else None)
         self._parts.db.write(volume_types.create_type, new)
         return self._with_warning(new)
 
     def update_type(
-        self, name: str, extra_specs: Mapping[str, str | None] | None = None, *, description: str | None = None
+        self,
+        name: str,
+        extra_specs: Mapping[str, str | None] | None = None,
+        *,
+        description: str | None = None,
+        private: bool | None = None,
+        new_name: str | None = None,
     ) -> VolumeType:
         """Merge in extra specs, where None removes one. Existing volumes keep the specs that they were made with."""
         reference, changes = checks.reference("a volume type", name), checks.pairs("extra specs", extra_specs, True)
         values = {} if description is None else {"description": inputs.description(description)}
-        return self._with_warning(self._parts.db.write(volume_types.update_type, reference, changes, values))
+        values |= {} if new_name is None else {"name": checks.label("a type's name", new_name)}
+        private = None if private is None else checks.flag("private", private)
+        return self._with_warning(self._parts.db.write(volume_types.update_type, reference, changes, values, private))
+
+    def set_type_access(self, name: str, tenant: str, allowed: bool = True) -> VolumeType:
+        """Put a tenant on a private type's list, or take it off. Its volumes of that type stay as they are."""
+        asked = checks.reference("a volume type", name), checks.tenant(tenant), checks.flag("allowed", allowed)
+        return self._parts.db.write(volume_types.set_access, *asked)
 
     def get_type(self, name: str) -> VolumeType:
         """By name or id."""
@@ -75,10 +93,6 @@ class Catalog(abc.ABC):
     def get_default_quota(self) -> Quota:
         """Its `tenant` is empty."""
         return self._parts.db.read(quotas.get_default)
-
-    @property
-    @abc.abstractmethod
-    def _parts(self) -> Operations: ...
 
     def _with_warning(self, kind: VolumeType) -> VolumeType:
         """It is saved all the same, since its pool may be yet to come."""

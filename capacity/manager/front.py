@@ -4,7 +4,7 @@ import os
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Self, Unpack, cast
+from typing import Any, Self, Unpack
 
 from capacity import actors, units
 from capacity import config as configuration
@@ -14,19 +14,30 @@ from capacity.collectors.runner import Collectors
 from capacity.errors import ConfigError, Conflict, InvalidRequest
 from capacity.flows.common.targets import MoveOptions, Wanted
 from capacity.flows.handover import Ending
-from capacity.ledger import affinity, agents, attachments, claims, edits, events, live_moves, view, volumes
+from capacity.ledger import (
+    affinity,
+    agents,
+    claims,
+    edits,
+    events,
+    live_moves,
+    view,
+    volume_pages,
+)
 from capacity.ledger.database import LedgerMigrated
 from capacity.ledger.lifecycle import Deletion
-from capacity.ledger.volumes import Among, VolumeRow
+from capacity.ledger.volumes import Among
 from capacity.manager import inputs
+from capacity.manager.attachments import Attachments
 from capacity.manager.catalog import Catalog
-from capacity.manager.inputs import CreateKeywords, PlacementKeywords
+from capacity.manager.inputs import CreateKeywords, PlacementKeywords, WindowKeywords
+from capacity.manager.snapshots import Snapshots
+from capacity.manager.transfers import Transfers
 from capacity.manager.wiring import Operations
 from capacity.model import (
     Adoption,
     Affinities,
     Agent,
-    Attachment,
     Claim,
     Event,
     Explanation,
@@ -37,7 +48,6 @@ from capacity.model import (
     Pool,
     Repair,
     Sample,
-    Snapshot,
     Status,
     Volume,
     Work,
@@ -48,7 +58,7 @@ from capacity.pools.copier import Progress
 from capacity.rebalance.values import Plan, Settings
 
 
-class VolumeManager(Catalog):
+class VolumeManager(Snapshots, Attachments, Transfers, Catalog):
     """Thread-safe. A volume is named by its id, its name or its record. With `tenant=`, only that tenant's exist."""
 
     def __init__(self, config: configuration.Config, *, background: bool = False, threads: int | None = None) -> None:
@@ -178,26 +188,24 @@ class VolumeManager(Catalog):
         name: str | None = None,
         metadata: Mapping[str, str] | None = None,
         holder: str | None = None,
-        limit: int | None = None,
-        marker: str | None = None,
+        availability_zone: str | None = None,
+        bootable: bool | None = None,
+        **window: Unpack[WindowKeywords],
     ) -> list[Volume]:
-        """Oldest first. `metadata` keeps those that have all of its pairs; `marker` is the last id of a page.
+        """Oldest first. `metadata` keeps those that have all of its pairs.
 
         Those in the trash are listed only with `status="trashed"`.
         """
-        if status is not None and status not in list(Status):
-            raise InvalidRequest(f"a status is one of {', '.join(Status)}, not {status!r:.40}")
         return self._parts.db.read(
-            volumes.page,
+            volume_pages.page,
+            inputs.window(window),
             checks.pairs("metadata", metadata),
-            None if limit is None else checks.whole("a limit", limit, 1, 10**9),
-            checks.optional("a marker", marker),
-            tenant=checks.scope(tenant),
+            Among.TRASH if status == Status.TRASHED else Among.VOLUMES,
+            **inputs.filters(tenant, status, name),
             **({} if pool is None else self._parts.lookup.pools_named(checks.text("a pool", pool))),
-            status=status,
             holder=None if holder is None else checks.text("a holder", holder),
-            among=Among.TRASH if status == Status.TRASHED else Among.VOLUMES,
-            name=None if name is None else checks.text("a name", name, may_be_empty=True),
+            availability_zone=checks.optional("an availability zone", availability_zone),
+            bootable=None if bootable is None else checks.flag("bootable", bootable),
         )
 
     def volume_history(self, volume_id: Volume | str, *, tenant: str | None = None) -> list[Event]:
@@ -227,11 +235,14 @@ class VolumeManager(Catalog):
         description: str | None = None,
         metadata: Mapping[str, str | None] | None = None,
         protected: bool | None = None,
+        bootable: bool | None = None,
+        readonly: bool | None = None,
         tenant: str | None = None,
     ) -> Volume:
         """Empty text clears the name or description. `metadata` is merged in, and None there removes a key."""
         values = inputs.edits(name, description)
-        values |= {} if protected is None else {"protected": checks.flag("protected", protected)}
+        flags = {"protected": protected, "bootable": bootable, "readonly": readonly}
+        values |= {word: checks.flag(word, value) for word, value in flags.items() if value is not None}
         changes = checks.pairs("metadata", metadata, removals=True)
         return self._parts.db.write(edits.edit, self._find(volume, tenant).volume.id, values, changes)
 
@@ -245,15 +256,18 @@ class VolumeManager(Catalog):
         volume: Volume | str,
         volume_type: str,
         *,
+        move: bool = True,
         tenant: str | None = None,
         assume_idle: bool = False,
         rate_limit_mb: float | None = None,
         progress: Progress | None = None,
     ) -> Volume:
-        """Give it another type: where it is if its pool suits that type, and otherwise by a move."""
+        """Give it another type: where it is if its pool suits that type, and otherwise by a `move`."""
         options = self._move_options(assume_idle, rate_limit_mb, progress)
         reference = checks.reference("a volume type", volume_type)
-        return self._parts.retype.run(self._find_unblocked(volume, tenant), reference, options)
+        return self._parts.retype.run(
+            self._find_unblocked(volume, tenant), reference, options, checks.flag("move", move)
+        )
 
     def delete_volume(self, volume: Volume | str, *, cascade: bool = False, tenant: str | None = None) -> None:
         """With `cascade`, its snapshots too. Where `delete_retention` is set, all of them go to the trash."""
@@ -271,96 +285,6 @@ class VolumeManager(Catalog):
         """Delete one that is in the trash for good, with its snapshots. Returns its last record."""
         self._parts.trash.purge(row := self._find_unblocked(volume, tenant, Among.TRASH))
         return row.volume
-
-    def create_snapshot(
-        self,
-        volume: Volume | str,
-        name: str | None = None,
-        *,
-        description: str | None = None,
-        metadata: Mapping[str, str] | None = None,
-        snapshot_id: str | uuid.UUID | None = None,
-        tenant: str | None = None,
-        for_tenant: str | None = None,
-        progress: Progress | None = None,
-    ) -> Snapshot:
-        """Its data at one moment, claimed at its whole size on its pool. With its id, it can be repeated."""
-        given = inputs.snapshot_arguments(volume, {"tenant": tenant, "for_tenant": for_tenant})
-        new = inputs.new_volume(name, description, metadata)._replace(id=inputs.new_id(snapshot_id))
-        made = self._parts.create.run(given, new, None, snapshot_id is not None, inputs.checked_progress(progress))
-        return cast(Snapshot, made)
-
-    def get_snapshot(self, snapshot: Snapshot | str, *, tenant: str | None = None) -> Snapshot:
-        return cast(Snapshot, self._find(snapshot, tenant, Among.SNAPSHOTS).volume)
-
-    def list_snapshots(self, volume: Volume | str | None = None, tenant: str | None = None) -> list[Snapshot]:
-        """Oldest first, of one volume or of all."""
-        of = None if volume is None else self._find(volume, tenant).volume.id
-        filters: dict[str, Any] = {"among": Among.SNAPSHOTS, "tenant": checks.scope(tenant), "parent_id": of}
-        return cast(list[Snapshot], self._parts.db.read(volumes.page, {}, None, None, **filters))
-
-    def update_snapshot(
-        self,
-        snapshot: Snapshot | str,
-        *,
-        name: str | None = None,
-        description: str | None = None,
-        metadata: Mapping[str, str | None] | None = None,
-        tenant: str | None = None,
-    ) -> Snapshot:
-        """As `update_volume`."""
-        changes = inputs.edits(name, description), checks.pairs("metadata", metadata, removals=True)
-        return cast(Snapshot, self._parts.db.write(edits.edit, self.get_snapshot(snapshot, tenant=tenant).id, *changes))
-
-    def delete_snapshot(self, snapshot: Snapshot | str, *, tenant: str | None = None) -> None:
-        """For good: a snapshot goes to the trash only with its volume."""
-        self._parts.delete.run(self._find_unblocked(snapshot, tenant, Among.SNAPSHOTS), Deletion())
-
-    def revert_volume(
-        self,
-        volume: Volume | str,
-        snapshot: Snapshot | str,
-        *,
-        tenant: str | None = None,
-        assume_idle: bool = False,
-        progress: Progress | None = None,
-    ) -> Volume:
-        """Give it the data of any of its snapshots, all of which stay. What it holds now is lost."""
-        row, how = self._find_unblocked(volume, tenant), inputs.move_options(assume_idle, None, progress)
-        # Many volumes may have a snapshot of this name.
-        source = self._find(snapshot, tenant, Among.SNAPSHOTS, parent_id=row.volume.id)
-        return self._parts.revert.run(row, source, how.assume_idle, how.progress)
-
-    def attach_volume(
-        self,
-        volume: Volume | str,
-        holder: str,
-        *,
-        exclusive: bool = False,
-        host: str | None = None,
-        connector: Mapping[str, Any] | None = None,
-        tenant: str | None = None,
-    ) -> Volume:
-        """Mark it as in use by a holder on that host. With a `connector`, a driver that needs to maps it there."""
-        asked = inputs.attachment(holder, exclusive, host, connector)
-        return self._parts.attach.attach(self._find_unblocked(volume, tenant), asked)
-
-    def detach_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
-        """A mapping that no other holder shares is removed."""
-        return self._parts.attach.detach(self._find(volume, tenant).volume.id, checks.text("a holder", holder))
-
-    def list_attachments(self, volume: Volume | str, *, tenant: str | None = None) -> list[Attachment]:
-        return self._parts.db.read(attachments.of_volume, self._find(volume, tenant).volume.id)
-
-    def connection_info(
-        self, volume: Volume | str, *, holder: str | None = None, tenant: str | None = None
-    ) -> dict[str, Any]:
-        """What a libvirt disk needs. Attach first: until then, a move can make it untrue.
-
-        For a `holder` whose connector it is mapped to, it is that host's, and may hold a secret.
-        """
-        holder = None if holder is None else checks.text("a holder", holder)
-        return dict(self._parts.attach.connection_info(self._find_unblocked(volume, tenant), holder))
 
     def get_affinity(self, volume: Volume | str, *, tenant: str | None = None) -> Affinities:
         """Its `same_pool_as` and `different_pool_from` rules, whichever volume of each pair asked for them."""
@@ -382,15 +306,19 @@ class VolumeManager(Catalog):
         name: str | None = None,
         tenant: str | None = None,
         volume_type: str | None = None,
+        description: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        snapshots: bool = True,
     ) -> Volume:
         """Take a volume that is on a backend onto the books, with the id and tenant in its tags if it has any.
 
+        That id may stand for its name. Without `snapshots`, what turns out to be one is refused.
         One that is on record, but was moved, resized or retagged without this ledger, is put right and stays itself.
         """
         where = checks.text("a pool", pool), checks.text("the name on the backend", backend_name)
         kind = checks.optional("a volume type", volume_type)
-        return self._parts.adopt.one(*where, inputs.new_volume(name, None, metadata), checks.scope(tenant), kind)
+        new = inputs.new_volume(name, description, metadata)
+        return self._parts.adopt.one(*where, new, checks.scope(tenant), kind, checks.flag("snapshots", snapshots))
 
     def adopt_all(self, pool: str, *, tenant: str | None = None, volume_type: str | None = None) -> list[Adoption]:
         kind = checks.optional("a volume type", volume_type)
@@ -576,25 +504,6 @@ class VolumeManager(Catalog):
         if self._closed:
             raise Conflict("the manager is closed")
         return self._opened
-
-    def _find(
-        self, volume: Volume | str, tenant: str | None, among: Among = Among.VOLUMES, parent_id: str | None = None
-    ) -> VolumeRow:
-        reference = checks.reference("a snapshot" if among is Among.SNAPSHOTS else "a volume", volume)
-        # The record of a volume that has gone must not stand for one that is named after its id.
-        by_name = isinstance(volume, str)
-        return self._parts.db.read(volumes.find, reference, checks.scope(tenant), by_name, among, parent_id)
-
-    def _find_unblocked(self, volume: Volume | str, tenant: str | None, among: Among = Among.VOLUMES) -> VolumeRow:
-        """Interrupted work must not stand in the way until someone runs `reconcile`.
-
-        A create or a delete is left as it is, since the caller may be about to delete or forget the volume.
-        """
-        row, reconciler = self._find(volume, tenant, among), self._parts.reconciler
-        reconciler.unpin(row)
-        if row.operation not in (None, Operation.CREATE, Operation.DELETE) and reconciler.unblock(row.volume.id):
-            return self._find(row.volume, tenant, among)
-        return row
 
     def _wanted(self, volume: Volume | str, pool: str | None, tenant: str | None) -> Wanted:
         target = None if pool is None else checks.text("a pool", pool)

@@ -10,8 +10,9 @@ from capacity import units
 from capacity.errors import InvalidRequest
 from capacity.flows.common.lookup import Arguments
 from capacity.flows.common.targets import MoveOptions
+from capacity.ledger.volume_pages import SORT_KEYS, Window
 from capacity.ledger.volumes import NewVolume
-from capacity.model import Attachment, Resource, Snapshot, Volume
+from capacity.model import Attachment, Resource, Snapshot, Status, Volume
 from capacity.model.checks import (
     MAX_VALUE_CHARS,
     flag,
@@ -21,6 +22,7 @@ from capacity.model.checks import (
     reference,
     references,
     scope,
+    sort_order,
     text,
     volume_id,
     whole,
@@ -63,11 +65,45 @@ class CreateKeywords(PlacementKeywords, total=False):
     for_tenant: str | None
 
 
+class WindowKeywords(TypedDict, total=False):
+    """Which part of a list, in which order."""
+
+    #: Keys with commas between, each with `:desc` or `:asc` after it or neither, such as "size:desc,name".
+    sort: str | None
+    #: The last id of the page before.
+    marker: str | None
+    offset: int | None
+    limit: int | None
+
+
+def window(keywords: Mapping[str, Any]) -> Window:
+    _require_known(keywords, WindowKeywords.__optional_keys__)
+    sort, offset, limit = optional("a sort order", keywords.get("sort")), keywords.get("offset"), keywords.get("limit")
+    return Window(
+        sort_order(sort, SORT_KEYS) if sort else (),
+        optional("a marker", keywords.get("marker")),
+        0 if offset is None else whole("an offset", offset, 0, 10**9),
+        None if limit is None else whole("a limit", limit, 1, 10**9),
+    )
+
+
+def filters(tenant: object, status: object, name: object) -> dict[str, Any]:
+    """Those that lists of volumes and of snapshots share."""
+    if status is not None and status not in list(Status):
+        raise InvalidRequest(f"a status is one of {', '.join(Status)}, not {status!r:.40}")
+    named = None if name is None else text("a name", name, may_be_empty=True)
+    return {"tenant": scope(tenant), "status": status, "name": named}
+
+
+def _require_known(keywords: Mapping[str, Any], known: Collection[str]) -> None:
+    for unknown in (word for word in keywords if word not in known):
+        raise InvalidRequest(f"unknown keyword {unknown!r}{did_you_mean(str(unknown), sorted(known))}")
+
+
 def arguments(
     size_gb: object, keywords: Mapping[str, Any], known: Collection[str] = PlacementKeywords.__optional_keys__
 ) -> Arguments:
-    for unknown in (word for word in keywords if word not in known):
-        raise InvalidRequest(f"unknown keyword {unknown!r}{did_you_mean(str(unknown), sorted(known))}")
+    _require_known(keywords, known)
     sources = {word: keywords[word] for word in _SOURCES if keywords.get(word) is not None}
     if len(sources) > 1:
         raise InvalidRequest(f"a volume can have only one source, not both {' and '.join(list(sources)[:2])}")
@@ -172,9 +208,15 @@ def new_volume(name: object, about: object, metadata: object) -> NewVolume:
     return NewVolume("", optional("a name", name), description(about), pairs("metadata", metadata))
 
 
-def attachment(holder: object, exclusive: object, host: object, connector: object) -> Attachment:
+def attachment(holder: object, exclusive: object, host: object, connector: object, device: object) -> Attachment:
     where = None if host is None else label("a host", host)
-    return Attachment(text("a holder", holder), where, flag("exclusive", exclusive), _connector(connector))
+    return Attachment(
+        text("a holder", holder),
+        where,
+        flag("exclusive", exclusive),
+        _connector(connector),
+        optional("a device", device),
+    )
 
 
 def _connector(value: object) -> dict[str, Any] | None:

@@ -7,9 +7,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
+from capacity import background
 from capacity.errors import BackendBusy, CapacityError, Conflict
 from capacity.manager.front import VolumeManager
 from capacity.manager.process_slots import ProcessSlots
@@ -18,7 +21,11 @@ from capacity.pools.copier import Progress
 
 LOG = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 MAX_JOBS = 4
+#: In each process, the snapshots, clones and retypes that go on copying after their answers.
+MAX_COPIES = 8
 GRACE_S = 5
 
 
@@ -34,6 +41,7 @@ class Jobs:
         #: By backend, the jobs that have yet to show progress.
         self._starting = Counter[str]()
         self._lock = threading.Lock()
+        self._copies: set[Future[None]] = set()
         self._deadline_s = math.inf
 
     def start_move(self, volume: Volume, pool: str | None, assume_idle: bool) -> None:
@@ -43,6 +51,37 @@ class Jobs:
         source, target = ((name if isinstance(name, str) else "").partition("#")[0] for name in (volume.pool, pool))
         self._start(f"volume {volume.id} was not moved", source, target, move)
 
+    def run_until_it_copies(self, failure: str, work: Callable[[Progress], T]) -> T | None:
+        """For work that is quick unless it has to copy data. Then it goes on alone, and this returns None.
+
+        While MAX_COPIES do so, another is waited for.
+        """
+        answer, ended = Future[T | None](), Future[None]()
+        helping, context = self._manager.shares.for_helper(), contextvars.copy_context()
+
+        def progress(*_: object) -> None:
+            self._require_running()
+            with self._lock:
+                if not answer.done() and len(self._copies) < MAX_COPIES:
+                    self._copies.add(ended)
+                    answer.set_result(None)
+
+        def run() -> None:
+            try:
+                with helping:
+                    result = context.run(work, progress)
+                if not answer.done():
+                    answer.set_result(result)
+            except Exception as error:
+                _fail(answer, failure, error)
+            finally:
+                with self._lock:
+                    self._copies.discard(ended)
+                ended.set_result(None)
+
+        background.start("copy", run)
+        return answer.result()
+
     def wind_down(self) -> None:
         """A job that isn't done within GRACE_S from now is undone."""
         self._deadline_s = min(self._deadline_s, time.monotonic() + GRACE_S)
@@ -50,6 +89,13 @@ class Jobs:
     def close(self) -> None:
         self.wind_down()
         self._threads.shutdown()
+        with self._lock:
+            copies = list(self._copies)
+        futures.wait(copies)
+
+    def _require_running(self) -> None:
+        if time.monotonic() > self._deadline_s:
+            raise Conflict("it was given up, because the service is stopping")
 
     def _start(self, failure: str, source: str, target: str, work: Callable[[Progress], object]) -> None:
         """Returns once the work first reports progress, and raises what comes before. A later error is logged."""
@@ -76,8 +122,7 @@ class Jobs:
 
     def _run(self, failure: str, work: Callable[[Progress], object], slot: int, begun: Future[None]) -> None:
         def progress(*_: object) -> None:
-            if time.monotonic() > self._deadline_s:
-                raise Conflict("it was given up, because the service is stopping")
+            self._require_running()
             if not begun.done():
                 begun.set_result(None)
 
@@ -87,9 +132,13 @@ class Jobs:
             finally:
                 self._slots.give_back(slot)
         except Exception as error:
-            if begun.done():
-                LOG.warning("%s: %s", failure, error, exc_info=not isinstance(error, CapacityError))
-            else:
-                begun.set_exception(error)
+            _fail(begun, failure, error)
         if not begun.done():
             begun.set_result(None)
+
+
+def _fail(answer: Future[T], failure: str, error: Exception) -> None:
+    if answer.done():
+        LOG.warning("%s: %s", failure, error, exc_info=not isinstance(error, CapacityError))
+    else:
+        answer.set_exception(error)

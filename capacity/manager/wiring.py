@@ -35,6 +35,7 @@ from capacity.flows.mover import Mover
 from capacity.flows.rebalance import Rebalance
 from capacity.flows.retype import Retype
 from capacity.flows.revert import Revert, RevertResumer
+from capacity.flows.transfer import Transfers
 from capacity.flows.trash import Trash, TrashResumer
 from capacity.ledger import migrate, order
 from capacity.ledger.database import Database
@@ -166,6 +167,7 @@ class Operations(Services):
         self.trash = Trash(config, db, storage, runs, reconciler, self.delete, trashing)
         self.adopt = Adopt(db, cache, registry, reporter, follow_ups, storage, scanner, lookup, recorder)
         self.keep = Keep(db, reporter, follow_ups, storage, scanner, recorder, self.delete)
+        self.transfers = Transfers(config, db, cache, storage, runs)
         self.forget = Forget(db, storage, follow_ups, events)
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from capacity.errors import InvalidRequest
@@ -103,3 +103,13 @@ def whole(what: str, value: object, least: int, most: int) -> int:
     if type(value) is not int or not least <= value <= most:
         raise InvalidRequest(f"{what} must be a whole number from {least} to {most}, not {value!r:.40}")
     return value
+
+
+def sort_order(text: str, keys: Collection[str]) -> list[tuple[str, bool]]:
+    """Each key, and whether it descends, from a text like "size:desc,name"."""
+    found: dict[str, bool] = {}
+    for key, _, direction in (each.strip().partition(":") for each in text.split(",")):
+        if key not in keys or direction not in ("", "asc", "desc"):
+            raise InvalidRequest(f"a list is sorted by {', '.join(keys)}, each asc or desc, not by {text!r:.60}")
+        found.setdefault(key, direction == "desc")
+    return list(found.items())

@@ -1,6 +1,6 @@
 """The records that the manager hands out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -9,11 +9,18 @@ from typing import Any, ClassVar, Literal
 from capacity.model.states import Operation
 from capacity.units import to_gb
 
+#: The holder of a volume that is reserved for one who has yet to attach it.
+RESERVED = "(reserved)"
+#: As a volume type, unless there is one of this name: none, whatever `default_volume_type` says.
+NO_TYPE = "__DEFAULT__"
+
 
 class Status(StrEnum):
     CREATING = "creating"
     AVAILABLE = "available"
+    ATTACHING = "attaching"
     IN_USE = "in-use"
+    AWAITING_TRANSFER = "awaiting-transfer"
     EXTENDING = "extending"
     MOVING = "moving"
     REVERTING = "reverting"
@@ -22,13 +29,19 @@ class Status(StrEnum):
     ERROR = "error"
 
     @classmethod
-    def of(cls, operation: Operation | None, has_copy: bool, attached: bool, trashed: bool) -> "Status":
+    def of(
+        cls, operation: Operation | None, has_copy: bool, holders: Collection[str], trashed: bool, offered: bool
+    ) -> "Status":
         """A status is not stored. A volume has no copy only while it is created or deleted, or after that failed."""
         if trashed and operation is not Operation.DELETE:
             return cls.TRASHED
         if operation:
             return STATUS_DURING[operation]
-        return cls.ERROR if not has_copy else cls.IN_USE if attached else cls.AVAILABLE
+        if not has_copy:
+            return cls.ERROR
+        if holders:
+            return cls.ATTACHING if RESERVED in holders else cls.IN_USE
+        return cls.AWAITING_TRANSFER if offered else cls.AVAILABLE
 
 
 #: These two have each operation that a volume's row can show.
@@ -82,6 +95,15 @@ class Volume:
     #: On a thin pool, the physical space that it took when it was last measured.
     written_bytes: int | None = field(default=None, compare=False)
     measured_at: datetime | None = field(default=None, compare=False)
+    #: For those who boot from volumes. A snapshot or clone gets it from its source.
+    bootable: bool = False
+    #: Its connection info tells a host not to write. None if that was never set.
+    readonly: bool | None = None
+    #: Its type let the API attach it to several holders.
+    multiattach: bool = False
+    #: Who made it or was given it, as its history names them.
+    created_by: str | None = None
+    moved_at: datetime | None = None
 
     noun: ClassVar[str] = "volume"
 
@@ -112,6 +134,20 @@ class Attachment:
     exclusive: bool = False
     #: What a driver needs to map the volume to that host.
     connector: Mapping[str, Any] | None = field(default=None, hash=False)
+    #: What the holder calls it, such as /dev/vdb.
+    device: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """A volume's offer to whichever tenant has its key. Only the call that made it sets `auth_key`."""
+
+    id: str
+    name: str | None
+    volume_id: str
+    tenant: str
+    created_at: datetime
+    auth_key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +196,11 @@ class VolumeType:
     name: str
     description: str | None
     extra_specs: Mapping[str, str]
+    #: For a private type, the tenants that the API lets see and choose it.
+    tenants: tuple[str, ...] | None = None
+
+    def is_open_to(self, tenant: str) -> bool:
+        return self.tenants is None or tenant in self.tenants
 
 
 @dataclass(frozen=True, slots=True)

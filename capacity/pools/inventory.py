@@ -79,6 +79,8 @@ class PoolInventory:
     wrong_trash_mark: list[ClaimRow] = field(default_factory=list)
     #: It is at rest in the ledger, and its tags permit a revert.
     marked_for_revert: list[ClaimRow] = field(default_factory=list)
+    #: Its tags name another tenant than the ledger does.
+    wrong_tenant: list[tuple[ClaimRow, BackendVolume]] = field(default_factory=list)
     #: Names that were given up, and that exist all the same.
     late: list[ClaimRow] = field(default_factory=list)
     strays: list[Stray] = field(default_factory=list)
@@ -188,6 +190,8 @@ class Scanner:
                     result.wrong_trash_mark.append(claim)
                 if REVERT_TAG in found.tags:
                     result.marked_for_revert.append(claim)
+                if result.can_mark and not tags.is_tenants(found.tags, claim.tenant):
+                    result.wrong_tenant.append((claim, found))
         known = {claim.backend_name: claim for claim in (*before, *after)}
         for name, found in listed.items():
             last = known.get(name)

@@ -14,7 +14,7 @@ from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import Among, VolumeRow
-from capacity.model import BackendVolume, Finding, Remedy, Volume
+from capacity.model import BackendVolume, Finding, Remedy, Snapshot, Status, Volume
 from capacity.model.states import MIRRORED, ClaimState, Operation, states_where
 from capacity.pools.cache import PoolCache
 from capacity.pools.inventory import Inventory, PoolInventory, Scanner, Stray
@@ -172,6 +172,9 @@ class _Audit:
         for claim in listed.marked_for_revert:
             if self._is_unreported(claim) and (volume := self._volume_on(claim)):
                 yield _marked_for_revert(claim, volume)
+        for claim, found in listed.wrong_tenant:
+            if self._is_unreported(claim) and (volume := self._volume_on(claim)):
+                yield from _wrong_tenant(claim, found, volume)
         for claim in listed.late:
             text = f"a create that was given up left {claim.backend_name}"
             yield _about(claim, "late_copy", "warning", text, [RECONCILE])
@@ -371,6 +374,19 @@ def _wrong_trash_mark(claim: ClaimRow, volume: Volume) -> Finding:
     choices = [remedies.adopt("To keep it", claim.pool, claim.backend_name)]
     choices.append(Remedy("To delete it", (command("volume delete --cascade", volume.id),)))
     return _about(claim, "marked_as_deleted", "warning", text, choices)
+
+
+def _wrong_tenant(claim: ClaimRow, found: BackendVolume, volume: Volume) -> Iterator[Finding]:
+    # An accept may be under way, or have just ended.
+    if volume.status is Status.AWAITING_TRANSFER or tags.is_tenants(found.tags, volume.tenant) or volume.trashed_at:
+        return
+    whole = volume.volume_id if isinstance(volume, Snapshot) else volume.id
+    other = tags.tenant(found.tags)
+    text = f"{_named(volume)} is on record as tenant {volume.tenant}'s, but is tagged as {other or 'another'}'s"
+    choices = [Remedy("If the record is right", (command("volume transfer", whole, volume.tenant),))]
+    if other:
+        choices.append(Remedy("If it was transferred after a backup", (command("volume transfer", whole, other),)))
+    yield _about(claim, "wrong_tenant", "warning", text, choices)
 
 
 def _marked_for_revert(claim: ClaimRow, volume: Volume) -> Finding:

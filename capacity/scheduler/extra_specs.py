@@ -13,6 +13,7 @@ from capacity.scheduler.expression import COMPARISONS
 
 PROVISIONING = "provisioning:type"
 ZONES = "RESKEY:availability_zones"
+MULTIATTACH = "multiattach"
 
 _OPERATOR = re.compile(r"(<[a-z-]+>|s?(?:[=!<>]=|[<>])|=|)\s*(.*)", re.DOTALL | re.IGNORECASE)
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -43,6 +44,10 @@ def zones(specs: Mapping[str, str]) -> tuple[str, ...] | None:
     if not (names := tuple(filter(None, map(str.strip, specs[ZONES].split(","))))):
         raise InvalidRequest(f"extra spec {ZONES} must name at least one zone")
     return names
+
+
+def allows_multiattach(specs: Mapping[str, str]) -> bool:
+    return MULTIATTACH in specs and specs[MULTIATTACH].lower().split() == ["<is>", "true"]
 
 
 def reads_usage(specs: Mapping[str, str]) -> bool:

@@ -29,6 +29,7 @@ _FIXED: Mapping[str, Callable[[PoolState], Any]] = {
     "max_over_subscription_ratio": lambda pool: float(ratio(pool.settings, pool.figures)),
     "thin_provisioning_support": lambda pool: pool.figures.thin,
     "thick_provisioning_support": lambda pool: not pool.figures.thin,
+    "multiattach": lambda pool: True,
 }
 #: These change as volumes come and go.
 USAGE: Mapping[str, Callable[[PoolState], Any]] = {
@@ -42,7 +43,7 @@ USAGE: Mapping[str, Callable[[PoolState], Any]] = {
 }
 _OWN = {**_FIXED, **USAGE}
 # In Cinder these come from the driver, so a value from the driver or the deployer replaces ours.
-_OVERRIDABLE = ("total_volumes", "utilization")
+_OVERRIDABLE = ("multiattach", "total_volumes", "utilization")
 STATS = (*_OWN, "vendor_name", "driver_version", "storage_protocol", "QoS_support")
 
 VOLUME: Mapping[str, Callable[[Request], float | str]] = {

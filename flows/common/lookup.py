@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from capacity.config.values import Config
-from capacity.errors import Conflict, InvalidRequest
+from capacity.errors import Conflict, InvalidRequest, NotFound
 from capacity.ledger import claims, volume_types, volumes
 from capacity.ledger.affinity import Affinity
 from capacity.ledger.claims import ClaimRow
@@ -16,6 +16,7 @@ from capacity.ledger.volumes import VolumeRow
 from capacity.model import Request
 from capacity.model.checks import DEFAULT_TENANT
 from capacity.model.states import ClaimState
+from capacity.model.volume import NO_TYPE
 from capacity.placement.request import ClaimRequest
 from capacity.placement.waits import may_name
 from capacity.pools.cache import PoolCache
@@ -87,7 +88,12 @@ class Lookup:
         """Its name and its extra specs."""
         if not reference:
             return None, {}
-        found = self._db.read(volume_types.get_type, reference)
+        try:
+            found = self._db.read(volume_types.get_type, reference)
+        except NotFound:
+            if reference == NO_TYPE:
+                return None, {}
+            raise
         return found.name, found.extra_specs
 
     def pools_named(self, name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Run by the client's own Python: imports it once, and runs each line's command in a fork, as `openstack` would."""
+"""Run by the clients' own Python: imports them once, and runs each line's `openstack` or `cinder` in a fork."""
 
 import importlib
 import json
@@ -7,9 +7,10 @@ import sys
 import tempfile
 import traceback
 
+from cinderclient import shell as cinder
 from openstackclient import shell
 
-for name in ("volume", "volume_type", "volume_backend"):
+for name in ("volume", "volume_type", "volume_backend", "volume_snapshot", "volume_transfer_request"):
     importlib.import_module(f"openstackclient.volume.v3.{name}")
 
 while line := sys.stdin.readline():
@@ -21,10 +22,14 @@ while line := sys.stdin.readline():
             os.environ.update(environment)
             status = 1
             try:
-                status = shell.main(words)
+                sys.argv = words
+                status = (cinder.main() or 0) if words[0] == "cinder" else shell.main(words[1:])
+            except SystemExit as end:
+                status = end.code or 0
             except BaseException:
                 traceback.print_exc()
             sys.stdout.flush()
+            sys.stderr.flush()
             os._exit(status)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         out.seek(0)

@@ -9,7 +9,7 @@ kind = storage.create_type(name="sdk")
 storage.update_type_extra_specs(kind, volume_backend_name="<or> fast <or> bulk")
 assert "sdk" in [each.name for each in storage.types()]
 
-first = storage.create_volume(size=1, name="sdk-0", volume_type="sdk", metadata={"k": "v"})
+first = storage.get_volume(storage.create_volume(size=1, name="sdk-0", volume_type="sdk", metadata={"k": "v"}).id)
 assert storage.wait_for_status(first, "available").size == 1
 for number in (1, 2):
     storage.create_volume(size=1, name=f"sdk-{number}", scheduler_hints={"same_host": [first.id]})

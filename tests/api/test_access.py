@@ -64,20 +64,33 @@ def test_form_that_a_browser_posts_with_its_password_is_refused(api):
 
 def test_tenant_can_do_nothing_to_anothers_and_nothing_of_an_admins(api):
     api.manager.create_type("gold", {"k": "v"})
-    his = made(api.bob.create(1, name="his", metadata={"k": "v"}))
-    allowed = set()
-    for method, path in operations(volume_id=his["id"], tenant="bob", type_id="gold", key="k", decision_id="x"):
-        body = {"os-force_delete": None} if path.endswith("/action") else {"volume": {"size": 1, "name": "hers"}}
-        reply = api.alice.request(method, path.replace("/v3/", "/v3/bob/"), None if method == "GET" else body)
+    his = api.manager.create_volume(1, "his", tenant="bob", metadata={"k": "v"})
+    snapshot = api.manager.create_snapshot(his, metadata={"k": "v"})
+    transfer = api.manager.create_transfer(api.manager.create_volume(1, tenant="bob"))
+    ids = {"volume_id": his.id, "snapshot_id": snapshot.id, "transfer_id": transfer.id}
+    body = {"volume": {"size": 1, "name": "hers"}}
+    bodies = {
+        "action": {"os-force_delete": None},
+        "snapshots": {"snapshot": {"volume_id": his.id}},
+        "os-volume-transfer": {"transfer": {"volume_id": his.id}},
+        "accept": {"accept": {"auth_key": "a guess"}},
+    }
+    before, allowed = api.bob.get("/v3/volumes/detail").json, set()
+    for method, path in operations(**ids, tenant="bob", type_id="gold", key="k", decision_id="x", name="default"):
+        sent = None if method == "GET" else bodies.get(path.rpartition("/")[2], body)
+        reply = api.alice.request(method, path.replace("/v3/", "/v3/bob/"), sent)
         if reply.status not in (403, 404):
             allowed.add(f"{method} {path}")
-            assert his["id"] not in reply.text and "bob" not in reply.text
+            assert his.id not in reply.text and "bob" not in reply.text
+    lists = ("volumes", "snapshots", "os-volume-transfer", "os-availability-zone")
     assert allowed == {
         *("GET /", "GET /v3", "GET /healthz", "GET /v3/projects", "GET /v3/types", "GET /v3/types/gold"),
-        *("GET /v3/types/gold/extra_specs", "POST /v3/volumes", "GET /v3/volumes", "GET /v3/volumes/detail"),
-        "GET /ui/sign-in",
+        *("GET /v3/types/default", "GET /v3/types/gold/extra_specs", "POST /v3/volumes", "GET /ui/sign-in"),
+        *("GET /v3/limits", "GET /v3/extensions", "GET /v3/os-quota-class-sets/default"),
+        *(f"GET /v3/{each}{detail}" for each in lists for detail in ("", "/detail")),
+        f"POST /v3/os-volume-transfer/{transfer.id}/accept",
     }
-    assert api.bob.get("/v3/volumes/detail").json == {"volumes": [his]}
+    assert api.bob.get("/v3/volumes/detail").json == before and api.manager.list_snapshots() == [snapshot]
     (hers,) = api.alice.get("/v3/volumes?all_tenants=1").json["volumes"]
     assert api.alice.act(hers["id"], "os-migrate_volume", host="fast").status == 403
     assert api.alice.put("/v3/os-quota-sets/alice", {"quota_set": {"volumes": 9}}).status == 403
@@ -88,6 +101,14 @@ def test_what_is_anothers_looks_like_what_does_not_exist(api):
     asks = [
         (his, none, lambda name: api.alice.get(f"/v3/volumes/{name}")),
         (his, none, lambda name: api.alice.get(f"/v3/volumes?marker={name}")),
+        (his, none, lambda name: api.alice.create(1, source_volid=name)),
+        (his, none, lambda name: api.alice.get(f"/v3/snapshots?volume_id={name}")),
+        (api.manager.create_snapshot(his).id, none, lambda name: api.alice.create(1, snapshot_id=name)),
+        (
+            api.manager.create_type("secret", private=True).name,
+            "public",
+            lambda name: api.alice.create(1, volume_type=name),
+        ),
         (his, none, lambda name: api.alice.create(1, hints={"same_host": name})),
         ("his", "nix", lambda name: api.alice.create(1, hints={"different_host": name})),
         ("bob", "eve", lambda name: api.alice.get(f"/v3/volumes?project_id={name}")),
@@ -133,12 +154,19 @@ def test_every_error_class_has_a_status_and_keeps_its_detail_for_admins(api, cap
     caplog.set_level(logging.ERROR)
     expected = {
         400: {"InvalidRequest", "CreateRejected"},
-        404: {"NotFound"},
+        404: {"NotFound", "UnknownMarker"},
         409: {"Conflict", "VmNotRunning", "VolumeInUse"},
         413: {"NoValidPool", "QuotaExceeded"},
         500: {"CapacityError", "ConfigError", "LedgerError"},
         502: {"CreateFailed", "BackendError", "AccessDenied", "CopyInstead", "HypervisorError"},
-        503: {"LedgerUnavailable", "BackendBusy", "BrokerUnavailable", "AgentIncompatible", "AgentDown"},
+        503: {
+            "LedgerUnavailable",
+            "BackendBusy",
+            "BrokerUnavailable",
+            "AgentIncompatible",
+            "AgentDown",
+            "IdentityUnavailable",
+        },
         504: {"OutcomeUnknown"},
     }
     for kind in [each for each in vars(errors).values() if isinstance(each, type) and issubclass(each, Exception)]:

@@ -32,16 +32,89 @@ def test_type_steers_volumes_and_a_tenant_reads_only_its_harmless_specs(api):
     assert [api.admin.delete(path).status for _ in range(2)] == [202, 404]
 
 
-def test_types_are_public_keep_their_names_and_have_a_default(serve):
+def type_names(client, query=""):
+    return [each["name"] for each in client.get(f"/v3/types{query}").json["volume_types"]]
+
+
+def test_cinders_default_type_stands_for_none(serve):
+    api = serve({"default_volume_type": "gold"})
+    api.manager.create_type("gold")
+    default = api.alice.get("/v3/types/__DEFAULT__").json["volume_type"]
+    plain, gold = made(api.alice.create(1, volume_type=default["id"])), made(api.alice.create(1))
+    assert (plain["volume_type"], gold["volume_type"]) == ("__DEFAULT__", "gold")
+    assert api.alice.act(gold["id"], "os-retype", new_type="__DEFAULT__").status == 202
+    assert [each.volume_type for each in api.manager.list_volumes()] == [None, None]
+    assert api.admin.post("/v3/types/__DEFAULT__/extra_specs", {"extra_specs": {"a": "1"}}).status == 400
+    assert api.admin.delete(f"/v3/types/{default['id']}").status == 400
+    assert api.admin.post("/v3/types", {"volume_type": {"name": "__DEFAULT__"}}).status == 409
+
+
+def test_a_private_type_exists_only_for_its_tenants(api):
+    def access(word):
+        return api.admin.post("/v3/types/p/action", {f"{word}ProjectAccess": {"project": "alice"}}).status
+
+    assert not api.admin.post("/v3/types", {"volume_type": {"name": "p", "is_public": False}}).json["volume_type"][
+        "is_public"
+    ]
+    his = made(api.bob.create(1))["id"]
+    assert access("add") == 202 and made(api.alice.create(1, volume_type="p"))["volume_type"] == "p"
+    assert (type_names(api.alice), type_names(api.bob, "?is_public=None")) == (["p", "__DEFAULT__"], ["__DEFAULT__"])
+    assert type_names(api.admin, "?is_public=False") == ["p"] and type_names(api.admin, "?is_public=True") == [
+        "__DEFAULT__"
+    ]
+    refused = [api.bob.create(1, volume_type="p"), api.bob.act(his, "os-retype", new_type="p")]
+    assert {each.status for each in (*refused, api.bob.get("/v3/types/p/extra_specs"))} == {404}
+    assert access("remove") == 202 and api.alice.create(1, volume_type="p").status == 404
+    assert api.admin.put("/v3/types/p", {"volume_type": {"is_public": True}}).status == 200
+    assert access("add") == 400 and made(api.bob.create(1, volume_type="p"))
+
+
+def test_a_quota_that_was_read_can_be_sent_back_but_no_limit_that_would_have_no_effect(api):
+    path, of_all = "/v3/os-quota-sets/alice", "/v3/os-quota-class-sets/default"
+    assert api.admin.put(of_all, {"quota_class_set": {"gigabytes": 9}}).json["quota_class_set"]["gigabytes"] == 9
+    assert api.admin.put(path, api.admin.get(path).json).json["quota_set"]["gigabytes"] == 9
+    assert api.admin.put(path, {"quota_set": {"backups": 3}}).status == 400
+    api.manager.create_snapshot(made(api.alice.create(2))["id"])
+    shown = api.alice.get("/v3/limits").json["limits"]["absolute"]
+    assert [shown[key] for key in ("maxTotalVolumeGigabytes", "totalGigabytesUsed", "totalSnapshotsUsed")] == [9, 4, 1]
+    assert api.bob.get("/v3/limits?project_id=alice").status == 403
+
+
+def test_backends_are_services_that_can_be_disabled_and_have_zones(site, serve):
+    api = serve(a={"size_gb": 9, "pool_count": 2, "backend_availability_zone": "east"}, b=5)
+
+    def switch(word):
+        return api.admin.put(f"/v3/os-services/{word}", {"host": "capacity@a", "binary": "cinder-volume"}).status
+
+    def services():
+        return {s["host"]: (s["status"], s["state"]) for s in api.admin.get("/v3/os-services").json["services"]}
+
+    hers = made(api.alice.create(2, availability_zone="east"))["id"]
+    assert api.admin.get(f"/v3/volumes/{hers}").json["volume"]["os-vol-host-attr:host"] == "capacity@a#p0"
+    (total, _) = api.admin.get("/v3/os-hosts/capacity@a").json["host"]
+    assert (total["resource"]["project"], total["resource"]["total_volume_gb"]) == ("(total)", "2")
+    assert switch("disable") == 200 and api.alice.create(1, availability_zone="east").status == 413
+    assert "no zone 'west'; there are: east" in api.alice.create(1, availability_zone="west").fault["message"]
+    (zone,) = api.alice.get("/v3/os-availability-zone").json["availabilityZoneInfo"]
+    assert zone == {"zoneName": "east", "zoneState": {"available": False}}
+    assert services() == {"capacity@a": ("disabled", "up"), "capacity@b": ("enabled", "up")}
+    assert switch("enable") == 200 and made(api.alice.create(1, availability_zone="east"))
+
+
+def test_types_have_a_default_and_keep_their_names_while_in_use(serve):
     api = serve({"default_volume_type": "b"})
     assert api.alice.get("/v3/types/default").status == 404
     for name in "abc":
         api.manager.create_type(name)
     assert api.alice.get("/v3/types/default").json["volume_type"]["name"] == "b"
-    assert [len(page) for page in pages(api.alice, "/v3/types?limit=2", "volume_types")] == [2, 1]
+    assert [len(page) for page in pages(api.alice, "/v3/types?limit=2", "volume_types")] == [2, 2]
     assert api.alice.get("/v3/types?is_public=False").json == {"volume_types": []}
-    assert api.admin.post("/v3/types", {"volume_type": {"name": "d", "is_public": False}}).status == 400
-    assert api.admin.put("/v3/types/a", {"volume_type": {"name": "z"}}).status == 400
+    made(api.alice.create(1, volume_type="a"))
+    renames = [("a", "z"), ("b", "z"), ("c", "a"), ("c", "z")]
+    statuses = [api.admin.put(f"/v3/types/{old}", {"volume_type": {"name": new}}).status for old, new in renames]
+    assert statuses == [409, 409, 409, 200]
+    assert type_names(api.alice, "?sort=name") == ["z", "b", "a", "__DEFAULT__"]
+    assert type_names(api.alice, "?name=z") == ["z"]
     assert api.admin.put("/v3/types/a", {"volume_type": {"description": "x"}}).json["volume_type"]["description"] == "x"
     assert api.admin.post("/v3/types/a/extra_specs", {"extra_specs": {"provisioning:type": "x"}}).status == 400
 
@@ -69,8 +142,8 @@ def test_pools_have_cinders_figures(site, serve):
     api = serve(thin=thin | {"extra_capabilities": '{"tier": "gold"}'}, small=1)
     made(api.alice.create(30))
     assert pages(api.admin, "/v3/scheduler-stats/get_pools?limit=1", "pools") == [
-        [{"name": "small"}],
-        [{"name": "thin"}],
+        [{"name": "capacity@small#small"}],
+        [{"name": "capacity@thin#thin"}],
     ]
     shown = api.admin.get("/v3/scheduler-stats/get_pools?detail=True").json["pools"][1]["capabilities"]
     expected = {"total_capacity_gb": 100, "free_capacity_gb": 100, "allocated_capacity_gb": 30, "room_gb": 170}

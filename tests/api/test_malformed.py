@@ -38,6 +38,26 @@ BODIES = [
     ("PUT", "/v3/volumes/ID", {"volume": {"name": "n", "description": "d", "metadata": {"k": "v"}}}),
     ("POST", "/v3/volumes/ID/action", {"os-extend": {"new_size": 1}}),
     ("POST", "/v3/volumes/ID/action", {"os-migrate_volume": {"host": "only", "assume_idle": False}}),
+    *(
+        ("POST", "/v3/volumes/OTHER/action", {f"os-{name}": arguments})
+        for name, arguments in {
+            "retype": {"new_type": "t", "migration_policy": "never"},
+            "set_bootable": {"bootable": True},
+            "update_readonly_flag": {"readonly": False},
+            "reset_status": {"status": "available"},
+            "initialize_connection": {"connector": {"host": "h"}},
+            "terminate_connection": {"connector": {"host": "h"}},
+            "attach": {"instance_uuid": "vm", "host_name": "h", "mountpoint": "/dev/vdb", "mode": "rw"},
+            "detach": {"attachment_id": None, "connector": None},
+        }.items()
+    ),
+    ("POST", "/v3/volumes", {"volume": {"size": 1, "snapshot_id": None, "source_volid": "ID", "display_name": "n"}}),
+    ("POST", "/v3/snapshots", {"snapshot": {"volume_id": "ID", "name": "s", "force": True, "metadata": {"k": "v"}}}),
+    ("POST", "/v3/os-volume-transfer", {"transfer": {"volume_id": "OTHER", "name": "t"}}),
+    ("POST", "/v3/os-volume-manage", {"volume": {"host": "only", "ref": {"source-name": "x"}, "bootable": True}}),
+    ("POST", "/v3/os-snapshot-manage", {"snapshot": {"volume_id": "ID", "ref": {"source-id": "x"}}}),
+    ("POST", "/v3/types/spare/action", {"addProjectAccess": {"project": "eve"}}),
+    ("PUT", "/v3/os-services/enable", {"host": "capacity@only", "binary": "cinder-volume"}),
     ("POST", "/v3/volumes/ID/metadata", {"metadata": {"k": "v"}}),
     ("PUT", "/v3/volumes/ID/metadata", {"metadata": {"k": "v"}}),
     ("PUT", "/v3/volumes/ID/metadata/k", {"meta": {"k": "v"}}),
@@ -49,7 +69,12 @@ BODIES = [
 ]
 PARAMETERS = {
     "/v3/volumes/detail": "limit marker name status metadata all_tenants project_id host",
-    "/v3/types": "limit marker is_public",
+    "/v3/volumes": "offset sort sort_key sort_dir bootable availability_zone",
+    "/v3/snapshots": "marker name status volume_id sort",
+    "/v3/os-volume-transfer": "marker name sort project_id",
+    "/v3/os-services": "host binary",
+    "/v3/limits": "project_id",
+    "/v3/types": "limit marker is_public name sort",
     "/v3/projects": "limit marker name",
     "/v3/os-quota-sets/eve": "usage",
     "/v3/scheduler-stats/get_pools": "limit marker detail",
@@ -70,7 +95,7 @@ def api(tmp_path_factory):
     with served(site, only=10_000) as api:
         for name in ("t", "spare"):
             api.manager.create_type(name)
-        api.volume_id = made(api.admin.create(**VOLUME))["id"]
+        api.volume_id, api.other_id = (made(api.admin.create(**VOLUME | {"name": name}))["id"] for name in "no")
         yield api
         assert api.manager.audit() == []
     site.close()
@@ -111,13 +136,16 @@ def post(api, headers, body=b""):
 
 
 @seed(1)
-@settings(quick, max_examples=600)
+@settings(quick, max_examples=900)
 @given(st.sampled_from(BODIES), VALUES, st.integers(0, 100))
 def test_any_value_anywhere_in_a_body(api, route, value, place):
     method, path, good = route
     bodies = list(spoilt(good, value))
-    body = json.dumps(bodies[place % len(bodies)]).encode()
-    assert api.admin.request(method, path.replace("ID", api.volume_id), body).status < 500
+    path, body = (
+        text.replace("ID", api.volume_id).replace("OTHER", api.other_id)
+        for text in (path, json.dumps(bodies[place % len(bodies)]))
+    )
+    assert api.admin.request(method, path, body.encode()).status < 500
 
 
 @seed(2)

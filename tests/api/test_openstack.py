@@ -1,64 +1,44 @@
 """The unmodified `openstack` command and openstacksdk, against a real process."""
 
-import json
 import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.api.clients import Clients, forking
+from tests.support.keystone import BIN
 from tests.support.service import Service, new_token
 from tests.support.site import Site, eventually
 
 HERE = Path(__file__).parent
-BIN = HERE.parents[1] / ".cache/openstack/bin"
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.servers,
     pytest.mark.xdist_group("openstack"),
-    pytest.mark.skipif(not (BIN / "openstack").exists(), reason="run .ci/openstack-client to install the client"),
+    pytest.mark.skipif(not (BIN / "openstack").exists(), reason="run .ci/openstack to install the client"),
 ]
 
 
-class Cloud:
+class Cloud(Clients):
     def __init__(self, site, service, forks):
+        super().__init__(forks)
         self.manager = site.manager()
         self.url = service.url
-        self._forks = forks
         self._home = str(site.folder)
         self._tokens = {name: new_token(site.path, name, name == "ops") for name in ("ops", "alice", "bob")}
 
-    def environment(self, tenant, path="/v3"):
+    def environment(self, tenant, path="/v3", **more):
         auth = {"OS_AUTH_TYPE": "admin_token", "OS_ENDPOINT": self.url + path, "OS_TOKEN": self._tokens[tenant]}
-        return {"HOME": self._home, **auth}
-
-    def _run(self, tenant, command, path="/v3", **more):
-        environment = self.environment(tenant, path) | more
-        print(json.dumps([shlex.split(command), environment]), file=self._forks.stdin, flush=True)
-        return json.loads(self._forks.stdout.readline())
-
-    def do(self, tenant, command, **keywords):
-        status, out, err = self._run(tenant, command, **keywords)
-        assert status == 0, err
-        return out
-
-    def read(self, tenant, command, **keywords):
-        return json.loads(self.do(tenant, f"{command} -f json", **keywords))
-
-    def refusal(self, tenant, command, **keywords):
-        status, _, err = self._run(tenant, command, **keywords)
-        assert status == 1 and "Traceback" not in err, err
-        return err
+        return {"HOME": self._home, **auth, **more}
 
 
 @pytest.fixture(scope="module")
 def cloud(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("cloud"))
     site.write(fast=site.files("fast", total_capacity_gb=10, thin_provisioning=True), bulk=20)
-    command = [BIN / "python", "-I", HERE / "openstack_forks.py"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env={"HOME": site.folder}, **pipes) as forks, Service(site.path) as service:
+    with forking(site.folder) as forks, Service(site.path) as service:
         yield Cloud(site, service, forks)
     site.close()
 
@@ -73,7 +53,7 @@ def test_volume_is_created_listed_shown_renamed_extended_migrated_and_deleted(cl
 
     cloud.do("ops", f"volume migrate --host fast {created['id']}")
     eventually(lambda: cloud.manager.list_work() == [])
-    assert cloud.read("ops", f"volume show {created['id']}")["os-vol-host-attr:host"] == "fast"
+    assert cloud.read("ops", f"volume show {created['id']}")["os-vol-host-attr:host"] == "capacity@fast#fast"
 
     cloud.manager.attach_volume("pg", "vm-7")
     # The client looks holders up as servers, and needs some address for that.
@@ -88,11 +68,14 @@ def test_types_are_managed_and_pools_listed(cloud):
     cloud.do("ops", "volume type create --property volume_backend_name=fast --property spare=1 gold")
     cloud.do("ops", "volume type set --description quick --property provisioning:type=thin gold")
     cloud.do("ops", "volume type unset --property spare gold")
-    (listed,) = cloud.read("alice", "volume type list --long")
+    (listed, _) = cloud.read("alice", "volume type list --long")
     assert (listed["Description"], listed["Properties"]) == ("quick", {"provisioning:type": "thin"})
-    assert cloud.read("ops", "volume create --size 3 --type gold typed")["os-vol-host-attr:host"] == "fast"
+    assert cloud.read("ops", "volume create --size 3 --type gold typed")["type"] == "gold"
     pools = cloud.read("ops", "volume backend pool list --long")
-    assert {each["Name"]: each["Capabilities"]["allocated_capacity_gb"] for each in pools} == {"bulk": 0, "fast": 3}
+    assert {each["Capabilities"]["name"]: each["Capabilities"]["allocated_capacity_gb"] for each in pools} == {
+        "bulk": 0,
+        "fast": 3,
+    }
     cloud.do("ops", "volume delete --force typed")
     cloud.do("ops", "volume type delete gold")
     assert cloud.manager.list_types() == []
@@ -110,7 +93,7 @@ def test_quota_is_set_shown_and_lifted(cloud):
 def test_refusals_are_printed(cloud):
     assert "There is no room for this request." in cloud.refusal("alice", "volume create --size 99 big")
     assert "bulk: needs 99 GB, has room for 20" in cloud.refusal("ops", "volume create --size 99 big")
-    assert "snapshots are not supported" in cloud.refusal("alice", "volume create --snapshot s copy")
+    assert "backups are not supported" in cloud.refusal("alice", "volume backup list")
     images = {"OS_IMAGE_ENDPOINT_OVERRIDE": f"{cloud.url}/v3", "OS_IMAGE_API_VERSION": "2"}
     assert "images are not supported" in cloud.refusal("alice", "volume create --size 1 --image debian boot", **images)
     assert cloud.manager.list_volumes() == []
@@ -125,7 +108,10 @@ def test_the_command_itself_works_with_basic_auth(cloud):
     environment = cloud.environment("ops") | {"OS_AUTH_TYPE": "http_basic", "OS_USERNAME": "anyone"}
     environment["OS_PASSWORD"] = environment.pop("OS_TOKEN")
     command = [BIN / "openstack", *shlex.split("volume backend pool list -f value")]
-    assert subprocess.check_output(command, env=environment, text=True, timeout=120).split() == ["bulk", "fast"]
+    assert subprocess.check_output(command, env=environment, text=True, timeout=120).split() == [
+        "capacity@bulk#bulk",
+        "capacity@fast#fast",
+    ]
 
 
 def test_sdk_does_the_same(cloud):

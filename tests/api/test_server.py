@@ -133,7 +133,7 @@ def test_a_backend_whose_creates_hang_leaves_the_service_to_everyone_else(site, 
             gate = gates.enter_context(sick.pause("create_volume"))
             held.append(threads.submit(api.alice.create, 1))
             gate.wait_reached()
-        assert [made(api.admin.create(1))["os-vol-host-attr:host"] for _ in range(4)] == ["well"] * 4
+        assert [api.manager.get_volume(made(api.admin.create(1))["id"]).pool for _ in range(4)] == ["well"] * 4
         busy = api.bob.create(500)
         assert (busy.status, busy.fault["reason"], busy.headers["Retry-After"]) == (503, "backend_busy", "5")
         assert "sick" not in busy.text

@@ -2,6 +2,7 @@
 A claim gets a kind and a parent, and a volume's status becomes its operation and its attachments.
 Snapshots, the trash, protection, live moves and connections get their columns.
 Agents, the copies of the trace and the history get their tables, and tenants a default quota.
+Volumes get their flags and transfers, and types can be private.
 
 MySQL commits each change to a table on its own, so each step can be run again after a kill.
 """
@@ -119,6 +120,7 @@ def upgrade() -> None:
     _index("connections_volume", "connections", "volume_id")
     _agents_and_trace()
     _history()
+    _flags_and_transfers()
 
     # The rows change last, and commit together with the version.
     if not op.get_bind().execute(sa.select(rounds)).first():
@@ -155,6 +157,18 @@ def upgrade() -> None:
         " SELECT id, created_us, 'create', name, tenant, (1 = 0) FROM volumes"
         " WHERE claim_id IS NOT NULL AND COALESCE(operation, '') <> 'create' ORDER BY created_us"
     )
+
+
+def _flags_and_transfers() -> None:
+    _add("volumes", sa.Column("created_by", JSON))
+    _add("volumes", sa.Column("moved_us", sa.BigInteger))
+    _add("volumes", sa.Column("bootable", sa.Boolean, nullable=False, server_default=sa.false()))
+    _add("volumes", sa.Column("readonly", sa.Boolean))
+    _add("volumes", sa.Column("transfer_id", sa.String(36)))
+    _add("volumes", sa.Column("transfer", JSON))
+    _index("volumes_transfer", "volumes", "transfer_id")
+    _add("attachments", sa.Column("device", sa.String(255)))
+    _add("volume_types", sa.Column("tenants", JSON))
 
 
 def _history() -> None:

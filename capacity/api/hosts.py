@@ -1,0 +1,44 @@
+"""Cinder's names for pools, `host@backend#pool`, and for backends, `host@backend`."""
+
+from capacity.errors import InvalidRequest, NotFound
+from capacity.manager import VolumeManager
+from capacity.model import Pool, PoolStatus
+
+#: For a pool that belongs to no agent. It is no machine's name, so that all services give the same.
+NO_HOST = "capacity"
+
+
+def of_backend(pool: str) -> str:
+    backend = pool.partition("#")[0]
+    return backend if "@" in backend else f"{NO_HOST}@{backend}"
+
+
+def of_pool(pool: str) -> str:
+    backend, _, key = pool.partition("#")
+    return f"{of_backend(pool)}#{key or backend.rpartition('@')[2]}"
+
+
+def pools(manager: VolumeManager, host: object) -> list[Pool]:
+    """Those that have this name, Cinder's or ours, or whose backend has."""
+    if not isinstance(host, str):
+        raise InvalidRequest(f"a host must be text, not {host!r:.40}")
+    everyone = manager.list_pools(wait=False)
+    found = [pool for pool in everyone if host in (pool.name, of_pool(pool.name))]
+    if not (found := found or [pool for pool in everyone if host == of_backend(pool.name)]):
+        raise NotFound(f"there is no pool or backend {host!r:.300}; /scheduler-stats/get_pools lists them")
+    return found
+
+
+def plain(manager: VolumeManager, host: object) -> str:
+    """Our name for that pool or backend."""
+    if isinstance(host, str) and "@" not in host:
+        return host
+    first, *others = pools(manager, host)
+    return first.name.partition("#")[0] if others else first.name
+
+
+def zones(manager: VolumeManager) -> dict[str, bool]:
+    """By name, whether each has a pool that is up."""
+    everyone = manager.list_pools(wait=False)
+    up = {pool.availability_zone for pool in everyone if pool.state is PoolStatus.UP}
+    return {zone: zone in up for zone in sorted({pool.availability_zone or "" for pool in everyone} - {""})}
