@@ -132,10 +132,8 @@ def _driver_name(reader: Reader, name: str) -> str | None:
 
 
 def _load_driver(name: str) -> _Driver:
-    if ours := cinder.our_driver(name):
-        return _Driver(None, BACKEND_OPTIONS, ConfigError(f"{name} is Cinder's; here it is {ours}"))
     try:
-        cls = _driver_class(name)
+        cls = _driver_class(cinder.ADAPTER if cinder.is_driver(name) else name)
         return _Driver(cls, with_plugin_options(BACKEND_OPTIONS, cls))
     except ConfigError as error:
         return _Driver(None, BACKEND_OPTIONS, error)
@@ -154,26 +152,30 @@ def _check_defaults(reader: Reader, drivers: Mapping[str, _Driver]) -> None:
     defaults = reader.section(BACKEND_DEFAULTS)
     opts = [*BACKEND_OPTIONS, *(opt for driver in drivers.values() for opt in driver.options)]
     named = {entry.text for section in reader.sections.values() if (entry := section.get("volume_driver"))}
-    if any(name not in drivers or drivers[name].error for name in named):
+    adapted = any(map(cinder.is_driver, drivers))
+    if adapted or any(name not in drivers or drivers[name].error for name in named):
         with reader.problems.as_minor():
-            cinders = [each for each in defaults.entries if cinder.has_option(each.option)]
+            is_left_over = cinder.is_replaced if adapted else cinder.has_option
+            cinders = [each for each in defaults.entries if is_left_over(each.option)]
             reader.refuse_unknown(Section(defaults.name, entries=cinders), opts)
         # A driver that wasn't imported may own any option, so only a near miss is surely wrong.
         known = spellings(opts)
-        defaults = Section(defaults.name, entries=[each for each in defaults.entries if _is_typo(each.option, known)])
+        typos = [each for each in defaults.entries if _is_typo(each.option, known)]
+        # A vendor's option may resemble one of ours, and the adapter will tell.
+        defaults = Section(defaults.name, entries=[] if adapted else typos)
     reader.refuse_unknown(defaults, opts)
     reader.set(BACKEND_DEFAULTS, _OPTIONAL, BACKEND_DEFAULTS)
 
 
 def _read_backend(reader: Reader, section: str, driver_name: str, driver: _Driver) -> BackendConfig:
-    if driver.cls:
+    adapted = driver.cls is not None and cinder.is_driver(driver_name)
+    if driver.cls and not adapted:
         reader.refuse_unknown(reader.section(section), driver.options)
-    elif ours := cinder.our_driver(driver_name):
-        with reader.problems.as_minor():
-            reader.refuse_unknown(reader.section(section), _load_driver(ours).options)
     # The prefix keeps a backend that is called `host` from hiding that option.
     group = f"backend:{section}"
     conf = reader.set(section, driver.options, group, reader.section(BACKEND_DEFAULTS))
+    if adapted:
+        reader.conf.set_override("vendor_options", _vendor_options(reader, section, driver.options), group)
     if conf.volume_backend_name is None:
         reader.conf.set_default("volume_backend_name", section, group)
     values = {opt.dest: _common_value(reader, section, opt, conf[opt.dest]) for opt in BACKEND_OPTIONS}
@@ -189,6 +191,26 @@ def _read_backend(reader: Reader, section: str, driver_name: str, driver: _Drive
         load_error=f"{reader.place(section, 'volume_driver')}: {driver.error}" if driver.error else None,
         conf=conf,
         settings=_settings(values),
+    )
+
+
+def _vendor_options(reader: Reader, name: str, ours: Sequence[cfg.Opt]) -> tuple[tuple[Any, ...], ...]:
+    """What is left for Cinder's driver, each as a `VendorOption`. Only Cinder, slow to load, can check these."""
+    known, section = spellings(ours), reader.section(name)
+    with reader.problems.as_minor():
+        replaced = [each for each in section.entries if cinder.is_replaced(each.option)]
+        reader.refuse_unknown(Section(section.name, entries=replaced), ours)
+    inherited = [each for each in reader.section(BACKEND_DEFAULTS).entries if not section.get(each.option)]
+    return tuple(
+        (
+            entry.option,
+            entry.text,
+            f"{reader.path}, line {entry.line}: [{entry.section}]",
+            entry in inherited,
+            plugins.meant(entry.option, known) if _is_typo(entry.option, known) else None,
+        )
+        for entry in (*section.entries, *inherited)
+        if entry.option not in known and not cinder.is_replaced(entry.option)
     )
 
 

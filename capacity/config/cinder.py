@@ -42,7 +42,8 @@ _COUNTERPARTS = {
     "storage_availability_zone": "backend_availability_zone, in [backend_defaults]",
     "volume_copy_bps_limit": "[rebalance] rate_limit_mb",
 }
-_DRIVERS = {"LVMVolumeDriver": "lvm", "RBDDriver": "rbd", "NfsDriver": "file"}
+#: Our driver that runs Cinder's.
+ADAPTER = "cinder"
 
 
 def about_section(name: str) -> str | None:
@@ -60,6 +61,11 @@ def about_option(name: str) -> str | None:
     return _CAN_GO if name in _OPTIONS or name.startswith(_FAMILIES) else None
 
 
-def our_driver(name: str) -> str | None:
-    """Our driver for the storage of one of Cinder's."""
-    return _DRIVERS.get(name.rpartition(".")[2]) if name.startswith("cinder.") else None
+def is_driver(name: str) -> bool:
+    """Whether this `volume_driver` is one of Cinder's, or the adapter that runs them."""
+    return name.lower() == ADAPTER or name.startswith("cinder.")
+
+
+def is_replaced(name: str) -> bool:
+    """Whether Cinder's driver would take this option, though only one of ours has that effect here."""
+    return name in ("lvm_max_over_subscription_ratio", "storage_availability_zone", "volume_copy_bps_limit")

@@ -29,7 +29,7 @@ max_retries = -1
 [lvm]
 volume_driver = cinder.volume.drivers.lvm.LVMVolumeDriver
 volume_group = cinder-volumes
-target_helper = tgtadm
+cinder_python = no/such/python
 lvm_max_over_subscription_ratio = 2
 [files]
 volume_driver = file
@@ -55,15 +55,16 @@ def by_line(problems):
 def test_a_pasted_cinder_conf_is_explained_in_one_run(problems):
     found = problems(CINDER_CONF)
     lines = by_line(found)
-    assert sorted(lines) == [2, 3, 4, 5, 6, 7, 8, 10, 11, 13, 16, 18, 20, 21, 25]
+    assert sorted(lines) == [2, 3, 4, 5, 6, 7, 8, 10, 11, 13, 16, 21, 25]
     assert lines[4].endswith("it belongs in [api]") and lines[11].endswith("auth_strategy = keystone in [api]")
-    for line in (2, 3, 5, 6, 13, 16, 20, 25):
+    for line in (2, 3, 5, 6, 13, 16, 25):
         assert lines[line].endswith("is Cinder's, and can go")
     assert lines[7].endswith("it belongs in an lvm backend's section")
-    for line, ours in {8: "[api] port", 18: "lvm", 21: "max_over_subscription_ratio"}.items():
+    for line, ours in {8: "[api] port", 21: "max_over_subscription_ratio"}.items():
         assert lines[line].endswith(f"is Cinder's; here it is {ours}")
     text = "\n".join(found)
     assert all(word in text for word in ("InstanceLocalityFilter", "JsonFilter", "missing: No such file"))
+    assert "no/such/python can't run Cinder (No such file or directory); set cinder_python" in text
     assert "did you mean" not in text
     assert "sesame" not in text
 
@@ -93,8 +94,8 @@ def test_one_mistake_in_a_backends_section_hides_no_other(problems):
     text = "[DEFAULT]\nenabled_backends = a, b, c\n[a]\nreserved_percentage = 500\n"
     text += "[b]\nvolume_driver = file\npath = missing\nmax_volumes = x\ngoodness_function = 1 +\n"
     text += "[c]\nvolume_driver = cinder.volume.drivers.rbd.RBDDriver\nmax_over_subscription_ratio = auto\n"
-    found = problems(text)
-    assert (sorted(by_line(found)), len(found)) == ([3, 4, 8, 9, 11, 12], 7)
+    found = problems(text + "cinder_python = no/such/python\n")
+    assert (sorted(by_line(found)), len(found)) == ([3, 4, 8, 9, 12], 7)
 
 
 @pytest.mark.parametrize(

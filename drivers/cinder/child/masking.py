@@ -1,0 +1,52 @@
+"""Takes secrets out of whatever text leaves this process."""
+
+import base64
+import re
+from collections.abc import Mapping
+from urllib.parse import quote
+
+SECRET_NAME = re.compile(r"(?i)(?!.*(uuid|_file|_path|_conf)$).*(passw|pass$|passphrase|pwd|secret|token|key$|keyring)")
+_MAX_CHARS = 1500
+_MAX_SECRETS = 10_000
+_PATTERNS = [
+    # A helper's arguments may hold a password that we never saw.
+    (re.compile(r"(?m)^(Command: \S+).*"), r"\1 ..."),
+    (re.compile(r"://[^/@\s]+@"), "://***@"),
+    (re.compile(r"""(?i)((?:passw\w*|secret|token)["']?\s*[:=]\s*)("[^"]*"|'[^']*'|\S+)"""), r"\1***"),
+    (re.compile(r"\b(Basic|Bearer) [\w+/=.-]{8,}"), r"\1 ***"),
+]
+_configured: set[str] = set()
+_passing: set[str] = set()
+
+
+def hide(value: object, for_good: bool = False) -> None:
+    if isinstance(value, Mapping):
+        hide_named(value, for_good)
+    elif isinstance(value, list):
+        for each in value:
+            hide(each, for_good)
+    elif isinstance(value, str) and value:
+        if len(_passing) > _MAX_SECRETS:
+            _passing.clear()
+        spellings = (value, repr(value)[1:-1], quote(value, safe=""), base64.b64encode(value.encode()).decode())
+        (_configured if for_good else _passing).update(spellings)
+
+
+def hide_named(values: Mapping[str, object], for_good: bool = True) -> None:
+    """Those whose names suggest a secret, at any depth."""
+    for name, value in values.items():
+        if isinstance(value, Mapping) or SECRET_NAME.match(str(name)):
+            hide(value, for_good)
+
+
+def without_secrets(text: str) -> str:
+    for secret in sorted(_configured | _passing, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
+
+
+def masked(text: str) -> str:
+    text = without_secrets(text)
+    for pattern, replacement in _PATTERNS:
+        text = pattern.sub(replacement, text)
+    return " ".join(text.split())[:_MAX_CHARS]
