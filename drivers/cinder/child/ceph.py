@@ -50,7 +50,7 @@ class Ceph(Storage):
                 raise Refused(f"ceph.conf sends the images' data to the pool {elsewhere}, which isn't measured")
             osd_map, crush, usage = (_ask(cluster, each) for each in ("osd dump", "osd crush dump", "df"))
             rbd, provisioned = self._rbd.RBD(), 0
-            for entry in [*rbd.list2(pool), *self._trash()]:
+            for entry in [*rbd.list2(pool), *self._trash(pool)]:
                 with suppress(self._rbd.ImageNotFound):
                     image = self._rbd.Image(pool, image_id=entry["id"], read_only=True)
                     with image:
@@ -94,7 +94,7 @@ class Ceph(Storage):
         name = item["location"]
         with self._connected() as (_, pool):
             if item["parent"]:
-                self._require_own_clones(pool, item["parent"]["location"], name, ours)
+                self._flatten_clones(pool, item["parent"]["location"], name, ours)
                 delete()
                 return
             parent = self._drop_unused_snapshots(pool, name) or item["source"]
@@ -108,13 +108,18 @@ class Ceph(Storage):
             self._empty_trash_of(pool, name)
             self._release(pool, parent)
 
-    def _require_own_clones(self, pool: Any, name: str, snapshot: str, ours: list[str]) -> None:
-        """The driver flattens each of them."""
+    def _flatten_clones(self, pool: Any, name: str, snapshot: str, ours: list[str]) -> None:
+        """The driver would flatten anyone's, and succeed only if it is set to try twice."""
+        clones = []
         with suppress(self._rbd.ImageNotFound), self._rbd.Image(pool, name, snapshot, read_only=True) as image:
-            for clone in image.list_children2():
-                known = clone["image"] in ours or clone["image"].endswith(_DELETED)
-                if clone["pool"] != self._pool or clone["trash"] or not known:
-                    raise Busy(f"{name}@{snapshot} has the clone {clone['pool']}/{clone['image']}, which is not ours")
+            clones = list(image.list_children2())
+        for clone in clones:
+            known = clone["image"] in ours or clone["image"].endswith(_DELETED)
+            if clone["pool"] != self._pool or clone["trash"] or not known:
+                raise Busy(f"{name}@{snapshot} has the clone {clone['pool']}/{clone['image']}, which is not ours")
+        for clone in clones:
+            with self._rbd.Image(pool, clone["image"]) as image:
+                image.flatten()
 
     def _drop_unused_snapshots(self, pool: Any, name: str) -> str | None:
         """Those that were taken for a clone which has gone. Returns the image's parent, if it is in this pool."""
@@ -131,14 +136,16 @@ class Ceph(Storage):
             return str(parent) if parent_pool == self._pool else None
         return None
 
-    def _trash(self) -> Any:
-        """Through the command, since Ceph 16's module fails on a parent that is kept there."""
+    def _trash(self, pool: Any) -> Any:
+        with suppress(IndexError):
+            return list(self._rbd.RBD().trash_list(pool))
+        # Ceph 16's module fails so on a parent that is kept there. The command is slower.
         words = ("rbd", "trash", "list", "--all", "--long", "--format=json", f"--pool={self._pool}")
         return json.loads(self.driver._execute(*words, *self.driver._ceph_args())[0])
 
     def _empty_trash_of(self, pool: Any, name: str) -> None:
         rbd = self._rbd.RBD()
-        for entry in [each for each in self._trash() if each["name"] == name]:
+        for entry in [each for each in self._trash(pool) if each["name"] == name]:
             if entry["source"] not in ("USER", "USER_PARENT"):
                 raise Refused(f"{name} is in the pool's trash, for {entry['source']}")
             try:

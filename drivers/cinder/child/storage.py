@@ -8,6 +8,8 @@ from .failures import Refused
 
 _GIB = 1 << 30
 _MAX_LISTED = 1_000_000
+#: What we add to a report. A vendor's key of the same name must not pass for one of them.
+_OUR_KEYS = ("ceph", "counts_snapshots", "full_because", "quota_gb", "shared", "storage_id", "store_id")
 
 
 def seen(name: str, size_bytes: int, origin: str | None = None, busy: str | None = None, **more: Any) -> Any:
@@ -87,7 +89,11 @@ class Spdk(Storage):
 
 def _is_plain(name: str, value: object) -> bool:
     values = value if isinstance(value, list) else [value]
-    if masking.SECRET_NAME.match(name) or not all(isinstance(each, str | int | float) for each in values):
+    if (
+        name in _OUR_KEYS
+        or masking.SECRET_NAME.match(name)
+        or not all(isinstance(each, str | int | float) for each in values)
+    ):
         return False
     return all(masking.without_secrets(each) == each for each in values if isinstance(each, str))
 
