@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/pip" install --quiet --disable-pip-version-check --editable
-# The quick tests wait for a third of their time, so one more than the cores pays. The slow ones keep every core busy.
-WORKERS ?= $(if $(CAPACITY_SLOW_TESTS),auto,$(shell expr $$(nproc) + 1))
+# The tests wait for a third of their time, so one more than the cores pays.
+WORKERS ?= $(shell expr $$(nproc) + 1)
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -110,6 +110,10 @@ class Adopt:
         for claim in self._db.read(claims.on_pool, pool.id, name):
             row = self._db.read(volumes.get, str(claim.volume_id))
             if row and row.claim_id == claim.id:
+                if self._storage.is_another_tenants(claim, found):
+                    raise Conflict(
+                        f"{name} is volume {row.volume.id}, tagged as another tenant's; see `capacity audit`"
+                    )
                 if self._is_wrong_on_record(call, claim, found):
                     if not call.by_name and tags.volume_id(found.tags) != row.volume.id:
                         raise Conflict(

@@ -32,15 +32,17 @@ class Attach:
         """After a crash the holder stays on record, with its mapping, until a repeat or a detach."""
         volume_id = row.volume.id
         if asked.connector is None:
-            self._db.write(attachments.attach, volume_id, asked, reserved)
+            self._db.write(attachments.attach, row.volume, asked, reserved)
         else:
             steps = [Step(self._record, provides="row_id", revert=self._take_back), Step(self._connect)]
             with self._runs.begin() as run:
-                engine.run("attach", steps, run=run, volume_id=volume_id, asked=asked, reserved=reserved)
+                engine.run(
+                    "attach", steps, run=run, seen=row.volume, volume_id=volume_id, asked=asked, reserved=reserved
+                )
         return self._db.read(volumes.require, volume_id).volume
 
-    def _record(self, volume_id: str, asked: Attachment, reserved: bool) -> str | None:
-        return self._db.write(attachments.attach, volume_id, asked, reserved)
+    def _record(self, seen: Volume, asked: Attachment, reserved: bool) -> str | None:
+        return self._db.write(attachments.attach, seen, asked, reserved)
 
     def _take_back(self, run: Run, volume_id: str, asked: Attachment, result: str | None) -> None:
         if result:
@@ -55,12 +57,12 @@ class Attach:
         if self._storage.supports(calls.CONNECT, claim):
             self._connections.info(claim, asked.connector, run.owner)
 
-    def detach(self, volume_id: str, holder: str) -> Volume:
-        return self._unmapped(self._db.write(attachments.detach, volume_id, holder), f"{holder} is detached")
+    def detach(self, seen: Volume, holder: str) -> Volume:
+        return self._unmapped(self._db.write(attachments.detach, seen, holder), f"{holder} is detached")
 
-    def disconnect(self, volume_id: str, holder: str) -> Volume:
-        volume = self._db.write(attachments.drop_connector, volume_id, holder)
-        return self._unmapped(volume, f"{holder} has no connector now")
+    def disconnect(self, seen: Volume, holder: str | None) -> Volume:
+        volume = self._db.write(attachments.drop_connector, seen, holder) if holder else seen
+        return self._unmapped(volume, f"volume {seen.id} has lost a connector")
 
     def _unmapped(self, volume: Volume, done: str) -> Volume:
         volume_id = volume.id

@@ -23,7 +23,7 @@ class Forget:
     def run(self, row: VolumeRow, force: bool) -> None:
         with self._follow_ups.after_block() as report_on:
             try:
-                ended = self._db.write(adoption.forget, row.volume.id, force)
+                ended = self._db.write(adoption.forget, row.volume, force)
             except Superseded:
                 raise volumes.busy(row.volume, "forgotten") from None
             for claim in ended:

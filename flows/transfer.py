@@ -10,7 +10,7 @@ import uuid
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from capacity.backends import calls
+from capacity.backends import calls, tags
 from capacity.config.values import Config
 from capacity.errors import CapacityError, InvalidRequest, QuotaExceeded
 from capacity.flows.common import engine
@@ -85,11 +85,13 @@ class Transfers:
             self._tag(claim._replace(tenant=tenant))
 
     def _hand_over(self, transfer: Transfer, goods: list[VolumeRow], tenant: str) -> Volume:
-        return self._db.write(transfers.hand_over, transfer, goods, tenant)
+        volume = self._db.write(transfers.hand_over, transfer, goods, tenant)
+        self._tag_as_on_record(transfer, goods)
+        return volume
 
     def _tag_as_on_record(self, transfer: Transfer, goods: list[VolumeRow]) -> None:
-        """A rival with the same key may have won, and our tags have replaced its own."""
-        with engine.best_effort(f"the failed transfer of {transfer.volume_id}"):
+        """Whoever has won, a rival with the same key may have written its own since."""
+        with engine.best_effort(f"the tags of {transfer.volume_id}"):
             for claim in self._copies(goods):
                 self._tag(claim)
 
@@ -98,8 +100,11 @@ class Transfers:
         return [claim for claim in found if claim and claim.state is ClaimState.ACTIVE]
 
     def _tag(self, claim: ClaimRow) -> None:
-        if self._storage.can_mark(claim):
-            self._storage.mark(claim, self._storage.searched(claim), {})
+        if not self._storage.can_mark(claim):
+            return
+        found = self._storage.searched(claim)
+        if found is None or self._storage.is_mistagged(claim, found):
+            self._storage.mark(claim, found and tags.without_tenant(found), {})
 
 
 def _hash(key: str) -> str:

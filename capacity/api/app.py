@@ -33,7 +33,7 @@ from capacity.api.wire import Request
 from capacity.auth.tokens import Tokens
 from capacity.errors import CapacityError, InvalidRequest
 from capacity.manager import VolumeManager
-from capacity.manager.jobs import Jobs
+from capacity.manager.jobs import Jobs, TooManyJobs
 
 LOG = logging.getLogger(__name__)
 
@@ -67,6 +67,7 @@ def make_app(
     app.add_sink(_unknown)
     app.add_error_handler(Exception, faults.of_bugs)
     app.add_error_handler(falcon.HTTPError, faults.of_http)
+    app.add_error_handler(TooManyJobs, faults.of_jobs)
     app.add_error_handler(CapacityError, faults.of_ours)
     return app
 

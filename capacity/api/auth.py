@@ -71,7 +71,7 @@ def unauthorized(req: falcon.Request) -> falcon.HTTPUnauthorized:
 
 
 def _is_ours_alone(req: falcon.Request) -> bool:
-    return req.path.split("/")[1] in ("ui", "metrics")
+    return req.path.lstrip("/").partition("/")[0] in ("ui", "metrics")
 
 
 def _from_authorization(req: falcon.Request) -> str | None:

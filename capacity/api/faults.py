@@ -71,6 +71,11 @@ def of_http(req: falcon.Request, resp: falcon.Response, error: falcon.HTTPError,
     resp.status, resp.media = error.status_code, fault(error.status_code, error.description or error.title)
 
 
+def of_jobs(req: falcon.Request, resp: falcon.Response, error: Exception, _: dict[str, Any]) -> None:
+    resp.retry_after = 30
+    resp.status, resp.media = 429, fault(429, f"{error} Try again when one has ended.")
+
+
 def of_bugs(req: falcon.Request, resp: falcon.Response, error: Exception, _: dict[str, Any]) -> None:
     LOG.error("%s failed", req.context.id, exc_info=error)
     resp.content_type = falcon.MEDIA_JSON

@@ -8,7 +8,7 @@ from capacity.auth.rules import Rule
 from capacity.errors import InvalidRequest
 from capacity.manager import VolumeManager
 from capacity.manager.inputs import CreateKeywords
-from capacity.model import Volume
+from capacity.model import Snapshot, Volume
 
 HINTS = ("OS-SCH-HNT:scheduler_hints", "os:scheduler_hints")
 
@@ -56,7 +56,13 @@ def read(manager: VolumeManager, req: Request, tenant: str) -> Wanted:
         source = keywords["snapshot"] = records.snapshot(manager, req, fields["snapshot_id"], Rule.GET_SNAPSHOT)
     if fields.get("source_volid") is not None:
         source = keywords["source_volume"] = records.volume(manager, req, fields["source_volid"], Rule.GET)
+    if source and not keywords["volume_type"]:
+        typed = manager.get_volume(source.volume_id) if isinstance(source, Snapshot) else source
+        if typed.volume_type and not volume_types.is_open(req, manager.get_type(typed.volume_type)):
+            raise InvalidRequest(f"its source's type, {typed.volume_type}, is private; give another volume_type")
     if source and source.tenant != tenant:
+        # To see that it is there is not to read its data.
+        req.caller.require(Rule.CREATE, source.tenant)
         keywords.update({"tenant": None, "for_tenant": tenant})
     size_gb = None if source and fields.get("size") is None else wire.whole("size", fields.get("size"))
     return Wanted(size_gb, fields, keywords)

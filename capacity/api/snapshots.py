@@ -34,7 +34,9 @@ class Snapshots(Resource):
         new_id = str(records.new_id(req) or uuid.uuid4())
         take = partial(self.manager.create_snapshot, volume, snapshot_id=new_id, tenant=volume.tenant)
         made = self._jobs.run_until_it_copies(
-            f"snapshot {new_id} was not taken", lambda progress: take(progress=progress, **records.words(fields))
+            volume.tenant,
+            f"snapshot {new_id} was not taken",
+            lambda progress: take(progress=progress, **records.words(fields)),
         )
         resp.status, resp.media = 202, {"snapshot": _summary(made or self.manager.get_snapshot(new_id))}
 

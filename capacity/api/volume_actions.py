@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from falcon import HTTPTooManyRequests, Response
+from falcon import Response
 
 from capacity.api import hosts, records, volume_types, wire
 from capacity.api.attach_actions import AttachActions
@@ -10,8 +10,9 @@ from capacity.api.wire import Json, Request, Resource
 from capacity.auth.rules import Rule
 from capacity.errors import Conflict, InvalidRequest
 from capacity.manager import VolumeManager
-from capacity.manager.jobs import MAX_JOBS, Jobs, TooManyJobs
+from capacity.manager.jobs import Jobs
 from capacity.model import Status, Volume
+from capacity.model.volume import RESERVED
 from capacity.scheduler.extra_specs import allows_multiattach
 
 
@@ -55,6 +56,7 @@ class VolumeActions(Resource):
         if volume.attachments and allows_multiattach(kind.extra_specs) != volume.multiattach:
             raise Conflict(f"volume {volume.id} must be detached for a retype that changes multiattach")
         self._jobs.run_until_it_copies(
+            volume.tenant,
             f"volume {volume.id} was not retyped",
             lambda progress: self.manager.retype_volume(
                 volume, kind.name, move=policy == "on-demand", tenant=volume.tenant, progress=progress
@@ -65,15 +67,12 @@ class VolumeActions(Resource):
         # Every move is copied by this host, and locks the volume.
         wire.only("os-migrate_volume", fields, ("host", "assume_idle", "force_host_copy", "lock_volume"))
         pool = None if fields.get("host") is None else hosts.plain(self.manager, fields["host"])
-        try:
-            self._jobs.start_move(volume, pool, wire.truth("assume_idle", fields.get("assume_idle")))
-        except TooManyJobs:
-            text = f"This service is already making {MAX_JOBS} moves. Try again when one has ended."
-            raise HTTPTooManyRequests(description=text, retry_after=30) from None
+        self._jobs.start_move(volume, pool, wire.truth("assume_idle", fields.get("assume_idle")))
 
     def _delete(self, req: Request, volume: Volume, fields: Json) -> None:
         """Only a reservation gives way: a plain delete already takes a volume in error, and one in use must stay."""
-        if volume.status is Status.ATTACHING and len(volume.attachments) == 1:
+        only_reserved = volume.attachments == (RESERVED,)
+        if only_reserved and not (volume.protected or self.manager.list_snapshots(volume, limit=1)):
             req.caller.require(Rule.RESERVE, volume.tenant)
             self.manager.unreserve_volume(volume, tenant=volume.tenant)
         self.manager.delete_volume(volume, tenant=volume.tenant)

@@ -1,6 +1,7 @@
 """Volume types and their extra specs."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from types import MappingProxyType
@@ -29,8 +30,8 @@ class Types(Resource):
     def on_get(self, req: Request, resp: Response) -> None:
         req.caller.require(Rule.GET_TYPES)
         query, stored = req.query("name", "is_public", "all_tenants", *paging.SORTED), self.manager.list_types()
-        found = stored if any(each.name == NO_TYPE for each in stored) else [*stored, _NO_TYPE]
-        found = [each for each in found if _is_open(req, each) and query.get("name", each.name) == each.name]
+        found = stored if any(each.name == NO_TYPE for each in stored) else [*stored, _no_type(self.manager)]
+        found = [each for each in found if is_open(req, each) and query.get("name", each.name) == each.name]
         if (public := query.get("is_public", "none")).lower() != "none":
             # Cinder counts a private type among the public ones of the tenants that may use it.
             wanted = wire.truth("is_public", public)
@@ -41,7 +42,7 @@ class Types(Resource):
 
     def on_post(self, req: Request, resp: Response) -> None:
         req.caller.require(Rule.MANAGE_TYPES)
-        fields = _fields(req, "extra_specs")
+        fields = _fields(req, None, "extra_specs")
         kind = self.manager.create_type(
             fields.get("name", ""),
             fields.get("extra_specs"),
@@ -65,7 +66,8 @@ class Types(Resource):
         resp.media = {"volume_type": _view(req, find(self.manager, req, type_id))}
 
     def on_put_one(self, req: Request, resp: Response, type_id: str) -> None:
-        kind, fields = _to_change(self.manager, req, type_id), _fields(req)
+        kind = _to_change(self.manager, req, type_id)
+        fields = _fields(req, kind.name)
         if fields.get("name") not in (None, kind.name) and kind.name == self.manager.config.conf.default_volume_type:
             raise Conflict(f"volume type {kind.name!r} can't be renamed while default_volume_type names it")
         kind = self.manager.update_type(
@@ -131,10 +133,10 @@ def find(manager: VolumeManager, req: Request, reference: object) -> VolumeType:
     try:
         kind = manager.get_type(named)
     except NotFound:
-        if named in (_NO_TYPE.id, _NO_TYPE.name):
-            return _NO_TYPE
-        raise
-    if not _is_open(req, kind):
+        if named not in (_NO_TYPE.id, _NO_TYPE.name):
+            raise
+        kind = _no_type(manager)
+    if not is_open(req, kind):
         raise NotFound(f"there is no volume type {named!r}")
     return kind
 
@@ -143,16 +145,21 @@ def usable(manager: VolumeManager, req: Request, reference: object) -> str | Non
     """A new volume's type, for the library. It is passed on as it was given, since a repeat is compared by that."""
     if reference in (None, ""):
         return None
-    return NO_TYPE if find(manager, req, reference) is _NO_TYPE else str(reference)
+    return NO_TYPE if find(manager, req, reference).id == _NO_TYPE.id else str(reference)
 
 
-def _is_open(req: Request, kind: VolumeType) -> bool:
+def _no_type(manager: VolumeManager) -> VolumeType:
+    """A deployer who gives every volume a type may count on that to keep tenants off some pools."""
+    return _NO_TYPE if manager.config.conf.default_volume_type in (None, NO_TYPE) else replace(_NO_TYPE, tenants=())
+
+
+def is_open(req: Request, kind: VolumeType) -> bool:
     return kind.is_open_to(req.caller.tenant) or req.caller.may(Rule.MANAGE_TYPES)
 
 
 def _to_change(manager: VolumeManager, req: Request, reference: str) -> VolumeType:
     req.caller.require(Rule.MANAGE_TYPES)
-    if (kind := find(manager, req, reference)) is _NO_TYPE:
+    if (kind := find(manager, req, reference)).id == _NO_TYPE.id:
         raise InvalidRequest(f"{NO_TYPE} can't be changed; create a type, and name it in default_volume_type")
     return kind
 
@@ -163,10 +170,10 @@ def _warn(manager: VolumeManager, resp: Response, type_id: str) -> None:
         resp.set_header("Warning", f"199 capacity {json.dumps(problem[:1000])}")
 
 
-def _fields(req: Request, *more: str) -> Json:
+def _fields(req: Request, present_name: str | None, *more: str) -> Json:
     fields = req.member("volume_type")
     wire.only("a volume type", fields, ("name", "description", *_PUBLIC, *more))
-    if fields.get("name") == NO_TYPE and req.method == "POST":
+    if fields.get("name") == NO_TYPE != present_name:
         raise Conflict(f"there is already a volume type {NO_TYPE!r}")
     return fields
 

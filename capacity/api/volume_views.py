@@ -69,8 +69,13 @@ def attachment_id(volume: Volume, holder: str) -> str:
     return str(uuid.uuid5(uuid.UUID(volume.id), holder))
 
 
+def holder_for_host(host: str) -> str:
+    """Not its name, since a tenant reads its volume's holders."""
+    return f"host-{uuid.uuid5(uuid.NAMESPACE_DNS, host).hex[:12]}"
+
+
 def _attachment(req: Request, volume: Volume, held: Attachment) -> Json:
-    is_a_host = held.holder == held.host
+    is_a_host = held.holder == holder_for_host(held.host or "")
     return {
         "id": volume.id,
         "volume_id": volume.id,

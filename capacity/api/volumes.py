@@ -26,7 +26,7 @@ class Volumes(Resource):
         req.caller.require(Rule.CREATE)
         wanted = new_volumes.read(self.manager, req, req.caller.tenant)
         try:
-            volume = self._create(wanted, records.new_id(req))
+            volume = self._create(wanted, req.caller.tenant, records.new_id(req))
         except NoValidPool:
             # Only now, since it takes a look at every pool.
             zone, zones = wanted.keywords["availability_zone"], hosts.zones(self.manager)
@@ -78,13 +78,13 @@ class Volumes(Resource):
         volume = self.manager.update_volume(volume, bootable=True) if bootable else volume
         resp.status, resp.media = 202, {"volume": volume_views.whole(self.manager, req, volume)}
 
-    def _create(self, wanted: new_volumes.Wanted, keyed_id: uuid.UUID | None) -> Volume:
+    def _create(self, wanted: new_volumes.Wanted, tenant: str, keyed_id: uuid.UUID | None) -> Volume:
         create = partial(self.manager.create_volume, wanted.size_gb, **records.words(wanted.fields), **wanted.keywords)
         if not wanted.has_source:
             return create(volume_id=keyed_id)
         new_id = str(keyed_id or uuid.uuid4())
         made = self._jobs.run_until_it_copies(
-            f"volume {new_id} was not created", lambda progress: create(volume_id=new_id, progress=progress)
+            tenant, f"volume {new_id} was not created", lambda progress: create(volume_id=new_id, progress=progress)
         )
         return made or self.manager.get_volume(new_id)
 

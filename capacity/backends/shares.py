@@ -66,7 +66,7 @@ class ThreadShares:
             slot.give_back()
 
     def enter(self, backend: str, wait: bool) -> bool:
-        if not self._threads:
+        if not self._threads or hasattr(self._request, "has_left"):
             return True
         me = threading.get_ident()
         with self._lock:
@@ -82,7 +82,7 @@ class ThreadShares:
             return True
 
     def leave(self, backend: str) -> None:
-        if not self._threads:
+        if not self._threads or hasattr(self._request, "has_left"):
             return
         me = threading.get_ident()
         with self._lock:
@@ -94,6 +94,15 @@ class ThreadShares:
                 use.moved_s = time.monotonic()
                 for each in self._uses.values() if self._waiting else ():
                     _wake_first(each)
+
+    def leave_for_good(self) -> None:
+        """For a helper that goes on after its request was answered, and so no longer keeps a server's thread."""
+        me = threading.get_ident()
+        with self._lock:
+            held = {backend: use.threads[me] for backend, use in self._uses.items()}
+        for backend in Counter(held).elements():
+            self.leave(backend)
+        self._request.has_left = True
 
     def expect_progress(self, backend: str) -> None:
         """Its threads wait for something that ends soon, so those in its queue should wait on too."""

@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from enum import Enum, auto
 
 from capacity.errors import InvalidRequest
@@ -100,6 +101,10 @@ def tenant(tags: Mapping[str, str]) -> str | None:
 def is_tenants(tags: Mapping[str, str], name: str) -> bool:
     """A caller may choose a volume's id, so another tenant's volume can have one that an old ledger has on record."""
     return tags.get(TENANT_TAG, _encoded(name)) == _encoded(name)
+
+
+def without_tenant(found: BackendVolume) -> BackendVolume:
+    return replace(found, tags={key: value for key, value in found.tags.items() if key != TENANT_TAG})
 
 
 def delete_was_cancelled(tags: Mapping[str, str], claim: ClaimRow) -> bool:

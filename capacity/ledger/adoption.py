@@ -87,7 +87,7 @@ def replace_copy(
     tx: sa.Connection, seen: VolumeRow, proposal: ProposedClaim, listed_round: int, replaced: Sequence[ClaimRow]
 ) -> Volume:
     """Make what has the proposed name the volume's copy on record, in place of the claims that are `replaced`."""
-    row = volumes.lock(tx, seen.volume.id)
+    row = volumes.lock(tx, seen.volume.id, seen.volume.tenant)
     if row.claim_id == proposal.claim.id:
         return row.volume
     dependants.require_unread(tx, row, "changed")
@@ -124,11 +124,12 @@ def replace_copy(
     return volume
 
 
-def forget(tx: sa.Connection, volume_id: str, force: bool) -> list[ClaimRow]:
+def forget(tx: sa.Connection, seen: Volume, force: bool) -> list[ClaimRow]:
     """Returns the claims that it ended."""
+    volume_id = seen.id
     if may_have_committed(tx) and volumes.get(tx, volume_id) is None:
         return []
-    row = volumes.lock(tx, volume_id)
+    row = volumes.lock(tx, volume_id, seen.tenant)
     volumes.require_detached(row.volume, "forgotten")
     volumes.require_unprotected(row.volume, "forgotten")
     for each in (row, *volumes.snapshots_of(tx, volume_id)):

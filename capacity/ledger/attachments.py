@@ -16,17 +16,21 @@ MAX_HOLDERS = 256
 _SELECT = sa.select(attachments.c.volume_id, *(attachments.c[each.name] for each in fields(Attachment)))
 
 
-def attach(tx: sa.Connection, volume_id: str, asked: Attachment, reserved: bool = False) -> str | None:
+def attach(tx: sa.Connection, seen: Volume, asked: Attachment, reserved: bool = False) -> str | None:
     """For a new holder, returns its row's id, which a repeat changes. A repeat may add what was left out.
 
     With `reserved`, a new holder takes the place of the reservation, if there is one, and gets its mapping.
     """
-    row, others = volumes.lock(tx, volume_id), {each.holder: each for each in of_volume(tx, volume_id)}
+    volume_id = seen.id
+    row, others = volumes.lock(tx, volume_id, seen.tenant), {each.holder: each for each in of_volume(tx, volume_id)}
     if had := others.pop(asked.holder, None):
         asked = _merged(volume_id, had, asked)
     elif reserved and (reservation := others.pop(RESERVED, None)):
         asked = replace(_merged(volume_id, reservation, asked), holder=asked.holder)
         _remove(tx, volume_id, RESERVED)
+    elif reserved and not asked.exclusive and any(each.connector is not None for each in others.values()):
+        # It may be using one of their mappings, which nothing would then keep for it.
+        raise Conflict(f"volume {volume_id} is mapped for another holder, so it must be reserved first")
     if asked != had:
         volumes.require_usable(row, "attached")
     if others and (asked.exclusive or any(each.exclusive for each in others.values())):
@@ -42,44 +46,46 @@ def attach(tx: sa.Connection, volume_id: str, asked: Attachment, reserved: bool 
     return None if had else row_id
 
 
-def reserve(tx: sa.Connection, volume_id: str, row_id: str) -> Volume:
+def reserve(tx: sa.Connection, seen: Volume, row_id: str) -> Volume:
     """Unlike an attach, it can't be repeated: it says nothing of who asks, so a second one is a rival's."""
-    volume = volumes.lock(tx, volume_id).volume
+    volume = volumes.lock(tx, seen.id, seen.tenant).volume
     if not tx.execute(sa.select(attachments.c.id).where(attachments.c.id == row_id)).first():
         if volume.status not in (Status.AVAILABLE, Status.IN_USE):
             raise volumes.busy(volume, "reserved")
-        new_id = attach(tx, volume_id, Attachment(RESERVED, exclusive=not volume.multiattach))
+        new_id = attach(tx, volume, Attachment(RESERVED, exclusive=not volume.multiattach))
         tx.execute(sa.update(attachments).where(attachments.c.id == new_id).values(id=row_id))
-    return volumes.require(tx, volume_id).volume
+    return volumes.require(tx, seen.id).volume
 
 
-def unreserve(tx: sa.Connection, volume_id: str) -> Volume:
-    """One that has a connector may be open on that host, and only a detach ends it."""
-    volume = volumes.lock(tx, volume_id).volume
-    if any(each.holder == RESERVED and each.connector is not None for each in of_volume(tx, volume_id)):
-        raise Conflict(f"volume {volume_id} has been connected to a host since it was reserved; end that first")
-    return detach(tx, volume_id, RESERVED) if RESERVED in volume.attachments else volume
+def unreserve(tx: sa.Connection, seen: Volume) -> Volume:
+    """One that has a connector of its own may be open on that host, and only a detach ends it."""
+    volume = volumes.lock(tx, seen.id, seen.tenant).volume
+    connectors = {each.holder: each.connector for each in of_volume(tx, seen.id)}
+    if connectors.pop(RESERVED, None) not in (None, *connectors.values()):
+        raise Conflict(f"volume {seen.id} has been connected to a host since it was reserved; terminate that first")
+    return detach(tx, seen, RESERVED) if RESERVED in volume.attachments else volume
 
 
-def drop_connector(tx: sa.Connection, volume_id: str, holder: str) -> Volume:
+def drop_connector(tx: sa.Connection, seen: Volume, holder: str) -> Volume:
     """The holder stays. Its connection is left to be disconnected, unless another holder shares it."""
-    volumes.require_usable(row := volumes.lock(tx, volume_id), "disconnected")
-    its = (attachments.c.volume_id == volume_id) & (attachments.c.holder == holder)
+    volumes.require_usable(row := volumes.lock(tx, seen.id, seen.tenant), "disconnected")
+    its = (attachments.c.volume_id == seen.id) & (attachments.c.holder == holder)
     tx.execute(sa.update(attachments).where(its).values(connector=None))
-    connections.give_up_unneeded(tx, volume_id, [each.connector for each in of_volume(tx, volume_id)])
+    connections.give_up_unneeded(tx, seen.id, [each.connector for each in of_volume(tx, seen.id)])
     return row.volume
 
 
 def take_back(tx: sa.Connection, volume_id: str, holder: str, row_id: str) -> None:
     """For an attach that failed, unless a repeat of it has come since, and may have succeeded."""
-    volumes.lock(tx, volume_id)
+    volume = volumes.lock(tx, volume_id).volume
     if tx.execute(sa.select(attachments.c.id).where(attachments.c.id == row_id)).first():
-        detach(tx, volume_id, holder, ", since the attach failed")
+        detach(tx, volume, holder, ", since the attach failed")
 
 
-def detach(tx: sa.Connection, volume_id: str, holder: str, why: str = "") -> Volume:
+def detach(tx: sa.Connection, seen: Volume, holder: str, why: str = "") -> Volume:
     """The connections that only this holder needed are left to be disconnected."""
-    if holder in (volume := volumes.lock(tx, volume_id).volume).attachments:
+    volume_id, volume = seen.id, volumes.lock(tx, seen.id, seen.tenant).volume
+    if holder in volume.attachments:
         events.done(tx, volume, "detach", f"from {holder}{why}")
     _remove(tx, volume_id, holder)
     connections.give_up_unneeded(tx, volume_id, [each.connector for each in of_volume(tx, volume_id)])

@@ -20,7 +20,7 @@ def require_source(tx: sa.Connection, seen: VolumeRow) -> None:
         parent = volumes.lock(tx, seen.volume.volume_id)
         if parent.operation in (Operation.DELETE, Operation.TRASH):
             raise volumes.busy(parent.volume, "copied")
-    now = volumes.lock(tx, seen.volume.id)
+    now = volumes.lock(tx, seen.volume.id, seen.volume.tenant)
     require_readable(now.volume)
     if (now.claim_id, now.volume.size_bytes) != (seen.claim_id, seen.volume.size_bytes):
         raise Conflict(f"{now.volume.noun} {now.volume.id} has just been changed by someone else")
@@ -51,6 +51,10 @@ def require_no_snapshots(tx: sa.Connection, volume: Volume, verb: str, otherwise
 
 def require_deletable(tx: sa.Connection, row: VolumeRow, cascade: bool, tenant: str | None) -> None:
     """For a delete, to the trash or for good."""
+    if tenant not in (None, row.volume.tenant):
+        raise volumes.not_found(row.volume.id)
+    if isinstance(row.volume, Snapshot) and (parent := volumes.get(tx, row.volume.volume_id)):
+        volumes.require_not_offered(parent.volume, "left without a snapshot")
     volumes.require_detached(row.volume, "deleted")
     volumes.require_unprotected(row.volume, "deleted")
     volumes.require_not_offered(row.volume, "deleted")

@@ -11,9 +11,9 @@ from capacity.model import Status, Volume
 from capacity.model.checks import MAX_METADATA_KEYS
 
 
-def edit(tx: sa.Connection, volume_id: str, values: Mapping[str, Any], metadata: Mapping[str, str | None]) -> Volume:
+def edit(tx: sa.Connection, seen: Volume, values: Mapping[str, Any], metadata: Mapping[str, str | None]) -> Volume:
     """Set columns, and merge in metadata, where None removes a key."""
-    volume = volumes.lock(tx, volume_id).volume
+    volume = volumes.lock(tx, seen.id, seen.tenant).volume
     if values.get("protected") and volume.status in (Status.REVERTING, Status.DELETING, Status.TRASHED):
         raise volumes.busy(volume, "protected")
     if values.get("readonly", bool(volume.readonly)) != bool(volume.readonly):
@@ -23,8 +23,8 @@ def edit(tx: sa.Connection, volume_id: str, values: Mapping[str, Any], metadata:
     kept = {key: value for key, value in merged.items() if value is not None}
     if len(kept) > MAX_METADATA_KEYS:
         raise InvalidRequest(f"a {volume.noun}'s metadata can have at most {MAX_METADATA_KEYS} keys")
-    volumes.change(tx, volume_id, {}, **values, metadata=kept)
-    edited = volumes.require(tx, volume_id).volume
+    volumes.change(tx, seen.id, {}, **values, metadata=kept)
+    edited = volumes.require(tx, seen.id).volume
     if changes := "; ".join(_changes(volume, edited)):
         events.done(tx, edited, "update", changes)
     return edited

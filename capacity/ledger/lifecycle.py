@@ -129,7 +129,7 @@ def discard(tx: sa.Connection, volume_ids: Sequence[str], token: str) -> None:
 
 def begin(tx: sa.Connection, seen: VolumeRow, operation: Operation, retypes: bool) -> None:
     """Mark a volume as being extended or moved, if it is still as the decision saw it."""
-    now = volumes.lock(tx, seen.volume.id)
+    now = volumes.lock(tx, seen.volume.id, seen.volume.tenant)
     volumes.require_idle(now.volume, operation)
     if (now.claim_id, now.volume.size_bytes) != (seen.claim_id, seen.volume.size_bytes):
         raise Conflict(f"volume {seen.volume.id} has just been extended or moved by someone else")

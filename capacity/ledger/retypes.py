@@ -18,7 +18,7 @@ DEMANDED = (Resource.IOPS, Resource.THROUGHPUT)
 
 def in_place(tx: sa.Connection, seen: VolumeRow, pool: PoolRecord, demands: Mapping[Resource, int]) -> Volume:
     """Give it the type in `seen.spec`, and `demands` for its legs. Raises LostRace if a rise has no room."""
-    row = volumes.lock(tx, seen.volume.id)
+    row = volumes.lock(tx, seen.volume.id, seen.volume.tenant)
     if row.volume.status not in (Status.AVAILABLE, Status.IN_USE):
         raise volumes.busy(row.volume, "retyped")
     claim = claims.lock(tx, str(row.claim_id))

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from capacity import actors
 from capacity.errors import Conflict, InvalidRequest, NotFound
-from capacity.ledger import affinity, dependants, events, quotas, volumes
+from capacity.ledger import affinity, connections, dependants, events, quotas, volumes
 from capacity.ledger.database import Row, may_have_committed
 from capacity.ledger.schema import NOW, claims, to_datetime
 from capacity.ledger.schema import volumes as table
@@ -22,10 +22,8 @@ def offer(
     tx: sa.Connection, seen: Volume, transfer_id: str, name: str | None, key_hash: str, replace: bool
 ) -> Transfer:
     """Until it is accepted or withdrawn, the volume's status keeps every operation off it."""
-    row = volumes.lock(tx, seen.id)
+    row = volumes.lock(tx, seen.id, seen.tenant)
     if not (may_have_committed(tx) and _row(tx, transfer_id)):
-        if row.volume.tenant != seen.tenant:
-            raise volumes.not_found(seen.id)
         volumes.require_detached(row.volume, "transferred")
         if row.volume.status is not Status.AVAILABLE and not (
             replace and row.volume.status is Status.AWAITING_TRANSFER
@@ -59,6 +57,9 @@ def everything(tx: sa.Connection, tenant: str | None) -> list[Transfer]:
 def goods(tx: sa.Connection, volume_id: str) -> list[VolumeRow]:
     """The volume, and the snapshots of it that are its tenant's. Raises unless all are at rest."""
     row = volumes.require(tx, volume_id)
+    if any(each.state == connections.State.UNNEEDED for each in connections.of_volume(tx, volume_id)):
+        text = f"volume {volume_id} may still be mapped to a host"
+        raise Conflict(f"{text}; run `capacity reconcile`", public=f"{text}; try again later")
     found = [row, *(each for each in volumes.snapshots_of(tx, volume_id) if each.volume.tenant == row.volume.tenant)]
     for each in found:
         if each.operation:

@@ -137,10 +137,15 @@ def _change(expected: tuple[tuple[str, bool], ...]) -> sa.Update:
     return sa.update(volumes).where(volumes.c.id == sa.bindparam("volume"), *conditions).values(updated_us=NOW)
 
 
-def lock(tx: sa.Connection, volume_id: str) -> VolumeRow:
-    """Read a volume, and keep others from changing it or its attachments until the commit."""
+def lock(tx: sa.Connection, volume_id: str, tenant: str | None = None) -> VolumeRow:
+    """Read a volume, and keep others from changing it or its attachments until the commit.
+
+    Give the `tenant` that it had when it was looked up, since a transfer may have come in between.
+    """
     change(tx, volume_id, {})
-    return require(tx, volume_id)
+    if tenant not in (None, (row := require(tx, volume_id)).volume.tenant):
+        raise not_found(volume_id)
+    return row
 
 
 def require(tx: sa.Connection, volume_id: str) -> VolumeRow:

@@ -32,19 +32,23 @@ class Attachments(Finder):
 
     def reserve_volume(self, volume: Volume | str, *, tenant: str | None = None) -> Volume:
         """Hold it for a holder that is yet to be named: exclusively, unless its type is multiattach."""
-        volume_id = self._find_unblocked(volume, tenant).volume.id
-        return self._parts.db.write(attachments.reserve, volume_id, str(uuid.uuid4()))
+        return self._parts.db.write(attachments.reserve, self._find_unblocked(volume, tenant).volume, str(uuid.uuid4()))
 
     def unreserve_volume(self, volume: Volume | str, *, tenant: str | None = None) -> Volume:
-        return self._parts.db.write(attachments.unreserve, self._find(volume, tenant).volume.id)
+        return self._parts.db.write(attachments.unreserve, self._find(volume, tenant).volume)
 
-    def disconnect_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
-        """Drop the holder's connector, and the mapping if no other holder shares it. The holder stays."""
-        return self._parts.attach.disconnect(self._find(volume, tenant).volume.id, checks.text("a holder", holder))
+    def disconnect_volume(
+        self, volume: Volume | str, holder: str | None = None, *, tenant: str | None = None
+    ) -> Volume:
+        """Drop the holder's connector, and the mapping if no other holder shares it. The holder stays.
+
+        With or without a holder, it removes the mappings that an earlier call failed to.
+        """
+        return self._parts.attach.disconnect(self._find(volume, tenant).volume, checks.optional("a holder", holder))
 
     def detach_volume(self, volume: Volume | str, holder: str, *, tenant: str | None = None) -> Volume:
         """A mapping that no other holder shares is removed."""
-        return self._parts.attach.detach(self._find(volume, tenant).volume.id, checks.text("a holder", holder))
+        return self._parts.attach.detach(self._find(volume, tenant).volume, checks.text("a holder", holder))
 
     def list_attachments(self, volume: Volume | str, *, tenant: str | None = None) -> list[Attachment]:
         return self._parts.db.read(attachments.of_volume, self._find(volume, tenant).volume.id)

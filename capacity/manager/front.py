@@ -244,7 +244,7 @@ class VolumeManager(Snapshots, Attachments, Transfers, Catalog):
         flags = {"protected": protected, "bootable": bootable, "readonly": readonly}
         values |= {word: checks.flag(word, value) for word, value in flags.items() if value is not None}
         changes = checks.pairs("metadata", metadata, removals=True)
-        return self._parts.db.write(edits.edit, self._find(volume, tenant).volume.id, values, changes)
+        return self._parts.db.write(edits.edit, self._find(volume, tenant).volume, values, changes)
 
     def extend_volume(self, volume: Volume | str, size_gb: float, *, tenant: str | None = None) -> Volume:
         """Grow it to this size, where it is. Only the growth is claimed."""

@@ -24,8 +24,8 @@ LOG = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_JOBS = 4
-#: In each process, the snapshots, clones and retypes that go on copying after their answers.
-MAX_COPIES = 8
+#: In each process, the snapshots, clones and retypes that copy on after their answers; and those of a tenant.
+MAX_COPIES, MAX_COPIES_EACH = 32, 4
 GRACE_S = 5
 
 
@@ -41,7 +41,8 @@ class Jobs:
         #: By backend, the jobs that have yet to show progress.
         self._starting = Counter[str]()
         self._lock = threading.Lock()
-        self._copies: set[Future[None]] = set()
+        #: Each one's end, and its tenant.
+        self._copies: dict[Future[None], str] = {}
         self._deadline_s = math.inf
 
     def start_move(self, volume: Volume, pool: str | None, assume_idle: bool) -> None:
@@ -51,20 +52,21 @@ class Jobs:
         source, target = ((name if isinstance(name, str) else "").partition("#")[0] for name in (volume.pool, pool))
         self._start(f"volume {volume.id} was not moved", source, target, move)
 
-    def run_until_it_copies(self, failure: str, work: Callable[[Progress], T]) -> T | None:
-        """For work that is quick unless it has to copy data. Then it goes on alone, and this returns None.
-
-        While MAX_COPIES do so, another is waited for.
-        """
-        answer, ended = Future[T | None](), Future[None]()
-        helping, context = self._manager.shares.for_helper(), contextvars.copy_context()
+    def run_until_it_copies(self, tenant: str, failure: str, work: Callable[[Progress], T]) -> T | None:
+        """For work that is quick unless it has to copy data. Then it goes on alone, and this returns None."""
+        with self._lock:
+            if len(self._copies) >= MAX_COPIES or list(self._copies.values()).count(tenant) >= MAX_COPIES_EACH:
+                raise TooManyJobs("This service is making as many copies as it may.")
+        answer, ended, shares = Future[T | None](), Future[None](), self._manager.shares
+        helping, context = shares.for_helper(), contextvars.copy_context()
 
         def progress(*_: object) -> None:
             self._require_running()
-            with self._lock:
-                if not answer.done() and len(self._copies) < MAX_COPIES:
-                    self._copies.add(ended)
-                    answer.set_result(None)
+            if not answer.done():
+                with self._lock:
+                    self._copies[ended] = tenant
+                shares.leave_for_good()
+                answer.set_result(None)
 
         def run() -> None:
             try:
@@ -76,7 +78,7 @@ class Jobs:
                 _fail(answer, failure, error)
             finally:
                 with self._lock:
-                    self._copies.discard(ended)
+                    self._copies.pop(ended, None)
                 ended.set_result(None)
 
         background.start("copy", run)
@@ -101,7 +103,7 @@ class Jobs:
         """Returns once the work first reports progress, and raises what comes before. A later error is logged."""
         with self._beginning({source, target} - {""}), self._manager.shares.slot(source):
             if (slot := self._slots.take()) is None:
-                raise TooManyJobs
+                raise TooManyJobs(f"This service is already making {MAX_JOBS} moves.")
             begun: Future[None] = Future()
             # In the request's context, which says who is asking.
             self._threads.submit(contextvars.copy_context().run, self._run, failure, work, slot, begun)

@@ -79,11 +79,13 @@ class Snapshots(Finder):
     ) -> Snapshot:
         """As `update_volume`."""
         changes = inputs.edits(name, description), checks.pairs("metadata", metadata, removals=True)
-        return cast(Snapshot, self._parts.db.write(edits.edit, self.get_snapshot(snapshot, tenant=tenant).id, *changes))
+        return cast(Snapshot, self._parts.db.write(edits.edit, self.get_snapshot(snapshot, tenant=tenant), *changes))
 
     def delete_snapshot(self, snapshot: Snapshot | str, *, tenant: str | None = None) -> None:
         """For good: a snapshot goes to the trash only with its volume."""
-        self._parts.delete.run(self._find_unblocked(snapshot, tenant, Among.SNAPSHOTS), Deletion())
+        self._parts.delete.run(
+            self._find_unblocked(snapshot, tenant, Among.SNAPSHOTS), Deletion(tenant=checks.scope(tenant))
+        )
 
     def revert_volume(
         self,

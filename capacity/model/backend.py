@@ -111,5 +111,6 @@ class BackendVolume:
     def owns(self, stored: Mapping[str, str]) -> bool:
         """Whether what stands under this name, with these tags, is this volume."""
         # A volume from before ledger version 0002 has no claim in its tags.
-        keys = (LEDGER_TAG, VOLUME_TAG, CLAIM_TAG) if CLAIM_TAG in stored else (LEDGER_TAG, VOLUME_TAG)
+        # The tenant differs where the ledger is a backup from before a transfer.
+        keys = (LEDGER_TAG, VOLUME_TAG, *(key for key in (CLAIM_TAG, TENANT_TAG) if key in stored))
         return all(stored.get(key) == self.tags[key] for key in keys if key in self.tags)

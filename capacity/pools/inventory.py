@@ -179,7 +179,8 @@ class Scanner:
             if (found := listed.get(claim.backend_name)) is None:
                 result.absent += [claim] if claim.state.rule.counted else []
             elif self.storage.is_mistagged(claim, found):
-                result.mistagged.append((claim, found))
+                transferred = claim.state is ClaimState.ACTIVE and self.storage.is_another_tenants(claim, found)
+                (result.wrong_tenant if transferred else result.mistagged).append((claim, found))
             elif claim.state is ClaimState.RELEASED:
                 result.late.append(claim)
             elif tags.UNFINISHED in found.tags:
@@ -190,8 +191,6 @@ class Scanner:
                     result.wrong_trash_mark.append(claim)
                 if REVERT_TAG in found.tags:
                     result.marked_for_revert.append(claim)
-                if result.can_mark and not tags.is_tenants(found.tags, claim.tenant):
-                    result.wrong_tenant.append((claim, found))
         known = {claim.backend_name: claim for claim in (*before, *after)}
         for name, found in listed.items():
             last = known.get(name)

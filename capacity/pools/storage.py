@@ -117,6 +117,10 @@ class Storage:
         volume = self.backend_volume(claim, self._cache.cached_record(claim.pool))
         return bool(found.tags) and not volume.owns(found.tags) and self._can_retag(claim)
 
+    def is_another_tenants(self, claim: ClaimRow, found: BackendVolume) -> bool:
+        """Whether it is this volume, but for the tenant in its tags."""
+        return self.is_foreign(claim, found) and not self.is_foreign(claim, tags.without_tenant(found))
+
     def is_mistagged(self, claim: ClaimRow, found: BackendVolume) -> bool:
         """Whether it is foreign, or has lost its tags."""
         return self.is_foreign(claim, found) if found.tags else self._can_retag(claim)

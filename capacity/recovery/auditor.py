@@ -174,7 +174,7 @@ class _Audit:
                 yield _marked_for_revert(claim, volume)
         for claim, found in listed.wrong_tenant:
             if self._is_unreported(claim) and (volume := self._volume_on(claim)):
-                yield from _wrong_tenant(claim, found, volume)
+                yield from self._wrong_tenant(claim, found, volume)
         for claim in listed.late:
             text = f"a create that was given up left {claim.backend_name}"
             yield _about(claim, "late_copy", "warning", text, [RECONCILE])
@@ -232,6 +232,22 @@ class _Audit:
             remedies.forget("If it is now someone else's", volume, claim.may_be_erased),
         ]
         return _about(claim, "wrong_tags", "error" if found.tags else "warning", text, choices)
+
+    def _wrong_tenant(self, claim: ClaimRow, found: BackendVolume, named: Volume) -> Iterator[Finding]:
+        row = self._db.read(volumes.get, named.volume_id if isinstance(named, Snapshot) else named.id)
+        # An accept may be under way, or have just ended.
+        if row is None or row.volume.status is Status.AWAITING_TRANSFER or tags.is_tenants(found.tags, named.tenant):
+            return
+        volume, other, held = row.volume, tags.tenant(found.tags), self._db.read(attachments.of_volume, row.volume.id)
+        text = f"{_named(named)} is on record as tenant {named.tenant}'s, but is tagged as {other or 'another'}'s"
+        if volume.trashed_at or volume.tenant != named.tenant:
+            # Neither can be transferred.
+            anew = (command("volume forget", named.id), command("volume adopt", claim.pool, claim.backend_name))
+            choices = [Remedy("To go by its tags", anew)]
+        else:
+            tenants = {"If the record is right": volume.tenant, "If it was transferred after the backup": other}
+            choices = [remedies.transfer(purpose, volume, to, held) for purpose, to in tenants.items() if to]
+        yield _about(claim, "wrong_tenant", "error", text, choices)
 
     def _unknown(self, stray: Stray) -> Finding:
         maker = "this ledger" if stray.ledger_id == self._ledger_id else "another ledger"
@@ -374,19 +390,6 @@ def _wrong_trash_mark(claim: ClaimRow, volume: Volume) -> Finding:
     choices = [remedies.adopt("To keep it", claim.pool, claim.backend_name)]
     choices.append(Remedy("To delete it", (command("volume delete --cascade", volume.id),)))
     return _about(claim, "marked_as_deleted", "warning", text, choices)
-
-
-def _wrong_tenant(claim: ClaimRow, found: BackendVolume, volume: Volume) -> Iterator[Finding]:
-    # An accept may be under way, or have just ended.
-    if volume.status is Status.AWAITING_TRANSFER or tags.is_tenants(found.tags, volume.tenant) or volume.trashed_at:
-        return
-    whole = volume.volume_id if isinstance(volume, Snapshot) else volume.id
-    other = tags.tenant(found.tags)
-    text = f"{_named(volume)} is on record as tenant {volume.tenant}'s, but is tagged as {other or 'another'}'s"
-    choices = [Remedy("If the record is right", (command("volume transfer", whole, volume.tenant),))]
-    if other:
-        choices.append(Remedy("If it was transferred after a backup", (command("volume transfer", whole, other),)))
-    yield _about(claim, "wrong_tenant", "warning", text, choices)
 
 
 def _marked_for_revert(claim: ClaimRow, volume: Volume) -> Finding:

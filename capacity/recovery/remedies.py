@@ -43,6 +43,11 @@ def keep(
     return Remedy(_forced(purpose, force), (*_detach(volume), keeping, *(_attach(volume, each) for each in held)))
 
 
+def transfer(purpose: str, volume: Volume, tenant: str, held: Sequence[Attachment]) -> Remedy:
+    giving = command("volume transfer", volume.id, tenant)
+    return Remedy(purpose, (*_detach(volume), giving, *(_attach(volume, each) for each in held)))
+
+
 def make_room(pool: str) -> list[Remedy]:
     return [
         Remedy("If other pools have physical space, to move volumes there", (command("rebalance apply"),)),

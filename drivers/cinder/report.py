@@ -84,7 +84,8 @@ def measure(
         store_aliases=[store_id] if conf.cinder_store else [],
         step_bytes=GIB,
         age_s=lag_s,
-        capabilities={name: value for name, value in stats.items() if name not in _NO_CAPABILITIES},
+        # Cinder's drivers say so if they can.
+        capabilities={"multiattach": False} | {name: v for name, v in stats.items() if name not in _NO_CAPABILITIES},
         quota_gb=stats.get("quota_gb") if maps else None,
         unbacked_gb=min(owed_gb, free_gb),
         full_because=full_because,

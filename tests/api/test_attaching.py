@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from capacity.api import connections
@@ -63,6 +65,45 @@ def test_a_multiattach_volume_keeps_a_mapping_that_another_holder_needs(site, se
         assert held.do("terminate_connection", connector=connector).status == 202
         assert held.do("detach", attachment_id=each["attachment_id"]).status == 202
     assert held.mapped() == []
+
+
+def test_one_holders_calls_never_cut_off_another_that_is_attaching(site, serve):
+    held = Held(site, serve, {"multiattach": "<is> True"})
+    held.attach("vm-1", ONE)
+    assert held.do("initialize_connection", connector=ONE).status == 200
+    assert held.do("attach", instance_uuid="unreserved").status == 409
+
+    assert held.do("reserve").status == 202
+    for connector in (ONE, TWO, ONE):
+        assert held.do("initialize_connection", connector=connector).status == 200
+    assert held.do("attach", instance_uuid="vm-2").status == 202 and held.mapped() == ["one", "two"]
+
+    assert (held.do("reserve").status, held.do("initialize_connection", connector=ONE).status) == (202, 200)
+    assert (
+        held.do("terminate_connection", connector=ONE).status == held.do("attach", instance_uuid="vm-3").status == 202
+    )
+    assert held.do("detach", attachment_id=held.shown()["attachments"][0]["attachment_id"]).status == 202
+    assert held.mapped() == ["one", "two"]
+
+
+@pytest.mark.parametrize(("action", "arguments"), [("terminate_connection", {"connector": ONE}), ("detach", {})])
+def test_an_unmapping_that_failed_is_repeated_and_until_then_stops_a_transfer(site, serve, action, arguments):
+    held = Held(site, serve)
+    held.attach("vm-1", ONE)
+    site.storage("only").fail("disconnect_volume")
+    assert held.do(action, **arguments).status == 502 and held.mapped() == ["one"]
+    assert held.api.alice.post("/v3/os-volume-transfer", {"transfer": {"volume_id": held.id}}).status == 409
+    assert held.do(action, **arguments).status == 202 and held.mapped() == []
+
+
+def test_a_tenant_never_reads_a_hosts_name(site, serve):
+    held = Held(site, serve)
+    assert held.do("attach", host_name="one").status == held.do("attach", host_name="one").status == 202
+    assert held.do("initialize_connection", connector=ONE).status == 200
+    replies = [held.api.alice.request(method, f"/v3/volumes/{held.id}") for method in ("GET", "DELETE")]
+    assert not any(re.search(r"\bone\b", each.text) for each in replies) and held.shown()["status"] == "in-use"
+    (attachment,) = held.api.admin.get(f"/v3/volumes/{held.id}").json["volume"]["attachments"]
+    assert (attachment["host_name"], attachment["server_id"]) == ("one", None)
 
 
 def test_a_reservation_that_a_host_has_connected_ends_only_with_that_connection(site, serve):

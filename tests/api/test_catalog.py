@@ -39,14 +39,17 @@ def type_names(client, query=""):
 def test_cinders_default_type_stands_for_none(serve):
     api = serve({"default_volume_type": "gold"})
     api.manager.create_type("gold")
-    default = api.alice.get("/v3/types/__DEFAULT__").json["volume_type"]
-    plain, gold = made(api.alice.create(1, volume_type=default["id"])), made(api.alice.create(1))
+    assert api.alice.create(1, volume_type="__DEFAULT__").status == 404
+    default = api.admin.get("/v3/types/__DEFAULT__").json["volume_type"]
+    plain, gold = made(api.admin.create(1, volume_type=default["id"])), made(api.alice.create(1))
     assert (plain["volume_type"], gold["volume_type"]) == ("__DEFAULT__", "gold")
-    assert api.alice.act(gold["id"], "os-retype", new_type="__DEFAULT__").status == 202
+    assert api.admin.act(gold["id"], "os-retype", new_type="__DEFAULT__").status == 202
     assert [each.volume_type for each in api.manager.list_volumes()] == [None, None]
     assert api.admin.post("/v3/types/__DEFAULT__/extra_specs", {"extra_specs": {"a": "1"}}).status == 400
     assert api.admin.delete(f"/v3/types/{default['id']}").status == 400
     assert api.admin.post("/v3/types", {"volume_type": {"name": "__DEFAULT__"}}).status == 409
+    api.manager.create_type("spare")
+    assert api.admin.put("/v3/types/spare", {"volume_type": {"name": "__DEFAULT__"}}).status == 409
 
 
 def test_a_private_type_exists_only_for_its_tenants(api):
@@ -65,6 +68,11 @@ def test_a_private_type_exists_only_for_its_tenants(api):
     refused = [api.bob.create(1, volume_type="p"), api.bob.act(his, "os-retype", new_type="p")]
     assert {each.status for each in (*refused, api.bob.get("/v3/types/p/extra_specs"))} == {404}
     assert access("remove") == 202 and api.alice.create(1, volume_type="p").status == 404
+    hers = api.manager.list_volumes(tenant="alice")[0].id
+    assert [api.alice.create(1, source_volid=hers, volume_type=kind).status for kind in (None, "__DEFAULT__")] == [
+        400,
+        202,
+    ]
     assert api.admin.put("/v3/types/p", {"volume_type": {"is_public": True}}).status == 200
     assert access("add") == 400 and made(api.bob.create(1, volume_type="p"))
 
@@ -107,13 +115,13 @@ def test_types_have_a_default_and_keep_their_names_while_in_use(serve):
     for name in "abc":
         api.manager.create_type(name)
     assert api.alice.get("/v3/types/default").json["volume_type"]["name"] == "b"
-    assert [len(page) for page in pages(api.alice, "/v3/types?limit=2", "volume_types")] == [2, 2]
+    assert [len(page) for page in pages(api.alice, "/v3/types?limit=2", "volume_types")] == [2, 1]
     assert api.alice.get("/v3/types?is_public=False").json == {"volume_types": []}
     made(api.alice.create(1, volume_type="a"))
     renames = [("a", "z"), ("b", "z"), ("c", "a"), ("c", "z")]
     statuses = [api.admin.put(f"/v3/types/{old}", {"volume_type": {"name": new}}).status for old, new in renames]
     assert statuses == [409, 409, 409, 200]
-    assert type_names(api.alice, "?sort=name") == ["z", "b", "a", "__DEFAULT__"]
+    assert type_names(api.alice, "?sort=name") == ["z", "b", "a"]
     assert type_names(api.alice, "?name=z") == ["z"]
     assert api.admin.put("/v3/types/a", {"volume_type": {"description": "x"}}).json["volume_type"]["description"] == "x"
     assert api.admin.post("/v3/types/a/extra_specs", {"extra_specs": {"provisioning:type": "x"}}).status == 400

@@ -1,9 +1,10 @@
+import json
 import threading
 from unittest import mock
 
 import pytest
 
-from capacity.manager import jobs
+from capacity.model import TENANT_TAG
 from capacity.testing.simulated import SimulatedDriver
 from tests.api.conftest import made
 from tests.support.site import claimed, eventually
@@ -53,21 +54,28 @@ def test_an_admins_snapshot_is_the_tenants_and_an_admins_clone_is_its_own(api):
     )
 
 
-def test_a_copy_goes_on_after_its_answer_and_one_too_many_is_waited_for(serve):
-    api, held_up, may_end = serve(only={"size_gb": 10, "snapshots": "none"}), threading.Event(), threading.Event()
-    first, second = (api.manager.create_volume(1, tenant="alice") for _ in range(2))
-    retag = SimulatedDriver.adopt_volume
+def test_a_tenants_copies_go_on_after_their_answers_and_hold_up_nobody_else(serve):
+    api, may_end = serve(extra="[api]\nthreads = 2", only={"size_gb": 20, "snapshots": "none"}), threading.Event()
+    sources, retag = [api.manager.create_volume(1, tenant="alice") for _ in range(5)], SimulatedDriver.adopt_volume
 
     def slow_to_finish(driver, copy):
-        if not held_up.is_set():
-            held_up.set()
-            assert may_end.wait(60)
+        assert copy.tags[TENANT_TAG] != "alice" or may_end.wait(60)
         return retag(driver, copy)
 
-    with mock.patch.object(jobs, "MAX_COPIES", 1), mock.patch.object(SimulatedDriver, "adopt_volume", slow_to_finish):
-        slow = made(api.alice.create(2, source_volid=first.id))
-        assert slow["status"] == "creating" and held_up.wait(60)
-        assert take(api.alice, second.id).json["snapshot"]["status"] == "available"
+    with mock.patch.object(SimulatedDriver, "adopt_volume", slow_to_finish):
+        clones = [made(api.alice.create(2, source_volid=each.id)) for each in sources[:4]]
+        assert {each["status"] for each in clones} == {"creating"} and take(api.alice, sources[4].id).status == 429
+        assert take(api.bob, made(api.bob.create(1))["id"]).status == 202
         may_end.set()
-        eventually(lambda: api.alice.get(f"/v3/volumes/{slow['id']}").json["volume"]["status"] == "available")
-    assert claimed(api.manager) == {"only": 5} and api.manager.audit() == []
+        eventually(lambda: {each.status for each in api.manager.list_volumes()} == {"available"})
+    assert eventually(lambda: api.manager.list_work() == []) and claimed(api.manager) == {"only": 15}
+
+
+def test_to_see_anothers_volume_is_not_to_clone_it(site, serve):
+    rules = {"all_tenants": "project_id:bob", "volume:get": "@"}
+    (site.folder / "policy.yaml").write_text(json.dumps(rules))
+    api = serve(extra="[api]\npolicy_file = policy.yaml")
+    volume_id = made(api.alice.create(1))["id"]
+    assert api.bob.get(f"/v3/volumes/{volume_id}").status == 200
+    assert api.bob.create(1, source_volid=volume_id).status == 403
+    assert api.bob.create(1, snapshot_id=api.manager.create_snapshot(volume_id).id).status == 403

@@ -116,6 +116,13 @@ def untagged(s):
     os.replace(s.site.folder / "plain", s.web.location)
 
 
+def transferred_after_the_backup(s):
+    s.manager.attach_volume(s.web, "vm", exclusive=True)
+    back_up(s.site)
+    s.manager.transfer_volume(s.manager.detach_volume(s.web, "vm"), "red")
+    s.restore()
+
+
 def moved_after_the_backup(s):
     back_up(s.site)
     s.move()
@@ -331,6 +338,7 @@ CASES = {
         (retagged_in_mid_delete, "wrong_tags", [OLD, (None, ["old"])]),
         (retagged_before_its_cleanup, "wrong_tags", [OLD]),
         (untagged, "wrong_tags", [OLD, (None, ["old"])]),
+        (transferred_after_the_backup, "wrong_tenant", [OLD, OLD]),
         (moved_after_the_backup, "moved", [NEW]),
         (created_again_after_the_backup, "moved", [NEW]),
         (moved_after_the_backup_with_its_source_left, "two_copies", [OLD, NEW, ("old", ["new", "old"])]),

@@ -90,6 +90,23 @@ def test_someone_elses_snapshot_or_clone_stops_a_delete(cluster, driver):
     assert everything(cluster) == []
 
 
+def test_no_flatten_fills_the_pool(cluster, driver):
+    volume = create(driver)
+    write(cluster, f"a/{volume.location}", b"x" * (4 << 20))
+    snapshot = cinder.snapshot(driver, volume)
+    clones = [cinder.clone(driver, snapshot) for _ in range(3)]
+    cluster.run("ceph", "osd", "pool", "set-quota", "a", "max_bytes", 20 << 20)
+    try:
+        with pytest.raises(errors.VolumeInUse, match="over half"):
+            driver.delete_volume(snapshot)
+        driver.delete_volume(clones.pop())
+    finally:
+        cluster.run("ceph", "osd", "pool", "set-quota", "a", "max_bytes", 0)
+    for each in (snapshot, volume, *clones):
+        driver.delete_volume(each)
+    assert everything(cluster) == []
+
+
 def test_deleted_parents_count_until_their_last_clone_goes(cluster, driver):
     first = create(driver)
     write(cluster, f"a/{first.location}", b"inherited")

@@ -1,11 +1,13 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from unittest import mock
 
 import pytest
 
 from capacity import errors
-from capacity.ledger import transfers
+from capacity.ledger import transfers, volumes
+from capacity.ledger.database import Database
 from capacity.manager import admin
 from capacity.model import TENANT_TAG
 
@@ -62,6 +64,7 @@ def test_an_offered_volume_stays_as_it_is(site):
         lambda: manager.move_volume(volume, "b"),
         lambda: manager.revert_volume(volume, snapshot),
         lambda: manager.create_snapshot(volume),
+        lambda: manager.delete_snapshot(snapshot),
         lambda: manager.create_transfer(volume),
     ):
         with pytest.raises(errors.Conflict, match="awaiting-transfer"):
@@ -113,6 +116,10 @@ def test_a_restored_ledger_has_no_offers_and_audit_finds_a_transfer_that_it_lack
     manager.refresh()
     with pytest.raises(errors.NotFound):
         manager.accept_transfer(transfer, transfer.auth_key, "green")
+    for call in (lambda: manager.create_volume(source_volume=volume), lambda: manager.extend_volume(volume, 2)):
+        with pytest.raises(errors.CapacityError):
+            call()
+    assert "another tenant's" in manager.adopt_all("a")[0].error
     (finding,) = manager.audit()
     assert finding.code == "wrong_tenant"
     assert [each.commands for each in finding.remedies] == [
@@ -121,3 +128,41 @@ def test_a_restored_ledger_has_no_offers_and_audit_finds_a_transfer_that_it_lack
     for tenant in ("blue", "red"):
         manager.transfer_volume(volume, tenant)
         assert (tagged(site), manager.audit()) == ({tenant}, [])
+
+
+STALE = {
+    "delete": lambda m, v, s: m.delete_volume(v, cascade=True, tenant="blue"),
+    "delete its snapshot": lambda m, v, s: m.delete_snapshot(s, tenant="blue"),
+    "extend": lambda m, v, s: m.extend_volume(v, 2, tenant="blue"),
+    "clone": lambda m, v, s: m.create_volume(source_volume=v, tenant="blue"),
+    "clone its snapshot": lambda m, v, s: m.create_volume(snapshot=s, tenant="blue"),
+    "snapshot": lambda m, v, s: m.create_snapshot(v, tenant="blue"),
+    "revert": lambda m, v, s: m.revert_volume(v, s, tenant="blue"),
+    "retype": lambda m, v, s: m.retype_volume(v, "gold", tenant="blue"),
+    "update": lambda m, v, s: m.update_volume(v, name="mine", tenant="blue"),
+    "attach": lambda m, v, s: m.attach_volume(v, "vm", tenant="blue"),
+    "reserve": lambda m, v, s: m.reserve_volume(v, tenant="blue"),
+    "forget": lambda m, v, s: m.forget_volume(v, tenant="blue"),
+    "offer": lambda m, v, s: m.create_transfer(v, tenant="blue"),
+}
+
+
+@pytest.mark.parametrize("retention", [0, 60])
+def test_what_the_old_tenant_had_looked_up_before_the_transfer_does_nothing(site, retention):
+    manager, find = site.start({"delete_retention": retention}, a=99), volumes.find
+    manager.create_type("gold")
+    for name, call in STALE.items():
+        snapshot = manager.create_snapshot(volume := manager.create_volume(1, tenant="blue"))
+        with closing(Database(manager.config)) as db:
+            seen = {each.id: db.read(volumes.get, each.id) for each in (volume, snapshot)}
+        manager.transfer_volume(volume, "red")
+        before = manager.list_volumes(), manager.list_snapshots()
+        with (
+            mock.patch.object(
+                volumes, "find", lambda tx, its_id, *more, seen=seen: seen.get(its_id) or find(tx, its_id, *more)
+            ),
+            pytest.raises((errors.NotFound, errors.Conflict)),
+        ):
+            call(manager, volume, snapshot)
+        assert (manager.list_volumes(), manager.list_snapshots()) == before, name
+    assert (use(manager, "blue"), manager.audit()) == ((0, 0, 0), [])

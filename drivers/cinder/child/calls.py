@@ -25,6 +25,8 @@ class Calls:
 
     def make(self, item: Any, source: Any, host_data: Any) -> Any:
         rows, driver = self._rows(host_data), self._driver
+        if source:
+            self._storage.check_clone(source)
         if item["parent"]:
             made = rows.add(item, "creating")
             update = driver.create_snapshot(made)

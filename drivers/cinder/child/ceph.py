@@ -6,6 +6,7 @@ Its delete succeeds when it has only moved an image to the trash or renamed it, 
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 from .failures import Busy, Refused
@@ -92,9 +93,9 @@ class Ceph(Storage):
 
     def remove(self, item: Any, ours: list[str], delete: Callable[[], None]) -> None:
         name = item["location"]
-        with self._connected() as (_, pool):
+        with self._connected() as (cluster, pool):
             if item["parent"]:
-                self._flatten_clones(pool, item["parent"]["location"], name, ours)
+                self._flatten_clones(cluster, pool, item["parent"]["location"], name, ours)
                 delete()
                 return
             parent = self._drop_unused_snapshots(pool, name) or item["source"]
@@ -108,7 +109,7 @@ class Ceph(Storage):
             self._empty_trash_of(pool, name)
             self._release(pool, parent)
 
-    def _flatten_clones(self, pool: Any, name: str, snapshot: str, ours: list[str]) -> None:
+    def _flatten_clones(self, cluster: Any, pool: Any, name: str, snapshot: str, ours: list[str]) -> None:
         """The driver would flatten anyone's, and succeed only if it is set to try twice."""
         clones = []
         with suppress(self._rbd.ImageNotFound), self._rbd.Image(pool, name, snapshot, read_only=True) as image:
@@ -117,9 +118,36 @@ class Ceph(Storage):
             known = clone["image"] in ours or clone["image"].endswith(_DELETED)
             if clone["pool"] != self._pool or clone["trash"] or not known:
                 raise Busy(f"{name}@{snapshot} has the clone {clone['pool']}/{clone['image']}, which is not ours")
+        if clones and (reason := self._no_room_to_copy(cluster, pool, name, snapshot, len(clones))):
+            raise Busy(f"{name}@{snapshot} has clones that would have to be flattened, and {reason}")
         for clone in clones:
             with self._rbd.Image(pool, clone["image"]) as image:
                 image.flatten()
+
+    def check_clone(self, source: Any) -> None:
+        options, name = self.driver.configuration, (source["parent"] or source)["location"]
+        with self._connected() as (cluster, pool):
+            if source["parent"]:
+                copies, snapshot = options.rbd_flatten_volume_from_snapshot, source["location"]
+            else:
+                depth = self.driver._get_clone_depth(SimpleNamespace(ioctx=pool), name)
+                copies, snapshot = depth >= options.rbd_max_clone_depth, None
+            if copies and (reason := self._no_room_to_copy(cluster, pool, name, snapshot, 1)):
+                raise Refused(f"the driver would flatten this clone of {name}, and {reason}")
+
+    def _no_room_to_copy(self, cluster: Any, pool: Any, name: str, snapshot: str | None, times: int) -> str | None:
+        """The ledger has no claim for what a flatten writes, and Ceph's figures trail. So it may take only half."""
+        extents: list[int] = []
+        with self._rbd.Image(pool, name, snapshot, read_only=True) as image:
+            image.diff_iterate(0, image.size(), None, lambda _, size, __: extents.append(size), whole_object=True)
+        (figures,) = (each["stats"] for each in _ask(cluster, "df")["pools"] if each["name"] == self._pool)
+        (own,) = (each for each in _ask(cluster, "osd dump")["pools"] if each["pool_name"] == self._pool)
+        free = figures["max_avail"]
+        if own["quota_max_bytes"]:
+            free = min(free, max(0, own["quota_max_bytes"] - figures["stored"]))
+        if 2 * (needed := times * sum(extents)) <= free:
+            return None
+        return f"that writes up to {needed / _GIB:.3g} GB, which is over half of the {free / _GIB:.3g} GB that are free"
 
     def _drop_unused_snapshots(self, pool: Any, name: str) -> str | None:
         """Those that were taken for a clone which has gone. Returns the image's parent, if it is in this pool."""

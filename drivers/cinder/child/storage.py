@@ -70,6 +70,9 @@ class Storage:
     def look(self, item: Any) -> Any:
         return next((each for each in self.listing() if each["name"] == item["location"]), None)
 
+    def check_clone(self, source: Any) -> None:
+        """Raise if a clone of it would write more than there is room for."""
+
     def remove(self, item: Any, ours: list[str], delete: Callable[[], None]) -> None:
         delete()
 
