@@ -100,7 +100,7 @@ def test_a_token_is_shown_once_and_works_until_it_is_revoked(cli):
     assert row(cli.text("token list"), "ops")[:3] == [made["id"], "ops", "yes"]
     with closing(Tokens(config.load(cli.site.path))) as tokens:
         assert tokens.authenticate(made["token"])[:3] == (made["id"], "ops", {"admin", "member"})
-        assert tokens.authenticate(plain)[1:] == ("blue", {"member"})
+        assert tokens.authenticate(plain)[1:3] == ("blue", {"member"})
         cli.text("token revoke", made["id"])
         assert tokens.authenticate(made["token"]) is None
 

@@ -75,7 +75,7 @@ def test_the_child_has_nothing_of_ours_and_no_secret_in_sight(shelf, driver, vol
     kept = [path for path in (driver.state_path / "cinder").rglob("*") if path.is_file()]
     assert kept and not any(PIN.encode() in path.read_bytes() for path in kept)
     assert (driver.state_path / "cinder/test/records.sqlite").stat().st_mode & 0o077 == 0
-    assert driver.get_capacity_info()["thick"].capabilities == {"vendor_name": "Shelves"}
+    assert driver.get_capacity_info()["thick"].capabilities == {"vendor_name": "Shelves", "multiattach": False}
 
 
 def test_a_create_that_died_halfway_is_made_anew_and_a_finished_one_never(shelf, driver):
