@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from capacity.backends import tags
 from capacity.errors import BackendError, CapacityError, LedgerError, OutcomeUnknown, VolumeInUse, describe
 from capacity.flows.common import engine
 from capacity.ledger import claims, lifecycle, live_moves, volumes
 from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Database
+from capacity.model.backend import UNFINISHED_TAG
 from capacity.model.states import ClaimKind, ClaimState, Operation
 from capacity.pools.connections import Connections
 from capacity.pools.storage import Storage
@@ -60,7 +60,7 @@ class Cleanup(Resumer):
     def _may_have_been_pivoted_to(self, claim: ClaimRow) -> bool:
         """If so, a VM may be writing to this aborted target, and only an operator can choose between the copies."""
         found = None if claim.mirror is None else self._storage.listed(claim)
-        return claim.mirror is not None and not (found and tags.UNFINISHED in found.tags)
+        return claim.mirror is not None and not (found and UNFINISHED_TAG in found.tags)
 
 
 def cause_of(claim: ClaimRow, error: BaseException) -> str:

@@ -131,6 +131,9 @@ class DeleteResumer(Resumer):
 
     def resume(self, claim: ClaimRow, owner: Owner) -> str | None:
         found = self._storage.listed(claim)
+        if found and self._storage.is_another_tenants(claim, found):
+            self._db.write(lifecycle.cancel_delete, claim)
+            return "keep a volume that is tagged as another tenant's"
         self._storage.require_tagged(claim, found)
         # In a ledger from a backup, the volume may have gone back into use since.
         if found and tags.delete_was_cancelled(found.tags, claim):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from capacity import accounting
-from capacity.backends import calls, tags
+from capacity.backends import calls
 from capacity.config.values import Config
 from capacity.errors import (
     BackendError,
@@ -32,6 +32,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.proposals import RetryCreate
 from capacity.ledger.volumes import NewVolume
 from capacity.model import Volume
+from capacity.model.backend import UNFINISHED_TAG
 from capacity.model.states import ClaimKind, ClaimState
 from capacity.placement.placer import Placed
 from capacity.placement.refusals import reasons
@@ -265,7 +266,7 @@ class FillResumer(Resumer):
                 continue
             if found is None or not self._storage.can_mark(each):
                 unknown.append(each)
-            elif tags.UNFINISHED in found.tags:
+            elif UNFINISHED_TAG in found.tags:
                 unfinished = True
             else:
                 self._storage.require_tagged(each, found)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from capacity.backends import calls, passes, tags
+from capacity.backends import calls, passes
 from capacity.errors import BackendError, Conflict, InvalidRequest, OutcomeUnknown, VmNotRunning
 from capacity.flows.cleanup import Cleanup
 from capacity.flows.common import engine
@@ -23,6 +23,7 @@ from capacity.ledger import affinity, claims, lifecycle, live_moves, volumes
 from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.database import Database
 from capacity.model import Move, Volume
+from capacity.model.backend import UNFINISHED_TAG
 from capacity.model.states import MIRRORED, ClaimState
 from capacity.pools.storage import Storage
 
@@ -89,7 +90,7 @@ class Handover:
             raise Conflict(f"the target of move {target.id} is not on {target.pool}, so the move can only be aborted")
         # Where no tag can show that the mirror had got ready, only the ledger's state does.
         unproven = target.state is ClaimState.MIRRORING and not self._storage.can_mark(target)
-        incomplete, target, checked = tags.UNFINISHED in found.tags or unproven, self._take(run, target), False
+        incomplete, target, checked = UNFINISHED_TAG in found.tags or unproven, self._take(run, target), False
         with _unless_forced(how.force):
             if self._live.find(source):
                 self._require_closed(source, target, how)
@@ -102,7 +103,7 @@ class Handover:
             checked = True
         if incomplete and not how.force:
             raise Conflict(f"the target of move {target.id} lacks the volume's data; if that is as meant, use --force")
-        if tags.UNFINISHED in found.tags:
+        if UNFINISHED_TAG in found.tags:
             target = self._storage.write_tags(target)
         # Nothing shows `reconcile` that the caller's VM stays off the source, so only a commit removes that.
         self._live.switch(source, target, run.owner, disputed=True, checked=checked)

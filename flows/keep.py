@@ -15,6 +15,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.lifecycle import Deletion
 from capacity.ledger.volumes import NewVolume, VolumeRow
 from capacity.model import Volume
+from capacity.model.backend import UNFINISHED_TAG
 from capacity.pools.follow_ups import FollowUps
 from capacity.pools.inventory import Inventory, Scanner
 from capacity.pools.reporter import Reporter
@@ -52,7 +53,7 @@ class Keep:
         inventory = self._scanner.scan()
         others = self._other_copies(inventory, volume, on_record, chosen)
         unseen = [claim for claim in on_record if inventory.pools[claim.pool].error]
-        if tags.UNFINISHED in its_tags and (others or unseen):
+        if UNFINISHED_TAG in its_tags and (others or unseen):
             raise InvalidRequest(f"{name} on {pool} was never finished, so it can't take the place of a whole copy")
         if others and not inventory.pools[pool].listed:
             # Only the ledger says that the chosen copy exists.

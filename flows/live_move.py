@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from capacity.backends import calls, tags
+from capacity.backends import calls
 from capacity.backends.vms import Vms
 from capacity.errors import (
     BackendError,
@@ -36,6 +36,7 @@ from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Database
 from capacity.ledger.lifecycle import Switch
 from capacity.model import BackendVolume
+from capacity.model.backend import UNFINISHED_TAG
 from capacity.model.states import ClaimState
 from capacity.placement.placer import Placed
 from capacity.pools.cache import PoolCache
@@ -186,7 +187,7 @@ class LiveMoveResumer(Resumer):
             return self._undo(claim, owner)
         if found is None or claim.disputed or self.find(source) is None:
             self._dispute(claim, "nothing shows that the copy on record has all its data")
-        unfinished, by_caller = tags.UNFINISHED in found.tags, not live_moves.has_vm(claim)
+        unfinished, by_caller = UNFINISHED_TAG in found.tags, not live_moves.has_vm(claim)
         if by_caller and not unfinished:
             # The ledger may be an old backup, and the caller's VM on the target.
             self.hand_over(claim, owner)
@@ -207,7 +208,7 @@ class LiveMoveResumer(Resumer):
             seen = self._end_mirror(source, target, owner)
             # Read last: a paused owner may have taken the tag off, and pivoted, until the mirror had ended.
             found = None if seen.pivoted and seen.on_target else self.find(target)
-            unfinished = never_pivoted or bool(found and tags.UNFINISHED in found.tags)
+            unfinished = never_pivoted or bool(found and UNFINISHED_TAG in found.tags)
         if seen.on_target and not (seen.on_source or unfinished):
             self.switch(source, target, owner)
             return True

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
-from capacity.backends import calls, passes, tags
+from capacity.backends import calls, passes
 from capacity.backends.remote import RemoteBackend
 from capacity.errors import BackendError, CapacityError, OutcomeUnknown, VolumeInUse, describe
 from capacity.flows.cleanup import Cleanup
@@ -21,6 +21,7 @@ from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.lifecycle import Switch
 from capacity.model import CLAIM_TAG, BackendVolume
+from capacity.model.backend import UNFINISHED_TAG
 from capacity.model.states import ClaimState, Operation
 from capacity.placement.placer import Placed
 from capacity.pools.cache import PoolCache
@@ -163,7 +164,7 @@ class MoveResumer(Resumer):
         """Undo a move that was interrupted before its switch."""
         if found := self._find(target):
             source = self._copy_that_stays(target)
-            if tags.UNFINISHED not in found.tags:
+            if UNFINISHED_TAG not in found.tags:
                 with ExitStack() as fence, self._reading(target, fence):
                     # Without the claim in its tags, or a way to change them, it never was tagged as unfinished.
                     finished = CLAIM_TAG in found.tags and self._storage.supports(calls.ADOPT, target)

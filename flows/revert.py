@@ -6,7 +6,7 @@ mark and does nothing, and `reconcile` finishes only a revert whose mark it find
 
 from dataclasses import dataclass
 
-from capacity.backends import calls, tags
+from capacity.backends import calls
 from capacity.errors import BackendError, Conflict, InvalidRequest, LedgerError, VolumeInUse
 from capacity.flows.cleanup import Cleanup
 from capacity.flows.common import engine
@@ -19,6 +19,7 @@ from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import REVERT_TAG, BackendVolume, Snapshot, Volume
+from capacity.model.backend import UNFINISHED_TAG
 from capacity.model.states import ClaimKind, ClaimState, Operation
 from capacity.placement.request import ClaimRequest, Source
 from capacity.pools.copier import Copier, Progress
@@ -182,7 +183,7 @@ class RevertResumer(Resumer):
         scratch = self._db.read(reverts.scratch_of, claim)
         found = self._storage.listed(scratch) if scratch else None
         marks = self._storage.can_mark(claim)
-        if scratch and found and (tags.UNFINISHED not in found.tags if marks else not self._storage.searched(claim)):
+        if scratch and found and (UNFINISHED_TAG not in found.tags if marks else not self._storage.searched(claim)):
             self._switch(claim, scratch._replace(location=found.location), owner)
             return True
         may_be_there = found or not self._storage.supports(calls.LIST, claim)

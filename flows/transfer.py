@@ -10,7 +10,7 @@ import uuid
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from capacity.backends import calls, tags
+from capacity.backends import tags
 from capacity.config.values import Config
 from capacity.errors import CapacityError, InvalidRequest, QuotaExceeded
 from capacity.flows.common import engine
@@ -66,8 +66,8 @@ class Transfers:
         goods = self._db.read(transfers.goods, transfer.volume_id)
         claim = claim_of(self._db, goods[0])
         run.slot.take(claim.backend)
-        if self._storage.supports(calls.LIST, claim) and not self._storage.can_mark(claim):
-            text = f"the driver of {claim.pool} can't change tags, which name the volume's tenant"
+        if not self._storage.can_mark(claim):
+            text = f"the driver of {claim.pool} can't list and change tags, which name the volume's tenant"
             raise InvalidRequest(text, public="The volume's storage can't transfer it.")
         if tenant == transfer.tenant:
             return goods

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from capacity import actors
-from capacity.backends import calls, tags
+from capacity.backends import calls
 from capacity.config.values import Config
 from capacity.errors import BackendError, Conflict, NotFound
 from capacity.flows.common import engine
@@ -17,7 +17,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.lifecycle import Deletion
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import BackendVolume, Status, Volume
-from capacity.model.backend import FULL_BECAUSE
+from capacity.model.backend import FULL_BECAUSE, TRASHED_TAG
 from capacity.model.states import ClaimState, Operation
 from capacity.pools.storage import Storage
 from capacity.recovery.reconciler import Chore, Reconciler, Resumer
@@ -79,7 +79,7 @@ class Trash:
         if not self._storage.can_mark(claim):
             return
         try:
-            self._storage.mark(claim, found, {tags.TRASHED: claim.mark})
+            self._storage.mark(claim, found, {TRASHED_TAG: claim.mark})
         except BackendError:
             # A full pool may take no tags, and must still be emptied. Unmarked, the volume is purged only by hand.
             if FULL_BECAUSE not in self._storage.fresh_pool(claim).capabilities:
@@ -173,8 +173,8 @@ class TrashResumer(Resumer, Chore):
 
     def clear_mark(self, claim: ClaimRow) -> None:
         found = self._storage.listed(claim)
-        if found and tags.TRASHED in found.tags and not self._storage.is_foreign(claim, found):
-            self._storage.mark(claim, found, {tags.TRASHED: None})
+        if found and TRASHED_TAG in found.tags and not self._storage.is_foreign(claim, found):
+            self._storage.mark(claim, found, {TRASHED_TAG: None})
 
     def purge(self, claim: ClaimRow, owner: Owner) -> None:
         """Unasked, and so only if the backend shows that this very delete still stands."""
@@ -192,4 +192,4 @@ class TrashResumer(Resumer, Chore):
         self._deleting.release(volume_id, deleting, self._deleting.delete_or_restore(deleting, owner, known_idle=True))
 
     def _is_marked(self, claim: ClaimRow, found: BackendVolume | None) -> bool:
-        return bool(found and found.tags.get(tags.TRASHED) == claim.mark and not self._storage.is_foreign(claim, found))
+        return bool(found and found.tags.get(TRASHED_TAG) == claim.mark and not self._storage.is_foreign(claim, found))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from capacity.agent.jobs import Jobs
-from capacity.backends import calls, copying, tags
+from capacity.backends import calls, copying
 from capacity.backends.backend import Backend, Copy
 from capacity.backends.remote import to_wire
 from capacity.errors import BackendError, VolumeInUse
@@ -14,6 +14,7 @@ from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.database import Database
 from capacity.ledger.reports import pool_name
 from capacity.model import LEDGER_TAG, REVERT_TAG, VOLUME_TAG, BackendVolume
+from capacity.model.backend import TRASHED_TAG
 from capacity.model.states import ClaimState, Content
 from capacity.pools.reporter import Reporter
 from capacity.pools.storage import Storage
@@ -122,7 +123,7 @@ class Endpoint:
         if claim.state is ClaimState.FORGOTTEN or claim.state.rule.content is Content.GARBAGE:
             return True
         same = (asked.tags.get(LEDGER_TAG), asked.tags.get(VOLUME_TAG)) == (self._storage.ledger_id, claim.volume_id)
-        return same and all(asked.tags.get(key) in (None, claim.mark) for key in (REVERT_TAG, tags.TRASHED))
+        return same and all(asked.tags.get(key) in (None, claim.mark) for key in (REVERT_TAG, TRASHED_TAG))
 
 
 def _is_allowed(method: str, claim: ClaimRow, known: Sequence[ClaimRow], size_bytes: int) -> bool:

@@ -11,15 +11,19 @@ from enum import Enum, auto
 from capacity.errors import InvalidRequest
 from capacity.ledger.claims import ClaimRow
 from capacity.model import CLAIM_TAG, LEDGER_TAG, TENANT_TAG, VOLUME_TAG, BackendVolume, checks
-from capacity.model.backend import KIND_TAG, PARENT_TAG, WRITTEN_FOR, digest, is_for_another_name
+from capacity.model.backend import (
+    KIND_TAG,
+    PARENT_TAG,
+    TRASHED_TAG,
+    UNFINISHED_TAG,
+    WRITTEN_FOR,
+    digest,
+    is_for_another_name,
+)
 from capacity.model.states import ClaimKind
 
-#: On a move's target, a snapshot or a clone, until all its data is there.
-UNFINISHED = "unfinished"
 #: The ids of the deletes of it that were called off. A ledger in which one is still under way is an old backup.
 CANCELLED_DELETES = "spared"
-#: The id of the delete that put it in the trash. Nothing is purged without being asked unless it has this.
-TRASHED = "trashed"
 #: On a snapshot that the core copied, and so is an ordinary volume to its driver.
 COPIED = "copied"
 
@@ -54,7 +58,7 @@ def of_claim(ledger_id: str, claim: ClaimRow, pool_id: str | None) -> dict[str, 
 
 def match(found: BackendVolume, pool_id: str | None, known_pools: Collection[str]) -> TagMatch:
     """`known_pools` has the digest of each pool's id."""
-    if UNFINISHED in found.tags:
+    if UNFINISHED_TAG in found.tags:
         return TagMatch.UNFINISHED
     if WRITTEN_FOR not in found.tags:
         return TagMatch.UNPROVEN
@@ -86,7 +90,7 @@ def claimed_us(tags: Mapping[str, str]) -> int | None:
 
 
 def trashed_by(tags: Mapping[str, str]) -> str | None:
-    mark = str(tags.get(TRASHED, ""))
+    mark = str(tags.get(TRASHED_TAG, ""))
     return mark if _PLAIN.fullmatch(mark) and len(mark) <= 36 else None
 
 

@@ -19,6 +19,10 @@ KIND_TAG = "kind"
 PARENT_TAG = "parent_id"
 #: On a volume that is about to be reverted. It permits one revert, which takes it off.
 REVERT_TAG = "reverting"
+#: On a move's target, a snapshot or a clone, until all its data is there.
+UNFINISHED_TAG = "unfinished"
+#: The id of the delete that put it in the trash. Nothing is purged without being asked unless it has this.
+TRASHED_TAG = "trashed"
 
 #: The capability that carries `CapacityInfo.full_because`.
 FULL_BECAUSE = "full_because"

@@ -17,6 +17,7 @@ from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
 from capacity.ledger.view import PoolRecord
 from capacity.model import LEDGER_TAG, REVERT_TAG, BackendVolume
+from capacity.model.backend import UNFINISHED_TAG
 from capacity.model.states import ClaimState, Content
 from capacity.pools.cache import PoolCache
 from capacity.pools.reporter import Reporter
@@ -179,11 +180,15 @@ class Scanner:
             if (found := listed.get(claim.backend_name)) is None:
                 result.absent += [claim] if claim.state.rule.counted else []
             elif self.storage.is_mistagged(claim, found):
-                transferred = claim.state is ClaimState.ACTIVE and self.storage.is_another_tenants(claim, found)
-                (result.wrong_tenant if transferred else result.mistagged).append((claim, found))
+                transferred = self.storage.is_another_tenants(claim, found)
+                if transferred and claim.state is ClaimState.ACTIVE:
+                    result.wrong_tenant.append((claim, found))
+                # `reconcile` calls that delete off, and no other remedy applies until then.
+                elif not (transferred and claim.state is ClaimState.DELETING):
+                    result.mistagged.append((claim, found))
             elif claim.state is ClaimState.RELEASED:
                 result.late.append(claim)
-            elif tags.UNFINISHED in found.tags:
+            elif UNFINISHED_TAG in found.tags:
                 result.unfinished.append(claim)
             elif claim.state is ClaimState.ACTIVE and claim.backend_name not in growing:
                 result.resized += [(claim, found)] if is_resized(claim, found, record) else []

@@ -12,6 +12,7 @@ from capacity.errors import BackendError, LedgerError
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.view import PoolRecord
 from capacity.model import REVERT_TAG, BackendVolume, PoolState
+from capacity.model.backend import TRASHED_TAG, UNFINISHED_TAG
 from capacity.model.states import ClaimKind
 from capacity.pools.cache import PoolCache
 from capacity.pools.reporter import Reporter
@@ -87,7 +88,7 @@ class Storage:
             fault = "is someone else's now" if found else "is not there"
             raise BackendError(f"{claim.backend_name} on {claim.pool} {fault}; see `capacity audit`")
         marks = {tags.CANCELLED_DELETES: found.tags.get(tags.CANCELLED_DELETES)}
-        marks[tags.TRASHED] = claim.mark if found.tags.get(tags.TRASHED) == claim.mark else None
+        marks[TRASHED_TAG] = claim.mark if found.tags.get(TRASHED_TAG) == claim.mark else None
         self.write_tags(claim, {key: value for key, value in (marks | dict(changes)).items() if value})
 
     def write_tags(self, claim: ClaimRow, more: Mapping[str, str] | None = None) -> ClaimRow:
@@ -151,7 +152,7 @@ def _require_allowed(call: Call[Any, Any], claim: ClaimRow) -> None:
 def _as_begun(claim: ClaimRow, copy: Copy) -> Copy:
     # Only a driver that can change tags can take this mark off again.
     unfinished = claim.state.rule.unfinished and copy.backend.supports(calls.ADOPT)
-    return _with_tags(copy, {tags.UNFINISHED: "1"}) if unfinished else copy
+    return _with_tags(copy, {UNFINISHED_TAG: "1"}) if unfinished else copy
 
 
 def _with_tags(copy: Copy, more: Mapping[str, str]) -> Copy:

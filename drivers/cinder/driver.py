@@ -38,9 +38,8 @@ class CinderDriver(BaseDriver):
         try:
             with self._session(changes=bool(self.conf.cinder_export)) as session:
                 if self.conf.cinder_export:
-                    known = {each.location for each in self._records.all(with_deleted=True) if each.state != "offered"}
                     rows = export.read(self.conf.cinder_export, self.name, session.names, session.call("stats"))
-                    self._records.put(*(each for each in rows if each.location not in known))
+                    inventory.take_rows(session, rows)
         except BaseException:
             self.close()
             raise
@@ -104,7 +103,10 @@ class CinderDriver(BaseDriver):
         with self._session(volume, changes=False) as session:
             record = self._records.get(volume.backend_name) or session.planned(volume)
             seen = session.look(record)
-            if volumes.use(record, seen, self._records.all(), own_snapshots_count=False):
+            if record.leaving is not None and record.connectors == [record.leaving] and not session.sees_all:
+                # A vendor's listing calls it busy for the very mapping that is to be removed.
+                return None
+            if volumes.use(record, seen, self._records.all(), for_delete=False):
                 return True
             return False if seen and session.sees_all else None
 
@@ -129,6 +131,7 @@ class CinderDriver(BaseDriver):
         timeout_s = timeout_s or self.conf.command_timeout
         wait_s, children = max(timeout_s, _LEAST_WAIT_S), self._children
         with self._records.locked(wait_s) if changes else nullcontext() as lock_fd, children.one(wait_s) as child:
+            self._records.notice_restore()
             names, sees_all = Names(children.facts["templates"]), children.facts["kind"] != "other"
             session = Session(self._records, child, names, sees_all, timeout_s, self.conf.cinder_settle_time, lock_fd)
             if volume:

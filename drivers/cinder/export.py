@@ -21,7 +21,7 @@ _FIELDS = (
 def read(path: str, section: str, names: Names, pools: Collection[str]) -> list[Record]:
     """The volumes of this section and their snapshots. Each line is a JSON object, and a snapshot's has `volume_id`."""
     try:
-        lines = Path(path).read_text().splitlines()
+        lines = Path(path).read_text("utf-8-sig").splitlines()
     except (OSError, ValueError) as error:
         raise ConfigError(f"cinder_export: {path} can't be read: {type(error).__name__}") from None
     found: dict[str, Record] = {}

@@ -62,3 +62,15 @@ def adopt(session: Session, volume: BackendVolume) -> str:
     specs = record.extra_specs if record.state == "ready" else dict(volume.extra_specs)
     session.records.put(replace(record, state="ready", tags=dict(volume.tags), extra_specs=specs))
     return record.location
+
+
+def take_rows(session: Session, rows: list[Record]) -> None:
+    """Offer Cinder's rows for adoption. Of what is ours already, a row can only settle a size that is in doubt."""
+    known = {each.location: each for each in session.records.all(with_deleted=True) if each.state != "offered"}
+    taken = []
+    for row in rows:
+        if (record := known.get(row.location)) is None:
+            taken.append(row)
+        elif record.size_in_doubt:
+            taken.append(replace(record, size_gb=max(record.size_gb, row.size_gb), size_in_doubt=False))
+    session.records.put(*taken)

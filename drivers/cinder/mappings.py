@@ -14,7 +14,8 @@ _INITIATORS = ("initiator", "nqn", "wwpns")
 
 def connect(session: Session, volume: BackendVolume, connector: Mapping[str, Any]) -> dict[str, Any]:
     before, _ = session.require(volume)
-    record = replace(before, connectors=[*(each for each in before.connectors if each != connector), dict(connector)])
+    connectors = [*(each for each in before.connectors if each != connector), dict(connector)]
+    record = replace(before, connectors=connectors, leaving=None if before.leaving == connector else before.leaving)
     session.records.put(record)
     try:
         session.change("export", record, connector=dict(connector))
@@ -23,7 +24,14 @@ def connect(session: Session, volume: BackendVolume, connector: Mapping[str, Any
         raise
     # If the next step fails, the export is removed by what the driver has just noted.
     session.records.put(record)
-    info = session.change("connect", record, connector=dict(connector))["info"]
+    try:
+        info = session.change("connect", record, connector=dict(connector))["info"]
+    except InvalidRequest:
+        # No disconnect could use this connector either.
+        if not before.connectors and not before.restored:
+            session.change("unexport", record)
+        session.records.put(replace(record, connectors=before.connectors))
+        raise
     session.records.put(record)
     kind, data = info["driver_volume_type"], info["data"]
     return {"kind": kind, "format": data.get("format") or "raw", "driver_volume_type": kind, "data": data}
@@ -31,13 +39,16 @@ def connect(session: Session, volume: BackendVolume, connector: Mapping[str, Any
 
 def disconnect(session: Session, volume: BackendVolume, connector: Mapping[str, Any]) -> None:
     record = session.find(volume)
-    if record is None or connector not in record.connectors:
+    if record is None or not (connector in record.connectors or record.restored):
         return
     others = [each for each in record.connectors if each != connector]
     # Two holders on one host may differ in a mount point, and yet share their mapping.
     if not any(_same_host(connector, each) for each in others):
+        session.records.put(replace(record, leaving=dict(connector)))
         session.change("disconnect", record, connector=dict(connector))
-    session.records.put(replace(record, connectors=others))
+        if not others and not record.restored:
+            session.change("unexport", record)
+    session.records.put(replace(record, connectors=others, leaving=None))
 
 
 def _same_host(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:

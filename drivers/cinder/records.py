@@ -6,13 +6,14 @@ import os
 import sqlite3
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from capacity.errors import BackendError
+from capacity.model.backend import TRASHED_TAG, UNFINISHED_TAG
 
 _TABLES = """
 CREATE TABLE IF NOT EXISTS volumes (name TEXT PRIMARY KEY, record TEXT NOT NULL);
@@ -48,20 +49,58 @@ class Record:
     settles_at: float = 0
     #: For a snapshot: the storage was seen to set its whole size aside.
     reserved: bool = False
+    #: The connector whose disconnect has begun and not ended.
+    leaving: dict[str, Any] | None = field(default=None, repr=False)
+    #: It comes from a backup, so the volume may have mappings that it lacks, and have grown.
+    restored: bool = False
+    size_in_doubt: bool = False
+
+    def from_a_backup(self) -> "Record":
+        """It may have been finished or undeleted since, so nothing in it may let the volume pass for garbage."""
+        tags = {key: value for key, value in self.tags.items() if key not in (UNFINISHED_TAG, TRASHED_TAG)}
+        state = "ready" if self.state == "making" else self.state
+        return replace(self, state=state, tags=tags, leaving=None, restored=True, size_in_doubt=not self.origin)
 
 
 class Records:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._path = folder / "records.sqlite"
+        #: Its length is the number of changes, which the records count too. Restored ones have counted fewer.
+        self._changes = folder / "changes"
 
     def make(self) -> None:
         """Where there are records already, they stay as they are."""
-        _make_private(self._path, is_folder=False)
-        _make_private(self.folder / "lock", is_folder=False)
+        for path in (self._path, self._changes, self.folder / "lock"):
+            _make_private(path, is_folder=False)
         with self._open() as db:
             db.executescript(_TABLES)
             db.execute("INSERT OR IGNORE INTO notes VALUES ('id', ?)", [json.dumps(uuid.uuid4().hex)])
+
+    def notice_restore(self) -> None:
+        """A folder that was restored as a whole has another `lock`, which nothing of ours ever changes."""
+        with self._open() as db:
+            changes, lock_ns = self._changes.stat().st_size, (self.folder / "lock").stat().st_ctime_ns
+
+            def is_restored() -> bool:
+                return bool(_note(db, "changes", 0) < changes or _note(db, "lock_ns", None) != lock_ns)
+
+            if not is_restored():
+                return
+            db.execute("BEGIN IMMEDIATE")
+            if is_restored():
+                _put(db, [each.from_a_backup() for each in _all(db)])
+                _set_note(db, "changes", max(changes, _note(db, "changes", 0)))
+                _set_note(db, "lock_ns", lock_ns)
+
+    @contextmanager
+    def _changing(self) -> Iterator[sqlite3.Connection]:
+        """The file follows the commit, so a crash between the two doesn't pass for a restore."""
+        with self._open() as db:
+            yield db
+            _set_note(db, "changes", changes := _note(db, "changes", 0) + 1)
+            db.commit()
+            os.truncate(self._changes, changes)
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
@@ -70,7 +109,7 @@ class Records:
                 db.execute("PRAGMA synchronous = EXTRA")
                 db.execute("PRAGMA secure_delete = ON")
                 yield db
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             raise BackendError(
                 f"the records of this backend's volumes, {self._path}, can't be used: {error}. "
                 "Restore them, or set cinder_records to the folder that has them"
@@ -78,12 +117,11 @@ class Records:
 
     def note(self, name: str, default: Any = None) -> Any:
         with self._open() as db:
-            row = db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone()
-        return json.loads(row[0]) if row else default
+            return _note(db, name, default)
 
     def set_note(self, name: str, value: Any) -> None:
         with self._open() as db:
-            db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", [name, json.dumps(value)])
+            _set_note(db, name, value)
 
     def get(self, name: str) -> Record | None:
         with self._open() as db:
@@ -92,16 +130,14 @@ class Records:
 
     def all(self, with_deleted: bool = False) -> list[Record]:
         with self._open() as db:
-            found = [Record(**json.loads(text)) for (text,) in db.execute("SELECT record FROM volumes")]
-        return [each for each in found if with_deleted or each.state != "deleted"]
+            return [each for each in _all(db) if with_deleted or each.state != "deleted"]
 
     def put(self, *records: Record) -> None:
-        with self._open() as db:
-            rows = [(each.name, json.dumps(vars(each))) for each in records]
-            db.executemany("INSERT OR REPLACE INTO volumes VALUES (?, ?)", rows)
+        with self._changing() as db:
+            _put(db, records)
 
     def drop(self, name: str) -> None:
-        with self._open() as db:
+        with self._changing() as db:
             db.execute("DELETE FROM volumes WHERE name = ?", [name])
 
     @contextmanager
@@ -125,6 +161,24 @@ class Records:
             yield fd
         finally:
             os.close(fd)
+
+
+def _note(db: sqlite3.Connection, name: str, default: Any) -> Any:
+    row = db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone()
+    return json.loads(row[0]) if row else default
+
+
+def _set_note(db: sqlite3.Connection, name: str, value: Any) -> None:
+    db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", [name, json.dumps(value)])
+
+
+def _all(db: sqlite3.Connection) -> list[Record]:
+    return [Record(**json.loads(text)) for (text,) in db.execute("SELECT record FROM volumes")]
+
+
+def _put(db: sqlite3.Connection, records: Iterable[Record]) -> None:
+    rows = [(each.name, json.dumps(vars(each))) for each in records]
+    db.executemany("INSERT OR REPLACE INTO volumes VALUES (?, ?)", rows)
 
 
 def _try_lock(fd: int) -> bool:

@@ -84,7 +84,16 @@ class Session:
             raise BackendError(
                 f"{volume.backend_name} is not a finished volume in the records in {self.records.folder}"
             )
-        seen = self.look(record)
+        seen = self.measure(record)
         if self.sees_all and not seen:
             raise BackendError(f"{record.location} is not on the storage")
         return record, seen
+
+    def measure(self, record: Record) -> Any:
+        """As `look`, and the record gets a size that has grown, since drivers copy and wipe only that much."""
+        seen = self.look(record)
+        if seen and not record.origin and (seen["size_bytes"] // GIB > record.size_gb or record.size_in_doubt):
+            record.size_gb, record.size_in_doubt = max(record.size_gb, seen["size_bytes"] // GIB), False
+            if self.lock_fd is not None:
+                self.records.put(record)
+        return seen

@@ -23,7 +23,7 @@ def make(session: Session, volume: BackendVolume, source: BackendVolume | None, 
         if not is_snapshot:
             grow(session, record, seen, volume.size_bytes)
         return record.location
-    original = session.require(source)[0] if source else None
+    original = _whole(session, source) if source else None
     if record:
         _remove_unfinished(session, record)
     planned = _plan(session, volume, original, is_snapshot)
@@ -42,7 +42,7 @@ def make(session: Session, volume: BackendVolume, source: BackendVolume | None, 
     session.records.put(planned)
     if planned.pool and made["pool"] not in ("", planned.pool):
         raise BackendError(f"Cinder's driver put {planned.location} in {made['pool']}, and not in {planned.pool}")
-    seen = session.look(planned)
+    seen = session.measure(planned)
     if session.sees_all and not seen:
         raise BackendError(f"Cinder's driver reported success, but {planned.location} is not on the storage")
     if free_gb is not None and (left_gb := _free_gb(session, planned)) is not None:
@@ -51,6 +51,21 @@ def make(session: Session, volume: BackendVolume, source: BackendVolume | None, 
         grow(session, planned, seen, volume.size_bytes)
     session.records.put(replace(planned, state="ready"))
     return planned.location
+
+
+def _whole(session: Session, source: BackendVolume) -> Record:
+    """Its record, with a size that takes in all its data."""
+    record, seen = session.require(source)
+    _require_known_size(record)
+    return replace(record, size_gb=max(record.size_gb, whole_gb(seen["size_bytes"]))) if session.sees_all else record
+
+
+def _require_known_size(record: Record) -> None:
+    if record.size_in_doubt:
+        raise BackendError(
+            f"{record.location} may have grown since its records were backed up, and the driver doesn't list it; "
+            "give its size in cinder_export"
+        )
 
 
 def _remove_unfinished(session: Session, record: Record) -> None:
@@ -101,10 +116,8 @@ def grow(session: Session, record: Record, seen: Any, size_bytes: int) -> None:
     if not (seen and session.sees_all):
         has_bytes = max(has_bytes, record.size_gb * GIB)
     if has_bytes >= size_bytes:
-        if has_bytes // GIB > record.size_gb:
-            record.size_gb = has_bytes // GIB
-            session.records.put(record)
         return
+    _require_known_size(record)
     _require_settled(record, size_gb, session.sees_all)
     with _in_doubt(session, record, unanswered_gb=size_gb):
         session.change("extend", record, size_gb=size_gb)
@@ -143,7 +156,7 @@ def delete(session: Session, volume: BackendVolume) -> bool:
 
 def _remove(session: Session, record: Record) -> bool:
     others = session.records.all()
-    if how := use(record, session.look(record), others, own_snapshots_count=True):
+    if how := use(record, session.measure(record), others, for_delete=True):
         raise VolumeInUse(f"{record.location} {how}")
     kept = session.change("delete", record, ours=[each.location for each in others if each.state != "offered"])
     if session.look(record):
@@ -151,14 +164,14 @@ def _remove(session: Session, record: Record) -> bool:
     return bool(kept)
 
 
-def use(record: Record, seen: Any, others: list[Record], own_snapshots_count: bool) -> str | None:
-    """What keeps it from being deleted."""
-    if record.connectors:
-        return "is mapped to a host"
+def use(record: Record, seen: Any, others: list[Record], for_delete: bool) -> str | None:
+    """How it is in use. For a delete, our own snapshots and a mapping that is half removed count too."""
+    if connectors := [each for each in record.connectors if for_delete or each != record.leaving]:
+        return f"is mapped to {connectors[0].get('host') or 'a host'}, say its records"
     if seen and seen["busy"]:
         return str(seen["busy"])
     recorded = [each for each in others if each.origin == record.name]
     snapshots = set(seen["snapshots"] if seen and "snapshots" in seen else (each.location for each in recorded))
-    if not own_snapshots_count:
+    if not for_delete:
         snapshots -= {each.location for each in recorded if each.state != "offered"}
     return f"has the snapshot {min(snapshots)}" if snapshots else None

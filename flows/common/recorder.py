@@ -14,6 +14,7 @@ from capacity.ledger.proposals import ProposedClaim
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
 from capacity.model import BackendVolume, Resource, Volume
+from capacity.model.backend import TRASHED_TAG
 from capacity.model.states import ClaimKind, ClaimState, Content
 from capacity.placement.quotas import Quotas
 from capacity.placement.request import budget_legs
@@ -134,4 +135,4 @@ class Recorder:
 
 
 def _trash_mark(claim: ClaimRow) -> dict[str, str]:
-    return {tags.TRASHED: claim.mark} if claim.mark else {}
+    return {TRASHED_TAG: claim.mark} if claim.mark else {}

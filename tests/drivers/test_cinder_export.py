@@ -28,3 +28,9 @@ def test_a_bad_row_is_named_but_not_quoted(tmp_path, line, reason):
     with pytest.raises(ConfigError, match=reason) as caught:
         export.read(str(path), "array", Names({"volume": "volume-%s"}), ["pool"])
     assert "sesame" not in str(caught.value)
+
+
+def test_a_file_from_a_windows_editor_gives_the_same_rows(tmp_path):
+    (path := tmp_path / "rows.json").write_text(f"\ufeff{json.dumps(ROW)}\r\n")
+    (record,) = export.read(str(path), "array", Names({"volume": "volume-%s"}), ["pool"])
+    assert record.location == f"volume-{ROW['id']}"

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -213,3 +214,65 @@ def test_errors_and_logs_hold_no_password(shelf, driver, volume, caplog):
         driver.connect_volume(volume, {"initiator": "iqn.one"})
     driver.disconnect_volume(volume, {"initiator": "iqn.one"})
     assert PIN not in caplog.text and (shelf / "chap").read_text() not in caplog.text
+
+
+@pytest.mark.parametrize("whole_folder", [False, True])
+def test_restored_records_let_nothing_pass_for_garbage_and_still_unmap(shelf, driver, volume, tmp_path, whole_folder):
+    folder, host = driver.state_path / "cinder/test", {"initiator": "iqn.one"}
+    driver.adopt_volume(replace(volume, tags={**volume.tags, "trashed": "a-delete"}))
+    made = planned(pool="thick")
+    (shelf / "create_volume").write_text("die")
+    with pytest.raises(errors.OutcomeUnknown):
+        driver.create_volume(replace(made, tags={**made.tags, "unfinished": "1"}))
+    assert ["trashed" in each.tags for each in driver.list_volumes("thick")] == [True]
+    backup = shutil.copytree(folder, tmp_path / "backup")
+
+    made = replace(made, location=driver.create_volume(made))
+    driver.adopt_volume(made)
+    driver.adopt_volume(volume)
+    driver.connect_volume(volume, host)
+    if whole_folder:
+        shutil.copytree(backup, folder, dirs_exist_ok=True)
+    else:
+        shutil.copy(backup / "records.sqlite", folder)
+    assert {each.location: each.tags for each in driver.list_volumes("thick")} == {
+        each.location: each.tags for each in (volume, made)
+    }
+    driver.disconnect_volume(volume, host)
+    assert not list(shelf.glob("*@iqn.one"))
+    driver.delete_volume(made)
+
+
+def test_a_snapshot_takes_in_what_the_volume_grew_by_on_the_storage(shelf, driver, volume):
+    os.truncate(file(shelf, volume), 3 * GIB)
+    snapshot = cinder.snapshot(driver, sized(volume, 3))
+    assert (shelf / snapshot.location).read_text().endswith(" 3 GB")
+    driver.delete_volume(snapshot)
+
+
+def test_an_extend_that_a_proxy_gave_up_on_may_still_land(shelf, driver, volume):
+    (shelf / "extend_volume").write_text("proxy")
+    with pytest.raises(errors.OutcomeUnknown):
+        driver.extend_volume(sized(volume, 2))
+    with pytest.raises(errors.BackendError, match="would shrink it by landing after this one"):
+        driver.extend_volume(sized(volume, 5))
+
+
+def test_a_connector_that_lacks_a_key_is_refused_and_leaves_nothing(driver, volume):
+    with pytest.raises(errors.InvalidRequest, match="initiator"):
+        driver.connect_volume(volume, {"host": "one", "key": "Shelves"})
+    assert not driver.is_in_use(volume)
+    assert driver.get_capacity_info()["thick"].capabilities["vendor_name"] == "Shelves"
+
+
+def test_a_mapping_whose_removal_failed_does_not_keep_itself(shelf, driver, volume):
+    host = {"host": "one", "initiator": "iqn.one"}
+    driver.connect_volume(volume, host)
+    assert driver.is_in_use(volume)
+    (shelf / "terminate_connection").write_text("fail")
+    with pytest.raises(errors.BackendError):
+        driver.disconnect_volume(volume, host)
+    assert not driver.is_in_use(volume)
+    with pytest.raises(errors.VolumeInUse, match="is mapped to one"):
+        driver.delete_volume(volume)
+    driver.disconnect_volume(volume, host)

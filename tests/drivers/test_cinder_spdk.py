@@ -153,3 +153,33 @@ def test_a_site_is_taken_over_from_an_export_and_is_down_without_its_records(sit
         with pytest.raises(errors.CapacityError, match="Restore them"):
             site.manager().delete_volume(volume_id)
         assert target.sizes_gb() == {f"volume-{moved_to}": 3}
+
+
+def test_a_clone_that_was_cut_short_leaves_nothing_on_its_source(target, driver):
+    before, volume = target.sizes_gb(), create(driver, pool="first")
+    clone, target.hold = replace(planned(pool="first"), origin=volume.backend_name), "bdev_lvol_clone"
+    with pytest.raises(errors.OutcomeUnknown):
+        driver.clone_volume(clone, volume)
+    target.held.clear()
+    driver.delete_volume(clone)
+    assert target.sizes_gb() == {**before, volume.location: 1}
+    driver.delete_volume(volume)
+
+
+def test_after_a_restore_a_size_that_nothing_shows_must_be_given(target, driver, tmp_path):
+    volume, path = create(driver, pool="first"), driver.state_path / "cinder/test/records.sqlite"
+    older = path.read_bytes()
+    driver.extend_volume(sized(volume, 5))
+    path.write_bytes(older)
+    for call in (lambda: driver.extend_volume(sized(volume, 2)), lambda: cinder.clone(driver, volume)):
+        with pytest.raises(errors.BackendError, match="may have grown"):
+            call()
+    row = {"id": volume.location.removeprefix("volume-"), "host": "any@test#first", "size": 5}
+    (tmp_path / "rows").write_text(json.dumps(row))
+    with cinder.setting(driver, cinder_export=str(tmp_path / "rows")):
+        driver.setup()
+    driver.extend_volume(sized(volume, 2))
+    assert target.sizes_gb()[volume.location] == 5
+    driver.extend_volume(sized(volume, 6))
+    assert target.sizes_gb()[volume.location] == 6
+    driver.delete_volume(volume)

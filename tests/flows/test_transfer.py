@@ -6,10 +6,13 @@ from unittest import mock
 import pytest
 
 from capacity import errors
+from capacity.flows.transfer import Transfers
 from capacity.ledger import transfers, volumes
 from capacity.ledger.database import Database
 from capacity.manager import admin
 from capacity.model import TENANT_TAG
+from capacity.testing.simulated import SimulatedDriver
+from tests.support.site import let_leases_run_out
 
 
 def use(manager, tenant):
@@ -166,3 +169,36 @@ def test_what_the_old_tenant_had_looked_up_before_the_transfer_does_nothing(site
             call(manager, volume, snapshot)
         assert (manager.list_volumes(), manager.list_snapshots()) == before, name
     assert (use(manager, "blue"), manager.audit()) == ((0, 0, 0), [])
+
+
+def test_a_delete_after_an_accept_that_died_is_called_off_and_a_transfer_mends_it(site):
+    manager = site.start(a=site.files("a"))
+    transfer = manager.create_transfer(volume := manager.create_volume(0.01, tenant="blue"))
+    dead = mock.patch.object(Transfers, "_tag_as_on_record", lambda self: None)
+    with (
+        dead,
+        mock.patch.object(transfers, "hand_over", side_effect=errors.Conflict("x")),
+        pytest.raises(errors.Conflict),
+    ):
+        manager.accept_transfer(transfer, transfer.auth_key, "red")
+    manager.delete_transfer(transfer)
+    with pytest.raises(errors.BackendError):
+        manager.delete_volume(volume)
+    let_leases_run_out(manager)
+    assert "wrong_tags" not in [each.code for each in manager.audit()]
+    manager.reconcile()
+    assert [each.code for each in manager.audit()] == ["wrong_tenant"]
+    manager.delete_volume(manager.transfer_volume(volume, "blue"))
+    assert (manager.list_volumes(), manager.audit()) == ([], [])
+
+
+@pytest.mark.parametrize("lacking", ["list_volumes", "adopt_volume"])
+def test_a_driver_that_could_not_retag_it_keeps_the_volume_for_its_tenant(site, lacking):
+    supports = SimulatedDriver.supports
+    with mock.patch.object(SimulatedDriver, "supports", lambda self, name: name != lacking and supports(self, name)):
+        manager = site.start(a=10)
+        volume = manager.create_volume(1, tenant="blue")
+        with pytest.raises(errors.InvalidRequest, match="can't list and change tags"):
+            manager.transfer_volume(volume, "red")
+        manager.delete_volume(volume, tenant="blue")
+    assert list(site.storage("a").volumes()) == []

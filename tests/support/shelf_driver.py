@@ -37,6 +37,8 @@ class ShelfDriver(driver.VolumeDriver):
             self._execute(
                 "setsid", "sh", "-c", f"echo $$ >{self.path}/new; mv {self.path}/new {self.path}/helper; exec sleep 120"
             )
+        if fault == "proxy":
+            raise exception.VolumeBackendAPIException(data="504 Gateway Time-out")
         if fault == "fail":
             raise exception.VolumeBackendAPIException(data=f"refused for {self.configuration.shelf_pin}")
         return fault
@@ -79,7 +81,7 @@ class ShelfDriver(driver.VolumeDriver):
 
     def create_snapshot(self, snapshot):
         """It takes no space until its volume is written."""
-        (file := self.path / snapshot.name).write_text(snapshot.volume.provider_id)
+        (file := self.path / snapshot.name).write_text(f"{snapshot.volume.provider_id} {snapshot.volume_size} GB")
         return {"provider_id": str(file)}
 
     def delete_snapshot(self, snapshot):
@@ -108,6 +110,7 @@ class ShelfDriver(driver.VolumeDriver):
         return {"driver_volume_type": "iscsi", "data": data}
 
     def terminate_connection(self, volume, connector, **_):
+        self._fault("terminate_connection")
         (self.path / f"{volume.name}@{connector['initiator']}").unlink(missing_ok=True)
 
     def remove_export(self, context, volume):

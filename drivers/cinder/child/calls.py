@@ -1,7 +1,8 @@
 # mypy: disable-error-code="import-not-found, import-untyped"
 """The requests that the adapter can make. Each calls the driver as Cinder's volume service would."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cinder import exception
@@ -9,6 +10,8 @@ from cinder import exception
 from . import masking, startup
 from .rows import Rows
 from .storage import Storage
+
+_CONNECTOR_KEYS = ("host", "initiator", "ip", "nqn", "wwnns", "wwpns")
 
 
 class Calls:
@@ -70,14 +73,16 @@ class Calls:
         masking.hide_named(connector, for_good=False)
         rows = self._rows(host_data)
         volume = rows.add(item)
-        self._driver.validate_connector(connector)
-        rows.update(volume, self._driver.create_export(rows.context, volume, connector))
+        with _reading(connector):
+            self._driver.validate_connector(connector)
+            rows.update(volume, self._driver.create_export(rows.context, volume, connector))
         return rows.read_back(volume)
 
     def connect(self, item: Any, connector: Any, host_data: Any) -> Any:
         rows = self._rows(host_data)
         volume = rows.add(item)
-        info = self._driver.initialize_connection(volume, connector)
+        with _reading(connector):
+            info = self._driver.initialize_connection(volume, connector)
         masking.hide_named(info, for_good=False)
         rows.update(volume, None)
         return {**rows.read_back(volume), "info": info}
@@ -88,11 +93,26 @@ class Calls:
         volume = rows.add(item)
         with suppress(exception.VolumeNotFound):
             self._driver.terminate_connection(volume, connector, force=False)
-        if item["connectors"] == [connector]:
-            self._remove_export(rows, volume)
+        rows.update(volume, None)
+        return rows.read_back(volume)
+
+    def unexport(self, item: Any, host_data: Any) -> Any:
+        rows = self._rows(host_data)
+        self._remove_export(rows, volume := rows.add(item))
         rows.update(volume, None)
         return rows.read_back(volume)
 
     def _remove_export(self, rows: Rows, volume: Any) -> None:
         with suppress(exception.VolumeNotFound):
             self._driver.remove_export(rows.context, volume)
+
+
+@contextmanager
+def _reading(connector: Any) -> Iterator[None]:
+    """Many drivers don't validate a connector, and stumble over the key that it lacks."""
+    try:
+        yield
+    except KeyError as error:
+        if error.args and error.args[0] in _CONNECTOR_KEYS and error.args[0] not in connector:
+            raise exception.InvalidConnectorException(missing=error.args[0]) from error
+        raise

@@ -7,6 +7,8 @@ from . import masking
 
 _MAX_CAUSES = 10
 _NO_ANSWER = re.compile("Timeout|TimedOut|ConnectionReset|ConnectionAborted|BrokenPipe|IncompleteRead")
+#: A proxy's answer says nothing of what the array behind it will do.
+_NO_ANSWER_TEXT = re.compile(r"(?i)timed?[ -]?out|gateway|(status|code|http)\D{0,12}50[24]\b")
 
 
 class Refused(Exception):
@@ -43,7 +45,8 @@ def kind(error: BaseException) -> str:
     # Drivers wrap a request that got no answer in an ordinary error, though the array may yet act on it.
     for cause in _causes(error):
         killed = isinstance(status := getattr(cause, "exit_code", None), int) and status < 0
-        if killed or any(_NO_ANSWER.search(cls.__name__) for cls in type(cause).__mro__):
+        unanswered = any(_NO_ANSWER.search(cls.__name__) for cls in type(cause).__mro__)
+        if killed or unanswered or _NO_ANSWER_TEXT.search(str(cause)):
             return "unknown"
     return "failed"
 

@@ -39,14 +39,14 @@ def hide_named(values: Mapping[str, object], for_good: bool = True) -> None:
             hide(value, for_good)
 
 
-def without_secrets(text: str) -> str:
-    for secret in sorted(_configured | _passing, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return text
+def has_option(text: str) -> bool:
+    """Whether it holds a secret option. A connector's secrets don't count, since a tenant chooses those."""
+    return any(secret in text for secret in _configured)
 
 
 def masked(text: str) -> str:
-    text = without_secrets(text)
+    for secret in sorted(_configured | _passing, key=len, reverse=True):
+        text = text.replace(secret, "***")
     for pattern, replacement in _PATTERNS:
         text = pattern.sub(replacement, text)
     return " ".join(text.split())[:_MAX_CHARS]

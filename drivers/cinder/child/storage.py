@@ -89,6 +89,19 @@ class Spdk(Storage):
             pools[key]["full_because"] = f"Cinder's SPDK driver ignores the pool, and would put a volume in {first}"
         return pools
 
+    def remove(self, item: Any, ours: list[str], delete: Callable[[], None]) -> None:
+        delete()
+        if item["source"] and item["state"] == "making":
+            # A clone that was cut short leaves this, and the driver would then take it for the source.
+            call = self.driver._rpc_call
+            names = {
+                alias.partition("/")[2]: each["name"] for each in call("bdev_get_bdevs") for alias in each["aliases"]
+            }
+            if leftover := names.get(f"snp-{item['source']}"):
+                if source := names.get(item["source"]):
+                    call("bdev_lvol_inflate", {"name": source})
+                call("bdev_lvol_delete", {"name": leftover})
+
 
 def _is_plain(name: str, value: object) -> bool:
     values = value if isinstance(value, list) else [value]
@@ -98,7 +111,7 @@ def _is_plain(name: str, value: object) -> bool:
         or not all(isinstance(each, str | int | float) for each in values)
     ):
         return False
-    return all(masking.without_secrets(each) == each for each in values if isinstance(each, str))
+    return not any(masking.has_option(each) for each in values if isinstance(each, str))
 
 
 def _from_entry(entry: Any) -> Any:
