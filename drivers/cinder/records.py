@@ -56,9 +56,11 @@ class Record:
     size_in_doubt: bool = False
 
     def from_a_backup(self) -> "Record":
-        """It may have been finished or undeleted since, so nothing in it may let the volume pass for garbage."""
-        tags = {key: value for key, value in self.tags.items() if key not in (UNFINISHED_TAG, TRASHED_TAG)}
-        state = "ready" if self.state == "making" else self.state
+        """It may have been undeleted or finished since, or not. What has no tags is left to the operator."""
+        tags = {key: value for key, value in self.tags.items() if key != TRASHED_TAG}
+        state = self.state
+        if state == "making" or UNFINISHED_TAG in tags:
+            state, tags = "ready", {}
         return replace(self, state=state, tags=tags, leaving=None, restored=True, size_in_doubt=not self.origin)
 
 

@@ -235,9 +235,11 @@ def test_restored_records_let_nothing_pass_for_garbage_and_still_unmap(shelf, dr
         shutil.copytree(backup, folder, dirs_exist_ok=True)
     else:
         shutil.copy(backup / "records.sqlite", folder)
-    assert {each.location: each.tags for each in driver.list_volumes("thick")} == {
-        each.location: each.tags for each in (volume, made)
-    }
+    listed = {each.location: each.tags for each in driver.list_volumes("thick")}
+    assert listed == {volume.location: volume.tags, made.location: {}}
+    with pytest.raises(errors.BackendError, match="other tags"):
+        driver.delete_volume(made)
+    driver.adopt_volume(made)
     driver.disconnect_volume(volume, host)
     assert not list(shelf.glob("*@iqn.one"))
     driver.delete_volume(made)
