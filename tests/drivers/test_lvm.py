@@ -13,7 +13,7 @@ from capacity.model import VOLUME_TAG
 from capacity.testing import make_driver
 from capacity.testing.conformance import run_checks
 from capacity.units import GIB, MIB
-from tests.support.kit import NOT_FOR_BLOCK_DRIVERS
+from tests.support.kit import LVM_NEEDS_THE_GUEST, NOT_FOR_BLOCK_DRIVERS
 from tests.support.lvm import planned
 from tests.support.site import at_once
 
@@ -42,16 +42,9 @@ def on_disk(lvm, extent, data=None):
 
 @pytest.mark.slow
 def test_the_contract_is_kept(driver, lvm):
-    # The guest runs these, since it has thin pools and device-mapper.
-    of_other_pools = """thin_volumes_take_what_is_written thin_available_is_in_binary_gb pools_have_ids_of_their_own
-        shared_space_is_one_store listing_keeps_to_its_pool snapshot_keeps_its_data snapshot_counts_once
-        clone_stands_alone"""
-    with_a_device = """data_survives_a_copy_with_holes fenced_volume_can_be_read connection_info_leads_to_the_volume
-        open_volume_is_in_use open_volume_is_not_deleted open_volume_survives_other_calls open_volume_is_not_fenced
-        fence_stops_or_notices_a_writer no_call_succeeds_without_the_storage revert_happens_once"""
     results = run_checks(driver)
     assert {result.name: result.status for result in results if result.status != "passed"} == dict.fromkeys(
-        [*of_other_pools.split(), *with_a_device.split(), *NOT_FOR_BLOCK_DRIVERS], "skipped"
+        [*LVM_NEEDS_THE_GUEST, *NOT_FOR_BLOCK_DRIVERS], "skipped"
     )
     assert lvm.sizes("vg") == {}
 

@@ -12,12 +12,14 @@ pytestmark = [pytest.mark.storage, pytest.mark.slow, pytest.mark.xdist_group("gu
 
 def test_the_tests_that_need_device_mapper_pass_in_a_guest(request, tmp_path):
     folder = ROOT / "tests" / "guest"
-    modules, env, ports = sorted(folder.glob("inside_*.py")), {}, []
+    words, env, ports = sorted(folder.glob("inside_*.py")), {}, []
     if os.environ.get("CAPACITY_SLOW_TESTS") == "all":
         cluster = request.getfixturevalue("cluster")
-        modules += folder.glob("slow_*.py")
+        words += folder.glob("slow_*.py")
         env, ports = {"TEST_CEPH_CONF": cluster.conf}, cluster.client_ports()
-    console = run_in_guest(tmp_path, map(str, modules), env, ports)
+    else:
+        words += ["-m", "not exhaustive"]
+    console = run_in_guest(tmp_path, map(str, words), env, ports)
     print(console)
     assert PASSED in console
     assert "SKIPPED" not in console

@@ -23,7 +23,7 @@ from capacity.testing import Hooks, make_driver
 from capacity.testing.conformance import CHECKS, run_check
 from capacity.units import GIB, MIB
 from tests.support.guest import ROOT
-from tests.support.kit import NOT_FOR_BLOCK_DRIVERS
+from tests.support.kit import LVM_NEEDS_THE_GUEST, NOT_FOR_BLOCK_DRIVERS
 from tests.support.lvm import planned
 from tests.support.site import eventually
 
@@ -50,7 +50,14 @@ def own_pool(lvm, *args):
         lvm.run("lvremove", "--yes", "vg/own")
 
 
-@pytest.mark.parametrize("check", CHECKS)
+def case(kind, check):
+    runs_on_the_host_too = kind == "thick" and check not in LVM_NEEDS_THE_GUEST
+    return pytest.param(kind, check, marks=[pytest.mark.exhaustive] * runs_on_the_host_too)
+
+
+@pytest.mark.parametrize(
+    ("driver", "check"), [case(kind, check) for kind in ("thick", "thin") for check in CHECKS], indirect=["driver"]
+)
 def test_the_contract_is_kept(driver, thick, thin, lvm, check):
     other_kind = "thick_" if driver is thin else ("thin_", "snapshot_", "clone_")
     result = run_check(driver, check, "", Hooks(cut_off=lvm.hidden, neighbours=[thick if driver is thin else thin]))

@@ -176,7 +176,7 @@ def recover(site, manager, vm):
 
 
 @own_worker
-@pytest.mark.parametrize("victim", ["us", "libvirtd", "qemu"])
+@pytest.mark.parametrize("victim", ["us", "libvirtd", pytest.param("qemu", marks=pytest.mark.exhaustive)])
 def test_a_kill_at_any_step_loses_no_write(libvirtd, vm_site, victim):
     manager, asked = vm_site.start(a=vm_site.files("a"), b=vm_site.files("b", thin_provisioning=True)), 0
     with libvirtd.vm("vm", attached(manager)) as vm:

@@ -170,7 +170,9 @@ def test_a_pause_past_the_lease_at_any_step_leaves_clean_books(site, operation):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "pause"])
+@pytest.mark.parametrize(
+    "how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.exhaustive)], ids=["kill", "pause"]
+)
 @pytest.mark.parametrize("operation", OF_SNAPSHOTS)
 def test_snapshots_clones_and_the_trash_by_copy(site, operation, how):
     assert interrupt_at_each_step(site, operation, how) >= STEP_COUNTS[operation]

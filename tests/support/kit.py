@@ -13,6 +13,15 @@ NOT_FOR_BLOCK_DRIVERS = (
     *("mapping_calls_can_be_repeated", "each_host_has_its_own_mapping", "only_connect_gives_its_secrets"),
     "preallocation_keeps_the_data",
 )
+#: Only the guest has thin pools and device-mapper.
+LVM_NEEDS_THE_GUEST = (
+    *("thin_volumes_take_what_is_written", "thin_available_is_in_binary_gb", "pools_have_ids_of_their_own"),
+    *("shared_space_is_one_store", "listing_keeps_to_its_pool", "snapshot_keeps_its_data", "snapshot_counts_once"),
+    *("clone_stands_alone", "data_survives_a_copy_with_holes", "fenced_volume_can_be_read"),
+    *("connection_info_leads_to_the_volume", "open_volume_is_in_use", "open_volume_is_not_deleted"),
+    *("open_volume_survives_other_calls", "open_volume_is_not_fenced", "fence_stops_or_notices_a_writer"),
+    *("no_call_succeeds_without_the_storage", "revert_happens_once"),
+)
 
 
 def simulated_hooks(driver, *neighbours):
