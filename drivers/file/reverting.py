@@ -48,12 +48,19 @@ def _revert(folder: Folder, volume: BackendVolume, source: BackendVolume, partia
                 folder, volume if tagging.read(folder, source.backend_name) == stored else source, source.backend_name
             )
             new_name, fd = source.backend_name, stack.enter_context(locks.locked(folder, source.backend_name))
-        old_fd, leased = stack.enter_context(locks.open_unused(folder, name, os.O_RDWR, fcntl.F_WRLCK))
-        old, data_bytes = os.fstat(old_fd), os.fstat(fd).st_size
-        os.ftruncate(fd, size_bytes := max(data_bytes, old.st_size, volume.size_bytes))
-        os.fchmod(fd, stat.S_IMODE(old.st_mode))
-        os.fsync(fd)
-        if leased and not locks.still_leased(old_fd, fcntl.F_WRLCK):
+        data_bytes = os.fstat(fd).st_size
+        # A report or a listing breaks the lease by a mere look. A real user has the file open at the next try.
+        for _ in range(_MAX_ROUNDS):
+            with ExitStack() as attempt:
+                old_fd, leased = attempt.enter_context(locks.open_unused(folder, name, os.O_RDWR, fcntl.F_WRLCK))
+                old = os.fstat(old_fd)
+                os.ftruncate(fd, size_bytes := max(data_bytes, old.st_size, volume.size_bytes))
+                os.fchmod(fd, stat.S_IMODE(old.st_mode))
+                os.fsync(fd)
+                if not leased or locks.still_leased(old_fd, fcntl.F_WRLCK):
+                    stack.enter_context(attempt.pop_all())
+                    break
+        else:
             raise VolumeInUse(f"{folder.location(name)} is being opened")
         tagging.write(folder, name, fd, stored)
         # Only root can give a file away. Any other user keeps it, as it would a new one.

@@ -1,16 +1,18 @@
 """Snapshots, clones and the trash on real filesystems: by reflink on xfs and btrfs, and by copy on ext4."""
 
+import fcntl
 import mmap
 import os
 import struct
 import threading
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 
 import mock
 import pytest
 
 from capacity import errors
-from capacity.drivers.file import FileDriver
+from capacity.drivers.file import FileDriver, locks
 from capacity.hooks import Point
 from capacity.units import MIB
 from tests.support import snapshot_cases as cases
@@ -126,6 +128,28 @@ def test_a_revert_that_dies_just_before_its_rename_is_finished(thick):
     assert [repair.error for repair in manager.reconcile()] == [None]
     assert thick.holds(volume, b"old") and os.stat(volume.location).st_mode & 0o777 == 0o640
     assert os.stat(volume.location).st_blocks * 512 >= volume.size_bytes
+
+
+@pytest.mark.parametrize("stays", [False, True], ids=["a look", "a user"])
+def test_a_revert_gives_way_to_a_user_who_opens_it_but_not_to_a_look(thick, stays):
+    manager = thick.start()
+    volume = thick.volume(2, b"old")
+    snapshot = manager.create_snapshot(volume)
+    thick.write(volume, b"new")
+    still_leased, openers = locks.still_leased, []
+
+    def opened_first(fd, kind):
+        if kind == fcntl.F_WRLCK and not openers:
+            openers.append(thread.submit(os.open, volume.location, os.O_RDONLY | (0 if stays else os.O_NONBLOCK)))
+            eventually(lambda: not still_leased(fd, kind))
+        return still_leased(fd, kind)
+
+    with ThreadPoolExecutor(1) as thread, mock.patch.object(locks, "still_leased", opened_first):
+        with pytest.raises(errors.VolumeInUse) if stays else nullcontext():
+            manager.revert_volume(volume, snapshot)
+        with suppress(BlockingIOError):
+            os.close(openers[0].result())
+    assert thick.holds(volume, b"new" if stays else b"old")
 
 
 @contextmanager
