@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from capacity import accounting
 from capacity.backends import calls, tags
 from capacity.errors import Conflict, InvalidRequest, NotFound
+from capacity.flows.common import engine
 from capacity.ledger import adoption, claims, order, volumes
 from capacity.ledger.claims import ClaimRow, LostRace, Superseded
 from capacity.ledger.database import Database
@@ -126,12 +127,26 @@ class Recorder:
             volume = commit(self._quotas.added_to(ProposedClaim(claim, pool, legs)))
         except (Conflict, AlreadyExists, LostRace, Superseded) as error:
             # A rival has adopted it meanwhile, and our tags may have replaced the rival's.
-            for winner in self._db.read(claims.on_pool, pool.id, name):
-                if winner.state is ClaimState.ACTIVE:
-                    self._storage.write_tags(winner, _trash_mark(winner))
+            self._tag_for_winner(pool.id, name)
             raise Conflict(str(error) or f"{name} or its pool has just been changed; try again") from None
         self._events.record("adopt", claim)
+        if replaced:
+            # A rival that lost to the claim which ours replaces may have put that one's tags back.
+            with engine.best_effort(f"the tags of {name}"):
+                if (now := self._storage.listed(claim)) and self._storage.is_foreign(claim, now):
+                    self._tag_for_winner(pool.id, name)
         return volume
+
+    def _tag_for_winner(self, pool_id: int, name: str) -> None:
+        """Again if another has taken the winner's place meanwhile."""
+        written: set[str] = set()
+        while winners := [
+            each
+            for each in self._db.read(claims.on_pool, pool_id, name)
+            if each.state is ClaimState.ACTIVE and each.id not in written
+        ]:
+            self._storage.write_tags(winners[0], _trash_mark(winners[0]))
+            written.add(winners[0].id)
 
 
 def _trash_mark(claim: ClaimRow) -> dict[str, str]:

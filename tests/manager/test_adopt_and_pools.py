@@ -43,7 +43,10 @@ def test_rival_adoptions_make_one_volume_that_can_be_deleted(any_site):
     any_site.storage("a").put("old", 30)
     managers = [any_site.start(a=100) for _ in range(3)]
     results = at_once(*(lambda m=m: m.adopt_volume("a", "old") for m in managers))
-    assert sum(isinstance(result, errors.Conflict) for result in results) == 2
+    # One that finds a rival's tags on the winner's volume puts them right, and gets that same volume.
+    (volume,) = managers[0].list_volumes()
+    assert {result.id for result in results if not isinstance(result, errors.Conflict)} == {volume.id}
+    assert managers[0].get_pool("a").claimed_gb == volume.size_gb
     managers[0].delete_volume("old")
     assert any_site.storage("a").volumes() == []
 
