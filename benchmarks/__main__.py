@@ -10,8 +10,9 @@ from pathlib import Path
 import click
 
 from benchmarks import environments, page, table
+from benchmarks.environments import ROOT
 from benchmarks.groups import GROUPS
-from benchmarks.harness import QUICK, ROOT, Bench, Scale
+from benchmarks.harness import QUICK, Bench, Scale
 
 HOME = ROOT / ".bench"
 
@@ -23,7 +24,7 @@ def _names(_context: click.Context, option: click.Parameter, given: str | None) 
 @click.command()
 @click.option("--only", metavar="NAME,...", callback=_names, help=f"Some of: {', '.join(GROUPS)}.")
 @click.option("--quick", is_flag=True, help="Small sizes, for which the targets are not meant.")
-@click.option("--without-peers", is_flag=True, help="Measure only capacity and the bare libraries.")
+@click.option("--without-peers", is_flag=True, help="Measure only today's capacity and the bare libraries.")
 def main(only: list[str], quick: bool, without_peers: bool) -> None:
     """Measure capacity beside its peers. A run without options rewrites docs/benchmarks.md and its chart."""
     HOME.mkdir(exist_ok=True)

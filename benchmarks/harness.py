@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import environments
+from benchmarks.environments import ROOT
 
-ROOT = Path(__file__).parent.parent
+#: How a table names the last release.
+RELEASE = f"the last release ({environments.RELEASE})"
 _PATIENCE_S = 900
 _MANY = 10**9
 
@@ -63,10 +65,12 @@ QUICK = Scale(
 class Worker:
     """A subject in its process."""
 
-    def __init__(self, python: Path, subject: str, is_peer: bool, arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self, python: Path, subject: str, is_peer: bool, arguments: Mapping[str, Any], cwd: Path = ROOT
+    ) -> None:
         self._subject = subject
         command = [python, "-m", "benchmarks.subjects"]
-        self._process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._process = subprocess.Popen(command, cwd=cwd, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self._write([subject, is_peer, arguments])
 
     def send(self, method: str, *values: object) -> None:
@@ -126,7 +130,19 @@ class Bench(ExitStack):
         module = subject.partition(":")[0]
         is_peer = module in environments.PEERS
         python = environments.python_of(module, self.home) if is_peer else Path(sys.executable)
-        worker = Worker(python, subject, is_peer, arguments)
+        return self._ready(Worker(python, subject, is_peer, arguments))
+
+    def release(self) -> Path:
+        """The Python that has the last release. Run it outside the checkout, whose package would come first."""
+        return environments.python_of("release", self.home)
+
+    def start_released(self, subject: str, **arguments: Any) -> Worker:
+        """One of our subjects, on the last release."""
+        folder = self.folder()
+        (folder / "benchmarks").symlink_to(ROOT / "benchmarks")
+        return self._ready(Worker(self.release(), subject, False, arguments, cwd=folder))
+
+    def _ready(self, worker: Worker) -> Worker:
         self.callback(worker.close)
         worker.receive()
         return worker

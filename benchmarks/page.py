@@ -19,7 +19,7 @@ def machine(home: Path) -> str:
     memory_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     disk = subprocess.check_output(["df", "--output=fstype", home], text=True).split()[-1]
     libraries = ", ".join(f"{name} {version(name)}" for name in ("SQLAlchemy", "taskflow", "NumPy"))
-    peers = ", ".join(wanted.split()[0].replace("==", " ") for wanted in environments.PEERS.values())
+    peers = ", ".join(wanted[0].replace("==", " ") for wanted in environments.PEERS.values())
     return (
         f"- Hardware: {os.cpu_count()} cores of {models[0]}, {memory_gb:.0f} GB of memory, {disk}.\n"
         f"- Software: Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}, {libraries}.\n"

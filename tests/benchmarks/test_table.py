@@ -1,8 +1,8 @@
 import pytest
 
 from benchmarks import page, table, workloads
+from benchmarks.environments import ROOT
 from benchmarks.groups import GROUPS
-from benchmarks.harness import ROOT
 from benchmarks.table import Goal, Row
 
 
