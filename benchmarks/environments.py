@@ -4,6 +4,7 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
+from urllib.parse import quote
 
 ROOT = Path(__file__).parent.parent
 PEERS = {
@@ -13,7 +14,7 @@ PEERS = {
 }
 RELEASE = "de2ddb3"
 _REQUIREMENTS = PEERS | {
-    "release": [f"volume-capacity[service] @ git+{ROOT.as_uri()}@{RELEASE}"],
+    "release": [f"volume-capacity[service] @ git+file://localhost{quote(str(ROOT))}@{RELEASE}"],
     "chart": ["matplotlib"],
 }
 
