@@ -5,12 +5,13 @@ import dataclasses
 import math
 import os
 import shutil
+import sys
 import tempfile
 import threading
 from pathlib import Path
 
 import mock
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -32,6 +33,7 @@ BACKENDS = {
     "t": {"size_gb": 50, "thin_provisioning": True, "max_over_subscription_ratio": 2, "snapshots": "unreported"},
 }
 QUOTA_GB = 70
+IS_LONG_RUN = "CAPACITY_EXAMPLES" in os.environ
 CONNECTOR = {"host": "n1"}
 pools = st.sampled_from(sorted(BACKENDS))
 sizes = st.sampled_from([5, 10, 20, 40])
@@ -46,6 +48,9 @@ faults = st.sampled_from(
 
 
 class Books(RuleBasedStateMachine):
+    #: In all the examples that have ended well.
+    steps_held = 0
+
     def __init__(self):
         super().__init__()
         self.site = Site(Path(tempfile.mkdtemp()))
@@ -79,11 +84,16 @@ class Books(RuleBasedStateMachine):
         self.calm = True
         self.totals = {}
         self.adopted = False
+        # The invariants are also checked before the first step.
+        self.steps = -1
 
     def teardown(self):
         try:
             self.recover()
             assert replay([self.site.folder / "state" / "trace"]).different == 0
+            if IS_LONG_RUN and not sys.exception():
+                Books.steps_held += self.steps
+                print(f"{Books.steps_held:,} steps have held")
         finally:
             self.site.close()
             self.patches.close()
@@ -573,13 +583,16 @@ class Books(RuleBasedStateMachine):
         for volume in self.live():
             if volume.id in self.volumes.keys() & self.data.keys():
                 assert self.storage[volume.pool].read_data(volume.backend_name, 12) == self.data[volume.id]
+        self.steps += 1
 
 
 TestBooks = Books.TestCase
 TestBooks.settings = settings(
     max_examples=int(os.environ.get("CAPACITY_EXAMPLES", 30 if os.environ.get("CAPACITY_SLOW_TESTS") else 5)),
     stateful_step_count=40,
-    derandomize="CAPACITY_EXAMPLES" not in os.environ,
+    derandomize=not IS_LONG_RUN,
+    # Shrinking replays whole examples, for so long that a run would end with no result.
+    phases=[Phase.generate] if IS_LONG_RUN else list(Phase),
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
