@@ -36,6 +36,15 @@ def uneven(folder: Path, pools: int, options: Mapping[str, str] | None = None, e
     return str(Site(folder).write(extra=extra, **{SECTION: backend}))
 
 
+def add_to_every_pool(folder: Path, pools: int, name: str) -> None:
+    """Someone else puts a volume on each of the pools that `uneven` has made."""
+    _fill(folder, SECTION, workloads.POOL_GB, [[1]] * pools, name)
+
+
+def one_store(folder: Path, pools: int, store_gb: int) -> str:
+    return str(Site(folder).write(**{SECTION: {"pool_count": pools, "size_gb": store_gb, "store": "shared"}}))
+
+
 def cluster_pools(pools: int) -> list[str]:
     return [f"{SECTION}{at // _POOLS_PER_BACKEND}#p{at % _POOLS_PER_BACKEND}" for at in range(pools)]
 
@@ -74,11 +83,11 @@ def _adopt(folder: Path, layout: list[list[int]]) -> None:
             assert sum(bool(each.volume) for each in adopted) == len(sizes), adopted
 
 
-def _fill(folder: Path, section: str, pool_gb: int, layout: Sequence[Sequence[int]]) -> None:
+def _fill(folder: Path, section: str, pool_gb: int, layout: Sequence[Sequence[int]], name: str = "old") -> None:
     state_file = Site(folder).storage(section).state_file
     driver = make_driver(SimulatedDriver, section, state_file=state_file, pool_count=len(layout), size_gb=pool_gb)
     with closing(driver):
         driver.setup()
         for pool, sizes in enumerate(layout):
             for number, size_gb in enumerate(sizes):
-                driver.create_volume(BackendVolume(f"old-{pool}-{number}", f"p{pool}", size_gb * GIB))
+                driver.create_volume(BackendVolume(f"{name}-{pool}-{number}", f"p{pool}", size_gb * GIB))

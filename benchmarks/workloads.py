@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 VOLUME_GB = 10
 POOL_GB = 100_000
+#: The store that many pools share. It has room for all of a run's claims, and not for the largest volume.
+STORE_GB = 1_000_000
 #: The pool that rivals fill.
 SMALL_POOL_GB = 100
 CLUSTER_POOL_GB = 1000

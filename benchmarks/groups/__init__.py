@@ -1,12 +1,25 @@
 """The measurements. Each group is a function from a bench to its rows and the raw figures behind them."""
 
-from benchmarks.groups import footprint, history, hosts, live_moves, rebalancing, rivals, service, snapshots, speed
+from benchmarks.groups import (
+    footprint,
+    history,
+    hosts,
+    live_moves,
+    many_pools,
+    rebalancing,
+    rivals,
+    service,
+    snapshots,
+    speed,
+)
 
 #: By the name that --only takes: the table's heading, and the function.
 GROUPS = {
     "overbooking": ("Overbooking", rivals.overbooking),
     "postgresql": ("Four processes on PostgreSQL (wall)", rivals.postgresql),
     "claim": ("Deciding, claiming and creating", speed.claim),
+    "report": ("A full report", many_pools.report),
+    "one-store": ("Many pools on one store", many_pools.one_store),
     "trace": ("The trace", speed.trace),
     "ledger": ("A large ledger", speed.ledger),
     "rebalance": ("Rebalancing beside Watcher", rebalancing.beside_watcher),

@@ -5,9 +5,12 @@ import resource
 import statistics
 import subprocess
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import sites
-from benchmarks.harness import Bench
+from benchmarks.environments import ROOT
+from benchmarks.harness import RELEASE, Bench
 from benchmarks.subjects.ours import OPERATIONS_PER_ROUND
 from benchmarks.table import Goal, Result, Row
 
@@ -39,31 +42,45 @@ def memory(bench: Bench) -> Result:
 
 
 def command(bench: Bench) -> Result:
-    listing = ["-m", "capacity", "--config-file", sites.uneven(bench.folder(), 2), "pool", "list"]
-    importing = ["-c", f"import {', '.join(_LIBRARIES)}"]
     # An installed program has its bytecode, which this environment may forbid writing.
-    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bench.folder())}
-    # The first pair makes the ledger and the bytecode.
-    _, *pairs = [(_cpu_ms(listing, env), _cpu_ms(importing, env)) for _ in range(bench.scale.turns + 1)]
-    ours_ms, theirs_ms = map(statistics.fmean, zip(*pairs, strict=True))
-    log = _python(["-X", "importtime", "-m", "capacity", "--help"], env).stderr
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bench.folder()), "PYTHONPATH": ""}
+    runs = {
+        "imports": _Run([sys.executable, "-c", f"import {', '.join(_LIBRARIES)}"], ROOT, env),
+        "list": _Run(_capacity(bench, sys.executable, "pool list"), ROOT, env),
+        "create": _Run(_capacity(bench, sys.executable, "volume create --size 1"), ROOT, env),
+    }
+    if bench.with_peers:
+        runs["released create"] = _Run(_capacity(bench, bench.release(), "volume create --size 1"), bench.folder(), env)
+    # The first turn makes the ledgers and the bytecode.
+    _, *turns = [{name: run.cpu_ms() for name, run in runs.items()} for _ in range(bench.scale.turns + 1)]
+    ms = {name: statistics.fmean(turn[name] for turn in turns) for name in runs}
+    log = _Run([sys.executable, "-X", "importtime", "-m", "capacity", "--help"], ROOT, env).stderr()
     packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
     loaded = [name for name in _LIBRARIES if name.partition(".")[0] in packages]
-    against = "importing SQLAlchemy, oslo.config and stevedore"
+    creating, importing = "`capacity volume create`, whole process", "importing SQLAlchemy, oslo.config and stevedore"
     return [
-        Row("`capacity pool list`, whole process", "ms", ours_ms, Goal.WITHIN_TIMES, 1.5, against, theirs_ms),
+        Row(creating, "ms", ms["create"], Goal.WITHIN_TIMES, 0.75, RELEASE, ms.get("released create")),
+        Row("`capacity pool list`, whole process", "ms", ms["list"], Goal.WITHIN_TIMES, 1.5, importing, ms["imports"]),
         Row("How many of those `capacity --help` imports", "", len(loaded), Goal.EXACTLY, 0),
-    ], {"pairs_ms": pairs, "loaded": loaded}
+    ], {"turns_ms": turns, "loaded": loaded}
 
 
-def _python(arguments: list[str], env: dict[str, str]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        [sys.executable, *arguments], env=env, check=True, capture_output=True, text=True, timeout=120
-    )
+def _capacity(bench: Bench, python: str | Path, words: str) -> list[str]:
+    return [str(python), "-m", "capacity", "--config-file", sites.uneven(bench.folder(), 2), *words.split()]
 
 
-def _cpu_ms(arguments: list[str], env: dict[str, str]) -> float:
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    _python(arguments, env)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return 1000 * (after.ru_utime - before.ru_utime + after.ru_stime - before.ru_stime)
+class _Run(NamedTuple):
+    command: list[str]
+    folder: Path
+    env: dict[str, str]
+
+    def stderr(self) -> str:
+        return subprocess.run(
+            self.command, cwd=self.folder, env=self.env, check=True, capture_output=True, text=True, timeout=120
+        ).stderr
+
+    def cpu_ms(self) -> float:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        self.stderr()
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return 1000 * (after.ru_utime - before.ru_utime + after.ru_stime - before.ru_stime)

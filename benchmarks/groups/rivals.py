@@ -43,7 +43,7 @@ def postgresql(bench: Bench) -> Result:
     rate, fill = "Claims a second on one pool", f"Accepted on a {SMALL_POOL_GB} GB pool, worst of {turns} fills"
     rate_bar, fill_bar = (f"{rate}, PostgreSQL", f"{count} processes"), (_PANEL, f"{count} on PostgreSQL")
     return [
-        Row(rate, "", rates["ours"], Goal.AT_LEAST_TIMES, 10, "Placement", rates.get("placement"), rate_bar),
+        Row(rate, "", rates["ours"], Goal.AT_LEAST_TIMES, 20, "Placement", rates.get("placement"), rate_bar),
         Row(fill, "GB", worst["ours"], Goal.EXACTLY, SMALL_POOL_GB, "Placement", worst.get("placement"), fill_bar),
     ], {"accepted_gb": fills}
 

@@ -27,7 +27,6 @@ def claim(bench: Bench) -> Result:
     # These are slow to start, so a report now gives each its minute anew.
     for name in ("many typed", "many"):
         steps[name][0].repeat("refresh", most=1)
-    raw["report"] = steps["many"][0].call("costs")["refresh"]
     raw |= bench.compare(steps)
     # Reports after creates are paced by the clock, so pauses would give each create more than its share of them.
     raw |= bench.compare(_creating(bench, placement), unbroken="create")
@@ -90,16 +89,15 @@ def _claim_rows(bench: Bench, cost_ms: dict[str, float]) -> list[Row]:
     return [
         row("some", "placement", both_requests, Goal.FASTER, 80, f"claim, {some}"),
         row("some", "placement of ten", "Placement's, with `limit=10`"),
-        row("some", "cinder some", "Cinder's decision", Goal.FASTER, 30, f"claim, {some}"),
-        row("some", "sql", "a bare UPDATE + INSERT + commit", Goal.WITHIN_TIMES, 8),
+        row("some", "cinder some", "Cinder's decision", Goal.FASTER, 40, f"claim, {some}"),
+        row("some", "sql", "a bare UPDATE + INSERT + commit", Goal.WITHIN_TIMES, 3),
         row("many", "cinder many", "Cinder's decision", Goal.FASTER, 100, f"claim, {many}"),
         row("many", "few", f"ours at {few}", Goal.WITHIN_TIMES, 3),
         row("some typed", "some", "the plain claim", Goal.WITHIN_TIMES, 2),
         row("many typed", "many", "the plain claim", Goal.WITHIN_TIMES, 2),
-        Row(f"`refresh` (a full report, and the list of pools), {many}", "ms", cost_ms["report"]),
         row("create", "placement again", both_requests, Goal.FASTER, 10, f"whole create, {some}"),
         row("create", "placement claim", "Placement's allocation of a given pool"),
-        row("create", "flow", "a bare taskflow run", Goal.WITHIN_TIMES, 2),
+        row("create", "flow", "a bare taskflow run", Goal.WITHIN_TIMES, 1.2),
         row("create", "our flow", "that run without taskflow's storage"),
     ]
 

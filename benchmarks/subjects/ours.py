@@ -13,6 +13,7 @@ from capacity.model import Volume
 from capacity.testing import make_driver
 from capacity.units import GIB, MIB
 
+BATCH = 100
 _CLAIMS_PER_ROUND = 16
 OPERATIONS_PER_ROUND = 2 + 3 * _CLAIMS_PER_ROUND
 
@@ -37,6 +38,17 @@ class Manager(Subject):
             return False
         return True
 
+    def claim_batch(self) -> None:
+        """Of small volumes, so that the store never fills."""
+        self._manager.claim(1, BATCH)
+
+    def refuse(self) -> bool:
+        try:
+            self._manager.claim(workloads.STORE_GB + 1)
+        except errors.NoValidPool as refusal:
+            return "has room for" in str(refusal)
+        return False
+
     def create(self) -> None:
         self._made.append(self._manager.create_volume(VOLUME_GB).id)
 
@@ -45,6 +57,9 @@ class Manager(Subject):
 
     def refresh(self) -> None:
         self._manager.refresh()
+
+    #: Under another name, its cost is counted apart.
+    refresh_after_changes = refresh
 
     def mixed_round(self) -> None:
         """OPERATIONS_PER_ROUND operations, which leave the books as they were."""
