@@ -3,7 +3,8 @@
 `str(error)` is for the operator and may name pools, paths and hosts. `error.public` is what a tenant may read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 
@@ -42,10 +43,15 @@ class NoValidPool(CapacityError):
     summary = "There is no room for this request."
 
     def __init__(
-        self, detail: str = "", *, public: str | None = None, verdicts: Sequence[Any] = (), hint: str | None = None
+        self, detail: str = "", *, public: str | None = None, verdicts: Iterable[Any] = (), hint: str | None = None
     ) -> None:
         super().__init__(detail + (f"; to make it fit, {hint}" if hint else ""), public=public)
-        self.verdicts, self.hint = list(verdicts), hint
+        self._verdicts, self.hint = verdicts, hint
+
+    @cached_property
+    def verdicts(self) -> list[Any]:
+        # Wording thousands of them would take far longer than the refusal.
+        return list(self._verdicts)
 
 
 class AgentDown(NoValidPool):

@@ -1,5 +1,7 @@
 """Turns what a driver says into exact figures, or says why it can't be believed."""
 
+from fractions import Fraction
+
 from capacity.errors import BackendError
 from capacity.model import CapacityInfo, Figures
 from capacity.units import GIB, MAX_POOL_BYTES, MAX_VOLUME_BYTES, MIB, exact
@@ -10,7 +12,7 @@ MAX_AGE_S = 600
 def checked_figures(info: CapacityInfo, thin_by_default: bool) -> Figures:
     if type(info.step_bytes) is not int or not 0 < info.step_bytes <= MAX_VOLUME_BYTES:
         raise BackendError(f"the driver reported step_bytes = {info.step_bytes!r:.40}, which is not a size")
-    if exact(info.age_s) is None or not 0 <= info.age_s <= MAX_AGE_S:
+    if (age_s := _number(info.age_s)) is None or not 0 <= age_s <= MAX_AGE_S:
         raise BackendError(f"the driver reported age_s = {info.age_s!r:.40}; it must be 0 to {MAX_AGE_S}")
     return Figures(
         provisioned_bytes=_bytes("provisioned_gb", info.provisioned_gb),
@@ -23,9 +25,13 @@ def checked_figures(info: CapacityInfo, thin_by_default: bool) -> Figures:
     )
 
 
-def _bytes(field: str, value: object) -> int:
+def _number(value: object) -> float | Fraction | None:
     # Plain numbers skip the fraction: a backend may report thousands of pools at a time.
-    size_gb = value if type(value) is int or type(value) is float else exact(value)
+    return value if type(value) is int or type(value) is float else exact(value)
+
+
+def _bytes(field: str, value: object) -> int:
+    size_gb = _number(value)
     if size_gb is None or not 0 <= size_gb <= MAX_POOL_BYTES // GIB:
         raise BackendError(f"the driver reported {field} = {value!r:.40}, which is not a size")
     return round(size_gb * GIB)

@@ -65,8 +65,8 @@ def total_bytes(pool: PoolState) -> int:
 
 
 def reserve_bytes(pool: PoolState) -> int:
-    share = pool.settings.reserved_percentage
-    return total_bytes(pool) * share.numerator // (100 * share.denominator)
+    above, below = pool.settings.reserved_percentage.as_integer_ratio()
+    return above and total_bytes(pool) * above // (100 * below)
 
 
 def limit_bytes(pool: PoolState) -> int:
@@ -141,10 +141,26 @@ def sharing_margin(pool: PoolState, size_bytes: int) -> int:
 
 def room_bytes(pool: PoolState) -> int:
     """The largest volume that the pool's budgets would take now, whatever the pool's status."""
-    if left(pool.budgets[Resource.COUNT]) < 1:
-        return 0
+    return room_within(pool, growth_bounds(pool)) if left(pool.budgets[Resource.COUNT]) > 0 else 0
+
+
+def room_within(pool: PoolState, bounds: Iterable[int]) -> int:
     step = pool.figures.step_bytes
-    return max(0, min(growth_bounds(pool))) // step * step
+    return max(0, min(bounds)) // step * step
+
+
+def own_room_bytes(pool: PoolState) -> int:
+    """Its room if its store had no limit. Its real room is the less of this and `store_room_bytes`."""
+    return room_bytes(pool.with_budgets(dict.fromkeys(STORE_RESOURCES, Budget())))
+
+
+def store_room_bytes(pool: PoolState) -> int:
+    """Its room by its store's budgets alone. That is the same for all of a store's pools with equal `store_terms`."""
+    return room_within(pool, _store_bounds(pool, left(pool.budgets[Resource.DISK])))
+
+
+def store_terms(pool: PoolState) -> tuple[Fraction, int, int]:
+    return ratio(pool.settings, pool.figures), reserve_bytes(pool), pool.figures.step_bytes
 
 
 def physical_room_bytes(pool: PoolState, unreported_bytes: int = 0) -> int:
@@ -190,15 +206,15 @@ def shortfall_of(pool: PoolState, request: Request) -> str | None:
 
 
 def charge(store: Iterable[PoolState], name: str, amounts: Mapping[Resource, int]) -> list[PoolState]:
-    """The pools of one store after the named one has claimed these amounts. Negative amounts release."""
-    result = []
-    for pool in store:
-        budgets = dict(pool.budgets)
-        for resource, amount in amounts.items():
-            if pool.name == name or resource in STORE_RESOURCES:
-                budgets[resource] = Budget(budgets[resource].limit, budgets[resource].claimed + amount)
-        result.append(pool._replace(budgets=budgets))
-    return result
+    """The pools of one store after the named one has claimed these amounts."""
+    shared = {resource: amount for resource, amount in amounts.items() if resource in STORE_RESOURCES}
+    return [charged(pool, amounts if pool.name == name else shared) for pool in store]
+
+
+def charged(pool: PoolState, amounts: Mapping[Resource, int]) -> PoolState:
+    """The pool after it has claimed these amounts. Negative amounts release."""
+    had = pool.budgets
+    return pool.with_budgets({key: Budget(had[key].limit, had[key].claimed + more) for key, more in amounts.items()})
 
 
 def all_capabilities(pool: PoolState) -> dict[str, Any]:
@@ -219,23 +235,21 @@ def _physically_free(pool: PoolState, unreported_bytes: int = 0) -> int:
 
 def growth_bounds(pool: PoolState) -> tuple[int, int, int, int]:
     """The most growth that each rule allows: the cap, the store's promises, the physical space, any volume."""
-    r, reserve = ratio(pool.settings, pool.figures), reserve_bytes(pool)
+    return left(pool.budgets[Resource.SPACE]), *_store_bounds(pool, _physically_free(pool)), MAX_VOLUME_BYTES
+
+
+def _store_bounds(pool: PoolState, free_bytes: int) -> tuple[int, int]:
+    (above, below), reserve = ratio(pool.settings, pool.figures).as_integer_ratio(), reserve_bytes(pool)
     promisable = left(pool.budgets[Resource.PROMISE]) - reserve
-    return (
-        left(pool.budgets[Resource.SPACE]),
-        # The largest size whose floor(size / r) is still promisable.
-        ((promisable + 1) * r.numerator - 1) // r.denominator,
-        (_physically_free(pool) - reserve) * r.numerator // r.denominator,
-        MAX_VOLUME_BYTES,
-    )
+    # The first is the largest size whose floor(size / ratio) is still promisable.
+    return ((promisable + 1) * above - 1) // below, (free_bytes - reserve) * above // below
 
 
 def _too_little_space(pool: PoolState, growth: int) -> str:
     if reason := pool.capabilities.get(FULL_BECAUSE):
         return f"is full: {reason}"
     by_cap, by_promise, by_disk, _ = bounds = growth_bounds(pool)
-    figures, step = reported(pool), pool.figures.step_bytes
-    room = max(0, min(bounds)) // step * step
+    figures, step, room = reported(pool), pool.figures.step_bytes, room_within(pool, bounds)
     facts = [f"{show_gb(total_bytes(pool))} total", f"{show_gb(pool.claimed_bytes)} claimed"]
     if figures.provisioned_bytes > pool.claimed_bytes:
         facts.append(f"{show_gb(figures.provisioned_bytes)} provisioned")

@@ -1,6 +1,7 @@
 """How full a pool is, as an operator is told. The terminal, the dashboard, `audit` and the planner all go by this."""
 
 from collections.abc import Iterable
+from datetime import datetime
 
 from capacity.accounting import room
 from capacity.model import Pool, PoolState, PoolStatus, Resource
@@ -51,7 +52,7 @@ def can_run_out(pool: PoolState) -> bool:
 
 
 def physical_shortage(pool: PoolState, store_unwritten_bytes: int) -> str | None:
-    if (share := physical_fill(pool)) < NEARLY_WRITTEN or not unwritten_bytes([pool]):
+    if not pool.figures.thin or (share := physical_fill(pool)) < NEARLY_WRITTEN or not unwritten_bytes([pool]):
         return None
     if (short := unbacked_bytes(pool, store_unwritten_bytes)) <= 0:
         return None
@@ -102,9 +103,16 @@ def reading(pool: PoolState, time_us: int) -> Reading:
     )
 
 
-def describe(pool: PoolState, store_unwritten_bytes: int = 0) -> Pool:
+def describe(
+    pool: PoolState,
+    store_unwritten_bytes: int = 0,
+    shares_store_with: tuple[str, ...] = (),
+    reported_at: datetime | None = None,
+    down_since: datetime | None = None,
+) -> Pool:
     figures, is_up = room.reported(pool), pool.status is PoolStatus.UP
-    no_room = why_full(pool) if is_up else None
+    room_bytes = room.room_bytes(pool) if is_up else 0
+    no_room = why_full(pool) if is_up and not room_bytes else None
     return Pool(
         name=pool.name,
         host=pool.host,
@@ -116,7 +124,7 @@ def describe(pool: PoolState, store_unwritten_bytes: int = 0) -> Pool:
         allocated_gb=to_gb(figures.allocated_bytes),
         available_gb=to_gb(available_bytes(pool)),
         claimed_gb=to_gb(pool.claimed_bytes),
-        room_gb=to_gb(room.room_bytes(pool) if is_up else 0),
+        room_gb=to_gb(room_bytes),
         limit_gb=to_gb(room.limit_bytes(pool)),
         reserved_percentage=float(pool.settings.reserved_percentage),
         max_over_subscription_ratio=float(room.ratio(pool.settings, figures)),
@@ -129,6 +137,9 @@ def describe(pool: PoolState, store_unwritten_bytes: int = 0) -> Pool:
             for resource in room.UNITS
             if (budget := pool.budgets[resource]).limit is not None
         },
+        shares_store_with=shares_store_with,
+        reported_at=reported_at,
+        down_since=down_since,
         fill=fill(pool),
         physical_fill=physical_fill(pool),
         warnings=tuple(

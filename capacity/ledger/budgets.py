@@ -1,13 +1,15 @@
 """Budgets and the legs that claims have on them. Totals change nowhere else, but in `recount.py`."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import itertools
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from capacity.ledger.database import chunks
-from capacity.ledger.prepared import Prepared
+from capacity.ledger.prepared import Prepared, PreparedForIds
 from capacity.ledger.schema import budgets, legs, pools
 from capacity.model import Budget, Resource
 from capacity.model.pool import TENANT_COUNTS
@@ -42,8 +44,7 @@ _DELETE_LEGS = sa.delete(legs).where(legs.c.claim_id == sa.bindparam("claim"))
 _ALL = sa.select(
     budgets.c.id, budgets.c.store_id, budgets.c.pool_id, budgets.c.resource, budgets.c.ceiling, budgets.c.claimed
 )
-_OF_STORES = _ALL.where(budgets.c.store_id.in_(sa.bindparam("stores", expanding=True)))
-_OF_STORE = Prepared(_ALL.where(budgets.c.store_id == sa.bindparam("store")))
+_OF_STORES = PreparedForIds(_ALL.order_by(budgets.c.store_id), budgets.c.store_id)
 # Most budgets of most pools, which can share one object.
 _UNUSED = Budget()
 _RESOURCES = {resource.value: resource for resource in Resource}
@@ -58,11 +59,8 @@ class BudgetLeg(NamedTuple):
     need: int = 0
 
 
-class BudgetSet(NamedTuple):
-    """The budgets of one store or one pool."""
-
-    ids: dict[Resource, int]
-    values: dict[Resource, Budget]
+#: A store's budgets, and their ids: by pool, with the store's own under None.
+StoreBudgets = tuple[dict[int | None, dict[Resource, Budget]], dict[int | None, dict[Resource, int]]]
 
 
 def charge_if_room(tx: sa.Connection, claims: Iterable[tuple[int, int, Iterable[BudgetLeg]]]) -> bool:
@@ -72,7 +70,7 @@ def charge_if_room(tx: sa.Connection, claims: Iterable[tuple[int, int, Iterable[
         {"budget": leg.budget_id, "amount": leg.amount, "need": leg.need, "pool": pool_id, "generation": number}
         for _, leg, pool_id, number in ordered
     ]
-    return _CHARGE.run(tx, rows).rowcount == len(rows)
+    return _CHARGE.run(tx, *rows).rowcount == len(rows)
 
 
 def add(tx: sa.Connection, claim_legs: Iterable[BudgetLeg], shift_limits: bool = False) -> None:
@@ -112,7 +110,7 @@ def write_legs(tx: sa.Connection, claim_legs: Mapping[str, Iterable[BudgetLeg]])
         if leg.amount
     ]
     if rows:
-        _INSERT_LEGS.run(tx, rows)
+        _INSERT_LEGS.run(tx, *rows)
 
 
 def pop_legs(tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None) -> list[BudgetLeg]:
@@ -157,21 +155,15 @@ def set_limits(tx: sa.Connection, limits: Mapping[int, int | None]) -> None:
         tx.execute(_BY_ID, rows)
 
 
-def of_stores(tx: sa.Connection, store_ids: Sequence[int]) -> dict[tuple[int, int | None], BudgetSet]:
-    """By (store, pool), for at most a chunk of stores. A store's own are under (store, None)."""
-    # One store is what a rival's claim changes.
-    result = (
-        _OF_STORE.run(tx, {"store": store_ids[0]})
-        if len(store_ids) == 1
-        else tx.execute(_OF_STORES, {"stores": store_ids})
-    )
-    found: dict[tuple[int, int | None], BudgetSet] = {}
-    for budget_id, store_id, pool_id, word, limit, claimed in result.all():
-        budget_set = found.get((store_id, pool_id)) or found.setdefault((store_id, pool_id), BudgetSet({}, {}))
-        resource = _RESOURCES[word]
-        budget_set.ids[resource] = budget_id
-        budget_set.values[resource] = _UNUSED if limit is None and not claimed else Budget(limit, claimed)
-    return found
+def of_stores(tx: sa.Connection, store_ids: Sequence[int]) -> Iterator[tuple[int, StoreBudgets]]:
+    """For at most a chunk of stores. One at a time, so that the garbage collector needn't follow them all."""
+    for store_id, rows in itertools.groupby(_OF_STORES.rows(tx, store_ids), operator.itemgetter(1)):
+        values: dict[int | None, dict[Resource, Budget]] = defaultdict(dict)
+        ids: dict[int | None, dict[Resource, int]] = defaultdict(dict)
+        for budget_id, _, pool_id, word, limit, claimed in rows:
+            ids[pool_id][resource := _RESOURCES[word]] = budget_id
+            values[pool_id][resource] = _UNUSED if limit is None and not claimed else Budget(limit, claimed)
+        yield store_id, (values, ids)
 
 
 def charge_tenant_legs(tx: sa.Connection, tenant_legs: Iterable[BudgetLeg], check: bool) -> bool:

@@ -26,14 +26,14 @@ def record(tx: sa.Connection, store_ids: Collection[int] | None, totals_only: bo
     for store_id in [None] if store_ids is None or len(store_ids) > 200 else store_ids:
         row = {"store": store_id, "light": totals_only}
         returns = tx.dialect.name == "postgresql"
-        numbers.append(_INSERT_RETURNING.run(tx, row).scalar_one() if returns else _INSERT.run(tx, row).lastrowid)
+        numbers.append(_INSERT_RETURNING.rows(tx, row)[0][0] if returns else _INSERT.run(tx, row).lastrowid)
         if numbers[-1] % 500 == 0:
             tx.execute(sa.delete(changes).where(changes.c.id < numbers[-1] - _KEPT))
     return numbers
 
 
 class Cursor:
-    """It may miss a change that commits very late, so only ranking rests on it, never a claim or a refusal."""
+    """On a server it may miss a change that commits very late, so there only ranking rests on it, never a refusal."""
 
     def __init__(self, floor: int = 0, seen: Collection[int] = (), now_us: int = 0) -> None:
         #: Every number up to here has been read, and so have those in `seen`.
@@ -43,7 +43,7 @@ class Cursor:
 
     def advance(self, tx: sa.Connection) -> "tuple[Cursor, dict[int, bool] | None]":
         """The cursor after the changes, and for each changed store whether only totals did. None: reread all."""
-        rows = _SINCE.run(tx, {"floor": self.floor}).all()
+        rows = _SINCE.rows(tx, {"floor": self.floor})
         if not rows:
             return Cursor(), None
         unread: dict[int, bool] = {}

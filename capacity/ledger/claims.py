@@ -99,6 +99,10 @@ _BY_ID = _SELECT.where(claims.c.id == sa.bindparam("claim"))
 _READING = _SELECT.where(sa.or_(*(claims.c.state == state.value for state in READING)))
 _READERS = _READING.where(claims.c.parent_id == sa.bindparam("claim"))
 _EXPIRED_READERS = _READING.where(_EXPIRED)
+_OF_VOLUME = _SELECT.where(claims.c.volume_id == sa.bindparam("volume"))
+_ALL_EXPIRED = _SELECT.where(claims.c.state.in_(LEASED), _EXPIRED)
+_DEFERRED = (claims.c.state == ClaimState.CLEANUP) & claims.c.owner.is_(None) & ~_EXPIRED
+_TOMBSTONES = _SELECT.where((claims.c.state == ClaimState.RELEASED) | _DEFERRED, claims.c.tombstone)
 _INSERT = Prepared(
     sa.insert(claims).values(
         {column.name: sa.bindparam(column.name) for column in claims.c} | {"lease_until_us": _LEASE}
@@ -136,7 +140,7 @@ def insert(
         }
         for c, why in new_claims
     ]
-    _INSERT.run(tx, rows)
+    _INSERT.run(tx, *rows)
 
 
 def swap(
@@ -258,7 +262,7 @@ def choice_of(tx: sa.Connection, claim_id: str | sa.ScalarSelect[str]) -> Choice
 
 def of_volume(tx: sa.Connection, volume_id: str) -> list[ClaimRow]:
     """Those that count."""
-    return [claim for claim in _where(tx, claims.c.volume_id == volume_id) if claim.state.rule.counted]
+    return [claim for claim in map(_claim, tx.execute(_OF_VOLUME, {"volume": volume_id})) if claim.state.rule.counted]
 
 
 def copies_of(tx: sa.Connection, volume_id: str, with_growth: bool = False) -> list[ClaimRow]:
@@ -327,7 +331,7 @@ def in_states(tx: sa.Connection, states: Collection[ClaimState]) -> list[ClaimRo
 
 
 def expired(tx: sa.Connection) -> list[ClaimRow]:
-    return _where(tx, claims.c.state.in_(LEASED), _EXPIRED)
+    return [_claim(row) for row in tx.execute(_ALL_EXPIRED)]
 
 
 def overdue(tx: sa.Connection) -> list[ClaimRow]:
@@ -337,8 +341,7 @@ def overdue(tx: sa.Connection) -> list[ClaimRow]:
 
 def tombstones(tx: sa.Connection) -> list[ClaimRow]:
     """Names that must not exist, but under which a create may still land."""
-    deferred = (claims.c.state == ClaimState.CLEANUP) & claims.c.owner.is_(None) & ~_EXPIRED
-    return _where(tx, (claims.c.state == ClaimState.RELEASED) | deferred, claims.c.tombstone)
+    return [_claim(row) for row in tx.execute(_TOMBSTONES)]
 
 
 def prune(tx: sa.Connection) -> None:

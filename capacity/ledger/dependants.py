@@ -3,6 +3,8 @@
 Whoever adds a dependant, or needs there to be none, locks the volume's row first. So one of the two sees the other.
 """
 
+from collections.abc import Iterable
+
 import sqlalchemy as sa
 
 from capacity.errors import Conflict, VolumeInUse
@@ -39,9 +41,13 @@ def require_unread(tx: sa.Connection, row: VolumeRow, verb: str) -> None:
         )
 
 
-def require_no_snapshots(tx: sa.Connection, volume: Volume, verb: str, otherwise: str = "") -> None:
+def require_no_snapshots(tx: sa.Connection, volume: Volume, verb: str) -> None:
+    _require_none(volumes.snapshots_of(tx, volume.id), volume, verb)
+
+
+def _require_none(snapshots: Iterable[VolumeRow], volume: Volume, verb: str, otherwise: str = "") -> None:
     """Those in error have no data, and are no obstacle."""
-    found = [row.volume for row in volumes.snapshots_of(tx, volume.id) if row.volume.status is not Status.ERROR]
+    found = [row.volume for row in snapshots if row.volume.status is not Status.ERROR]
     if found:
         named = ", ".join(f"{each.name} ({each.id})" if each.name else each.id for each in found[:_MAX_NAMED])
         more = f" and {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""
@@ -59,11 +65,11 @@ def require_deletable(tx: sa.Connection, row: VolumeRow, cascade: bool, tenant: 
     volumes.require_unprotected(row.volume, "deleted")
     volumes.require_not_offered(row.volume, "deleted")
     require_unread(tx, row, "deleted")
-    snapshots = volumes.snapshots_of(tx, row.volume.id) if cascade or tenant else []
+    snapshots = volumes.snapshots_of(tx, row.volume.id)
     if any(tenant not in (None, each.volume.tenant) and (cascade or each.claim_id) for each in snapshots):
         raise Conflict(f"volume {row.volume.id} can't be deleted while another tenant has a snapshot of it")
     if not cascade:
-        require_no_snapshots(tx, row.volume, "deleted", "; delete them first, or use cascade")
+        _require_none(snapshots, row.volume, "deleted", "; delete them first, or use cascade")
         return
     for snapshot in snapshots:
         require_unread(tx, snapshot, "deleted")

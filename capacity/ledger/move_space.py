@@ -39,7 +39,7 @@ def claim_data(tx: sa.Connection, target: ClaimRow, data_bytes: int, owner: Owne
     if data_bytes > (room_bytes := accounting.physical_room_bytes(pool.state, sum(unreported))):
         raise NoPhysicalRoom(room_bytes)
     claims.swap(tx, target, target.state, owner.lease_s, copy_bytes=data_bytes)
-    leg = BudgetLeg(pool.budget_ids[Resource.DISK], Resource.DISK, data_bytes)
+    leg = BudgetLeg(pool.budget_id(Resource.DISK), Resource.DISK, data_bytes)
     budgets.write_legs(tx, {target.id: [leg]})
     budgets.add(tx, [leg])
     changes.record(tx, [now.store_id], totals_only=True)

@@ -85,7 +85,7 @@ def rewrite_legs(tx: sa.Connection, before: PoolRecord) -> None:
         amounts[row.id] = accounting.space_amounts(now.settings, now.figures, row.size_bytes)
         amounts[row.id][Resource.DISK] += row.copy_bytes if row.state in move_space.STATES_WITH_LEG else 0
     for resource in STORE_RESOURCES:
-        old_id, new_id = before.budget_ids[resource], after.budget_ids[resource]
+        old_id, new_id = before.budget_id(resource), after.budget_id(resource)
         ours = (legs.c.budget_id == old_id) & legs.c.claim_id.in_(sa.select(claim_table.c.id).where(live))
         was = sum(tx.execute(sa.select(legs.c.amount).where(ours)).scalars())
         tx.execute(sa.delete(legs).where(ours))

@@ -81,7 +81,7 @@ def take(tx: sa.Connection, proposals: Sequence[ProposedClaim], lease_s: float) 
 def keep_back(tx: sa.Connection, pool: PoolRecord, margin_bytes: int) -> None:
     """Lower the limits now, as the report that first shows this margin would."""
     changes.record(tx, [pool.state.store], totals_only=True)
-    budgets.lower_limits(tx, [pool.budget_ids[resource] for resource in STORE_RESOURCES], margin_bytes)
+    budgets.lower_limits(tx, [pool.budget_id(resource) for resource in STORE_RESOURCES], margin_bytes)
 
 
 def _change_volume(tx: sa.Connection, proposal: ProposedClaim, lease_s: float) -> None:

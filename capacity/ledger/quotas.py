@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from capacity.errors import QuotaExceeded
 from capacity.ledger import budgets
-from capacity.ledger.budgets import BudgetLeg, BudgetSet
+from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.database import Row
 from capacity.ledger.schema import budgets as table
 from capacity.ledger.schema import ledger
@@ -24,10 +24,9 @@ _NAMES = dict(zip(TENANT_RESOURCES, ("gb", "volumes", "snapshots"), strict=True)
 IS_TENANTS = table.c.tenant > ""
 
 
-def of_tenant(tx: sa.Connection, tenant: str) -> BudgetSet:
-    """A tenant that the ledger has never seen has no ids, and the default limits."""
-    rows = _rows(tx, tenant)
-    return BudgetSet({Resource(row.resource): row.id for row in rows}, _values(rows) or _default_values(tx))
+def of_tenant(tx: sa.Connection, tenant: str) -> dict[Resource, Budget]:
+    """A tenant that the ledger has never seen has the default limits."""
+    return _values(_rows(tx, tenant)) or _default_values(tx)
 
 
 def tenant_ids(tx: sa.Connection, tenant: str) -> dict[Resource, int]:
@@ -68,7 +67,7 @@ def _charge(tx: sa.Connection, claim_id: str, tenant: str, amounts: Mapping[Reso
 
 def refusal(tx: sa.Connection, tenant: str, amounts: Mapping[Resource, int]) -> str | None:
     """Why the tenant's quota has no room for this much more, if it hasn't."""
-    values = of_tenant(tx, tenant).values
+    values = of_tenant(tx, tenant)
     for resource, unit in zip(TENANT_RESOURCES, ("GB", "volumes", "snapshots"), strict=True):
         more, (limit, claimed) = amounts.get(resource, 0), values[resource]
         if more and limit is not None and claimed + more > limit:

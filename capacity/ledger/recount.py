@@ -24,7 +24,7 @@ def recount(tx: sa.Connection) -> int:
         pool = records[claim.pool_id]
         budgets.pop_legs(tx, claim.id, [Resource.SPACE])
         budgets.write_legs(
-            tx, {claim.id: [BudgetLeg(pool.budget_ids[Resource.SPACE], Resource.SPACE, claim.size_bytes)]}
+            tx, {claim.id: [BudgetLeg(pool.budget_id(Resource.SPACE), Resource.SPACE, claim.size_bytes)]}
         )
         pools.rewrite_legs(tx, pool)
     for volume_id in checks.volumes_without_their_claim(tx):

@@ -221,5 +221,5 @@ def _differences(members: Sequence[PoolRecord], after: accounting.Limits) -> dic
             Resource.IOPS: settings.total_iops,
             Resource.THROUGHPUT: settings.total_throughput_mbps,
         }
-        found |= {record.budget_ids[r]: limit for r, limit in wanted.items() if limit != record.state.budgets[r].limit}
+        found |= {record.budget_id(r): limit for r, limit in wanted.items() if limit != record.state.budgets[r].limit}
     return found

@@ -1,6 +1,8 @@
 """Stores one round of reports in the ledger: pools, their identities, and their stores' limits."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from capacity.ledger.schema import backends, stores, to_us
 from capacity.ledger.schema import pools as table
 from capacity.ledger.settings import Section, forgotten, record_returned
 from capacity.ledger.store_names import Directory, Names
-from capacity.ledger.view import PoolRecord, read_pools
+from capacity.ledger.view import PoolRecord, read_pools, stored_settings
 from capacity.model import Figures, PoolSettings
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES
 
@@ -42,7 +44,8 @@ class PoolReport(NamedTuple):
     capabilities: Mapping[str, Any] = {}
 
 
-class BackendReport(NamedTuple):
+@dataclass(frozen=True)
+class BackendReport:
     """What one backend said in a round."""
 
     backend: str
@@ -50,28 +53,37 @@ class BackendReport(NamedTuple):
     section: Section
     fresh_s: float
     #: By the driver's key. Text is why that pool is down.
-    pools: Mapping[str, PoolReport | str] = {}
+    pools: Mapping[str, PoolReport | str] = field(default_factory=dict)
     #: Why the whole backend is down.
     error: str | None = None
     hung: bool = False
 
-    def good(self) -> dict[str, tuple[str, PoolReport]]:
-        """By pool name."""
-        reports = self.pools.items()
-        return {pool_name(self.backend, key): (key, each) for key, each in reports if isinstance(each, PoolReport)}
+    @cached_property
+    def good(self) -> dict[str, PoolReport]:
+        """Those that gave figures, by pool name."""
+        return {pool_name(self.backend, key): each for key, each in self.pools.items() if isinstance(each, PoolReport)}
 
 
 def pool_name(backend: str, key: str) -> str:
     return f"{backend}#{key}" if key else backend
 
 
-def save_round(tx: sa.Connection, began: Round, answers: Sequence[BackendReport]) -> dict[str, str]:
-    """Returns, by backend, why an answer was turned away: it is another storage's, or its settings are out of date."""
-    store_ids, directory = _lock(tx, answers)
-    rejected = wrong_storage(tx, answers)
+def save_round(
+    tx: sa.Connection, began: Round, answers: Sequence[BackendReport], cached: Callable[[str], PoolRecord | None]
+) -> dict[str, str]:
+    """Returns, by backend, why an answer was turned away: it is another storage's, or its settings are out of date.
+
+    `cached` gives this process's copy of a pool. It is only used where it is equal, to save holding a second one.
+    """
+    store_ids, directory, pinned = _lock(tx, answers)
+    rejected = _wrong_storage(tx, answers, pinned)
     if not order.end_round(tx, began):
         return rejected
-    records = {record.state.name: record for record in read_pools(tx, store_ids)}
+    records = {}
+    for record in read_pools(tx, store_ids):
+        known_as = cached(record.state.name)
+        record = known_as if known_as and known_as == record else record
+        records[record.state.name] = record
     by_backend: dict[str, list[PoolRecord]] = {}
     for record in records.values():
         by_backend.setdefault(record.state.backend, []).append(record)
@@ -90,9 +102,15 @@ def save_round(tx: sa.Connection, began: Round, answers: Sequence[BackendReport]
         values: dict[str, Any] = {"section": newest.to_json()}
         # A report that began later may be stored already. Only new settings are a reason to replace it.
         if began.number >= stored_row.began_round or newest.settings != stored.settings:
-            age_s = max((report.age_s for _, report in answer.good().values()), default=0)
+            age_s = max((report.age_s for report in answer.good.values()), default=0)
             window = order.round_before(tx, began.number, age_s)
-            pool_changes.add_answer(answer, newest.settings, known, window, stored_row)
+            pool_changes.add_answer(
+                answer,
+                stored_settings(json.dumps(newest.settings.to_json(), sort_keys=True)),
+                known,
+                window,
+                stored_row,
+            )
             values |= {"began_round": began.number, "window_round": window, "hung": answer.hung}
             values |= {"began_us": began.time_us, "fresh_until_us": began.time_us + to_us(answer.fresh_s)}
         tx.execute(_UPDATE_BACKEND, {"backend": answer.backend, **values})
@@ -113,17 +131,22 @@ def _has_old_thin_setting(answer: BackendReport, newest: Section, known: Sequenc
     """
     if answer.section.thin_provisioning == newest.thin_provisioning:
         return False
-    good = answer.good()
-    return any(good[r.state.name][1].figures.thin != r.state.figures.thin for r in known if r.state.name in good)
+    good = answer.good
+    return any(good[r.state.name].figures.thin != r.state.figures.thin for r in known if r.state.name in good)
 
 
 def wrong_storage(tx: sa.Connection, answers: Sequence[BackendReport]) -> dict[str, str]:
     """By backend, why what answered is not the storage that the ledger knows under that name."""
-    pinned = {row.name: row.identity for row in _pins(tx, answers)}
+    return _wrong_storage(tx, answers, {name: identity for name, _, identity, _ in _pins(tx, answers)})
+
+
+def _wrong_storage(
+    tx: sa.Connection, answers: Sequence[BackendReport], pinned: Mapping[str, str | None]
+) -> dict[str, str]:
     found: dict[str, str] = {}
     unpinned: dict[str, tuple[str, str]] = {}
     for answer in answers:
-        for name, (_, report) in answer.good().items():
+        for name, report in answer.good.items():
             if pinned.get(name) not in (None, report.identity):
                 found[answer.backend] = (
                     f"{name} is pinned to the storage {pinned[name]}, but {report.identity} answered: mount the "
@@ -149,16 +172,20 @@ def _pins(tx: sa.Connection, answers: Sequence[BackendReport]) -> list[Row]:
     return [row for chunk in chunks(names) for row in tx.execute(_PINS_OF, {"backends": chunk})]
 
 
-def _lock(tx: sa.Connection, answers: Sequence[BackendReport]) -> tuple[set[int], Directory]:
-    """Lock the backends against other rounds, then the stores that their pools are on or joining against claims."""
+def _lock(tx: sa.Connection, answers: Sequence[BackendReport]) -> tuple[set[int], Directory, dict[str, str | None]]:
+    """Lock the backends against other rounds, then the stores that their pools are on or joining against claims.
+
+    Returns those stores, their names, and each pool's pinned id.
+    """
     for chunk in chunks(sorted(answer.backend for answer in answers)):
         if tx.execute(_LOCK_BACKENDS, {"backends": chunk}).rowcount < len(chunk):
             pools.add_backends(tx, chunk)
             tx.execute(_LOCK_BACKENDS, {"backends": chunk})
-    directory = Directory(tx, (each.store for answer in answers for _, each in answer.good().values() if each.store))
-    store_ids = {row.store_id for row in _pins(tx, answers)} | set(directory.stores.values())
+    directory = Directory(tx, (each.store for answer in answers for each in answer.good.values() if each.store))
+    pins = _pins(tx, answers)
+    store_ids = {store_id for _, _, _, store_id in pins} | set(directory.stores.values())
     budgets.lock_stores(tx, store_ids)
-    return store_ids, directory
+    return store_ids, directory, {name: identity for name, _, identity, _ in pins}
 
 
 class _PoolChanges:
@@ -183,7 +210,7 @@ class _PoolChanges:
         self, answer: BackendReport, newest: PoolSettings, known: Sequence[PoolRecord], window: int, before: Row
     ) -> None:
         """`before` is the backend's row, as its last report left it."""
-        good = answer.good()
+        good = answer.good
         for record in known:
             if record.state.name not in good:
                 fault = answer.error or answer.pools.get(record.driver_key) or "its backend no longer reports it"

@@ -29,9 +29,9 @@ def in_place(tx: sa.Connection, seen: VolumeRow, pool: PoolRecord, demands: Mapp
     tx.execute(sa.update(claim_table).where(claim_table.c.id == claim.id).values(spec=typed))
     budgets.lock_stores(tx, [claim.store_id])
     had = {leg.resource: leg.amount for leg in budgets.pop_legs(tx, claim.id, DEMANDED)}
-    budgets.write_legs(tx, {claim.id: [BudgetLeg(pool.budget_ids[r], r, amount) for r, amount in demands.items()]})
+    budgets.write_legs(tx, {claim.id: [BudgetLeg(pool.budget_id(r), r, amount) for r, amount in demands.items()]})
     more = {resource: demands.get(resource, 0) - had.get(resource, 0) for resource in DEMANDED}
-    legs = [BudgetLeg(pool.budget_ids[resource], resource, amount, amount) for resource, amount in more.items()]
+    legs = [BudgetLeg(pool.budget_id(resource), resource, amount, amount) for resource, amount in more.items()]
     budgets.add(tx, [leg for leg in legs if leg.amount < 0])
     rising = [leg for leg in legs if leg.amount > 0]
     if rising and not budgets.charge_if_room(tx, [(pool.id, pool.generation, rising)]):

@@ -3,13 +3,11 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection
 
 import sqlalchemy as sa
 
 from capacity.ledger import budgets, claims, dependants, events, lifecycle, quotas, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
-from capacity.ledger.database import chunks
 from capacity.ledger.schema import NOW, pools, to_us
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.schema import volumes as table
@@ -20,6 +18,13 @@ from capacity.model.states import ClaimState, Operation
 
 _TRASHED = table.c.trashed_us >= 0
 _PURGEABLE = _TRASHED & table.c.parent_id.is_(None) & table.c.operation.is_(None)
+_BYTES_BY_POOL = (
+    sa.select(pools.c.name, sa.func.sum(table.c.size_bytes), sa.func.count() - sa.func.count(table.c.parent_id))
+    .join_from(table, claim_table, table.c.claim_id == claim_table.c.id)
+    .join(pools, claim_table.c.pool_id == pools.c.id)
+    .where(_TRASHED)
+    .group_by(pools.c.name)
+)
 
 
 def begin(tx: sa.Connection, seen: VolumeRow, owner: Owner, asked: lifecycle.Deletion) -> ClaimRow:
@@ -48,7 +53,7 @@ def confirm(tx: sa.Connection, claim: ClaimRow, retention_s: float) -> None:
 
 def put(tx: sa.Connection, row: VolumeRow, retention_s: float) -> None:
     """With no retention, it stays until someone purges it."""
-    cap_bytes = quotas.of_tenant(tx, row.volume.tenant).values[Resource.TENANT_SPACE].limit
+    cap_bytes = quotas.of_tenant(tx, row.volume.tenant)[Resource.TENANT_SPACE].limit
     values = {"trashed_us": NOW, "retention_us": to_us(retention_s) or None, "trash_cap_bytes": cap_bytes}
     tx.execute(sa.update(table).where(table.c.id == row.volume.id).values(values))
     budgets.give_back(tx, row.claim_id or row.volume.id, TENANT_RESOURCES)
@@ -103,7 +108,7 @@ def over_the_cap(tx: sa.Connection, tenant: str, newest_id: str) -> list[ClaimRo
 
     For each, the quota is the largest that any delete since its own has met, so that lowering one destroys nothing.
     """
-    space = quotas.of_tenant(tx, tenant).values[Resource.TENANT_SPACE]
+    space = quotas.of_tenant(tx, tenant)[Resource.TENANT_SPACE]
     if space.limit is None:
         return []
     rows = tx.execute(sa.select(table).where(_TRASHED, table.c.tenant == tenant).order_by(table.c.trashed_us)).all()
@@ -124,16 +129,9 @@ def over_the_cap(tx: sa.Connection, tenant: str, newest_id: str) -> list[ClaimRo
     return found
 
 
-def bytes_by_pool(tx: sa.Connection, store_ids: Collection[int]) -> dict[str, tuple[int, int]]:
-    """What the trash holds on each pool of these stores: bytes, and volumes."""
-    joined = table.join(claim_table, table.c.claim_id == claim_table.c.id).join(
-        pools, claim_table.c.pool_id == pools.c.id
-    )
-    count = sa.func.count() - sa.func.count(table.c.parent_id)
-    query = sa.select(pools.c.name, sa.func.sum(table.c.size_bytes), count).select_from(joined).group_by(pools.c.name)
-    rows = (
-        row for chunk in chunks(store_ids) for row in tx.execute(query.where(_TRASHED, pools.c.store_id.in_(chunk)))
-    )
+def bytes_by_pool(tx: sa.Connection) -> dict[str, tuple[int, int]]:
+    """What the trash holds on each pool: bytes, and volumes."""
+    rows = tx.execute(_BYTES_BY_POOL)
     return {name: (int(size_bytes), int(volume_count)) for name, size_bytes, volume_count in rows}
 
 

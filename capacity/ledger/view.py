@@ -2,8 +2,9 @@
 
 import functools
 import json
+import operator
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -11,14 +12,17 @@ import sqlalchemy as sa
 from capacity.errors import LedgerUnavailable
 from capacity.ledger import budgets
 from capacity.ledger.changes import Cursor
-from capacity.ledger.database import Database, Row, chunks
+from capacity.ledger.database import Database, chunks
+from capacity.ledger.prepared import PreparedForIds
 from capacity.ledger.schema import ledger, pools, stores
-from capacity.model import Figures, PoolSettings, PoolState, PoolStatus, Resource
+from capacity.model import Budget, Figures, PoolSettings, PoolState, PoolStatus, Resource
+from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES
+from capacity.model.pool_set import PoolSet
 
 # As text, so that the many pools with the same settings are parsed once and share the result.
 _SELECT = sa.select(
     *(pools.c[name] for name in ("id", "name", "backend", "driver_key", "host", "identity", "store_id", "disabled")),
-    pools.c.fault,
+    sa.type_coerce(pools.c.fault, sa.Text),
     pools.c.generation,
     sa.type_coerce(pools.c.settings, sa.Text),
     sa.type_coerce(pools.c.capabilities, sa.Text),
@@ -28,7 +32,10 @@ _SELECT = sa.select(
     pools.c.figures_us,
     *(pools.c[name] for name in Figures._fields),
 ).join_from(pools, stores, pools.c.store_id == stores.c.id)
-_OF_STORES = _SELECT.where(pools.c.store_id.in_(sa.bindparam("stores", expanding=True)))
+_OF_STORES = PreparedForIds(_SELECT, pools.c.store_id)
+_LEDGER = sa.select(ledger.c.id, ledger.c.restores)
+_PLACES = {resource: at for at, resource in enumerate((*STORE_RESOURCES, *POOL_RESOURCES))}
+_STORE_IDS, _POOL_IDS = operator.itemgetter(*STORE_RESOURCES), operator.itemgetter(*POOL_RESOURCES)
 
 
 class PoolRecord(NamedTuple):
@@ -41,29 +48,59 @@ class PoolRecord(NamedTuple):
     generation: int
     disabled: bool
     fault: str | None
-    budget_ids: Mapping[Resource, int]
+    #: Its store's and then its own. Not a mapping, which would take a tenth of a pool's memory.
+    budget_ids: tuple[int, ...]
     state: PoolState
     #: While it has a fault, where these are known: since when, and when it last gave figures.
     down_us: int | None = None
     figures_us: int | None = None
 
+    def budget_id(self, resource: Resource) -> int:
+        return self.budget_ids[_PLACES[resource]]
+
 
 def read_pools(tx: sa.Connection, store_ids: Iterable[int]) -> Iterator[PoolRecord]:
     """The pools of these stores, read a few hundred stores at a time."""
     for chunk in chunks(store_ids):
-        yield from _with_budgets(tx, map(_record, tx.execute(_OF_STORES, {"stores": chunk}).all()), chunk)
+        rows: dict[int, list[Any]] = {}
+        for row in _OF_STORES.rows(tx, chunk):
+            rows.setdefault(row[6], []).append(row)
+        for store_id, (values, ids) in budgets.of_stores(tx, chunk):
+            # Budgets are missing if the pool left this store between the two reads; that change is read next time.
+            for row in rows.pop(store_id, ()) if None in ids else ():
+                if (pool_id := row[0]) in ids:
+                    yield _record(row, values[None] | values[pool_id], _STORE_IDS(ids[None]) + _POOL_IDS(ids[pool_id]))
 
 
 def restores_of(tx: sa.Connection, ledger_id: str) -> int:
     """How often the ledger has been restored. Raises if it is no longer the one that this process opened."""
-    found = tx.execute(sa.select(ledger)).one()
+    found = tx.execute(_LEDGER).one()
     if found.id != ledger_id:
         raise LedgerUnavailable("another ledger was restored in place of this process's; restart it")
     return int(found.restores)
 
 
+class Changes(NamedTuple):
+    """What a view has taken in."""
+
+    #: The pools that changed, came or went.
+    pools: set[str]
+    #: The stores whose budgets changed for all their pools, though not all of those are named above.
+    stores: set[int]
+
+
+class _Unread(NamedTuple):
+    cursor: Cursor
+    restores: int
+    #: The pools that differ from the view's, and those that have gone.
+    records: list[PoolRecord]
+    gone: set[str]
+    #: Of the stores where only budgets have changed: the pools whose own did, and one pool at least.
+    charged: list[PoolState]
+
+
 class PoolView:
-    """Not thread-safe. Only `PoolCache` uses it."""
+    """Only `PoolCache` uses it. `get` may be called while another thread changes it, and nothing else may."""
 
     def __init__(self, db: Database, ledger_id: str) -> None:
         self._db = db
@@ -71,80 +108,111 @@ class PoolView:
         #: How often the ledger had been restored when it was last read whole.
         self.restores = 0
         self.cursor = Cursor()
-        self.records: dict[str, PoolRecord] = {}
-        self.members: dict[int, set[str]] = {}
+        self.states = PoolSet()
+        self.members: dict[int, list[str]] = {}
+        # Their own `state` may be out of date.
+        self._records: dict[str, PoolRecord] = {}
 
-    def sync(self, everything: bool = False, also: Iterable[int] = ()) -> set[str]:
-        """Catch up, rereading also the given stores. Returns the names of the pools that changed or went."""
-        self.cursor, changed, gone = self._db.read(self._read, everything, tuple(also))
+    def get(self, name: str) -> PoolRecord | None:
+        record, state = self._records.get(name), self.states.get(name)
+        if record is None or state is None:
+            return None
+        return record if record.state is state else record._replace(state=state)
+
+    def sync(self, everything: bool = False, also: Iterable[int] = ()) -> Changes:
+        """Catch up, rereading also the given stores."""
+        self.cursor, self.restores, records, gone, charged = self._db.read(self._read, everything, tuple(also))
+        moved = {r.state.name for r in records if (old := self.states.get(r.state.name)) and old.store != r.state.store}
+        self._leave_stores(gone | moved)
         for name in gone:
-            self._leave_store(name)
-            del self.records[name]
-        for record in changed:
-            self.put(record)
-        return gone.union(record.state.name for record in changed)
+            self.states.remove(name)
+            del self._records[name]
+        for record in records:
+            if (name := record.state.name) in moved or name not in self._records:
+                self.members.setdefault(record.state.store, []).append(name)
+            self._records[name] = record
+            self.states.put(record.state)
+        changes = self.put_charged(charged)
+        changes.pools.update(gone, (record.state.name for record in records))
+        return changes
 
-    def put(self, record: PoolRecord) -> None:
-        name = record.state.name
-        if name in self.records and self.records[name].state.store != record.state.store:
-            self._leave_store(name)
-        self.records[name] = record
-        self.members.setdefault(record.state.store, set()).add(name)
+    def put_charged(self, pools: Iterable[PoolState]) -> Changes:
+        """Take pools of which only the budgets have changed, their stores' included."""
+        changes = Changes(set(), set())
+        for pool in pools:
+            changes.pools.add(pool.name)
+            if self.states.put_with_mates(pool):
+                changes.stores.add(pool.store)
+        return changes
 
-    def _leave_store(self, name: str) -> None:
-        store_id = self.records[name].state.store
-        self.members[store_id].discard(name)
-        if not self.members[store_id]:
-            del self.members[store_id]
+    def _leave_stores(self, names: set[str]) -> None:
+        for store_id in {self.states[name].store for name in names}:
+            if staying := [name for name in self.members[store_id] if name not in names]:
+                self.members[store_id] = staying
+            else:
+                del self.members[store_id]
 
-    def _read(
-        self, tx: sa.Connection, everything: bool, also: tuple[int, ...]
-    ) -> tuple[Cursor, list[PoolRecord], set[str]]:
+    def _read(self, tx: sa.Connection, everything: bool, also: tuple[int, ...]) -> _Unread:
         cursor, unread = self.cursor.advance(tx)
-        if unread is None or everything:
-            self.restores = restores_of(tx, self._ledger_id)
+        restores = restores_of(tx, self._ledger_id) if unread is None or everything else self.restores
+        # SQLite has one writer, so no change commits late, and its list of changes misses nothing.
+        if unread is None or restores != self.restores or (everything and not self._db.file):
             unread = dict.fromkeys([*tx.execute(sa.select(stores.c.id)).scalars(), *self.members], False)
         elif not (unread or also):
-            return cursor, [], set()
+            return _Unread(cursor, restores, [], set(), [])
         unread.update(dict.fromkeys(also, False))
-        changed, gone = [], {name for store_id in unread for name in self.members.get(store_id, ())}
-        for record in self._reread(tx, unread):
+        whole = [store_id for store_id, totals_only in unread.items() if not totals_only]
+        records, gone = [], {name for store_id in whole for name in self.members.get(store_id, ())}
+        for record in read_pools(tx, whole):
             gone.discard(record.state.name)
-            if record != self.records.get(record.state.name):
-                changed.append(record)
-        return cursor, changed, gone
+            if record != self.get(record.state.name):
+                records.append(record)
+        reread = gone.union(record.state.name for record in records)
+        charged = self._charged(tx, [store_id for store_id, totals_only in unread.items() if totals_only], reread)
+        return _Unread(cursor, restores, records, gone, list(charged))
 
-    def _reread(self, tx: sa.Connection, totals_only: Mapping[int, bool]) -> Iterator[PoolRecord]:
-        for chunk in chunks(store_id for store_id, light in totals_only.items() if light):
-            known = (self.records[name] for store_id in chunk for name in self.members.get(store_id, ()))
-            yield from _with_budgets(tx, known, chunk)
-        yield from read_pools(tx, (store_id for store_id, light in totals_only.items() if not light))
-
-
-def _with_budgets(tx: sa.Connection, records: Iterable[PoolRecord], store_ids: list[int]) -> list[PoolRecord]:
-    found, result = budgets.of_stores(tx, store_ids), []
-    for record in records:
-        shared, own = found.get((record.state.store, None)), found.get((record.state.store, record.id))
-        # Missing if the pool left this store between the two reads; that change is read next time.
-        if shared and own:
-            state = record.state._replace(budgets=shared.values | own.values)
-            result.append(record._replace(budget_ids=shared.ids | own.ids, state=state))
-    return result
+    def _charged(self, tx: sa.Connection, store_ids: Iterable[int], but: set[str]) -> Iterator[PoolState]:
+        for chunk in chunks(store_ids):
+            for store_id, (values, _) in budgets.of_stores(tx, chunk):
+                shared = values[None]
+                for name in (each for each in self.members.get(store_id, ()) if each not in but):
+                    # Its own are missing if it has just left the store; that change is read next time.
+                    pool, own = self.states[name], values[self._records[name].id]
+                    if not (shared | own).items() <= pool.budgets.items():
+                        yield pool.with_budgets(values[None] | own)
+                        # That pool brings the store's budgets to the others.
+                        shared = {}
 
 
-def _record(row: Row) -> PoolRecord:
+def _record(row: Sequence[Any], values: Mapping[Resource, Budget], budget_ids: tuple[int, ...]) -> PoolRecord:
     pool_id, name, backend, key, host, identity, store_id, disabled, fault, generation = row[:10]
-    settings, capabilities, total, store_identity = row[10:14]
+    settings, capabilities, total, store_identity, down_us, figures_us = row[10:16]
+    provisioned, allocated, available, thin, step, quota, unbacked, measured = row[16:]
+    figures = Figures(provisioned, allocated, available, bool(thin), step, quota, unbacked, bool(measured))
+    fault = fault and json.loads(fault)
     status = PoolStatus.DISABLED if disabled else PoolStatus.DOWN if fault else PoolStatus.UP
     state = PoolState(
-        name, sys.intern(backend), store_id, _settings(settings), Figures(*row[16:]), total or 0, {},
+        name, sys.intern(backend), store_id, stored_settings(settings), figures, total or 0, values,
         _capabilities(capabilities), host, status, fault,
     )  # fmt: skip
-    return PoolRecord(pool_id, key, identity, store_identity, generation, disabled, fault, {}, state, *row[14:16])
+    return PoolRecord(
+        pool_id,
+        key,
+        identity,
+        store_identity,
+        generation,
+        bool(disabled),
+        fault,
+        budget_ids,
+        state,
+        down_us,
+        figures_us,
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _settings(text: str) -> PoolSettings:
+def stored_settings(text: str) -> PoolSettings:
+    """One object for each text, so that comparing thousands of pools' settings is quick."""
     return PoolSettings.from_json(json.loads(text))
 
 

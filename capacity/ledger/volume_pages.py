@@ -1,5 +1,6 @@
 """Lists of volumes or snapshots: filtered, sorted, and a page at a time."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from capacity.model import Status, Volume
 from capacity.model.volume import RESERVED, STATUS_DURING
 
 _PAGE = 1000
+#: (column, descending)
+_Keys = Sequence[tuple[sa.ColumnElement[Any], bool]]
 
 _ATTACHED = sa.exists().where(attachments.c.volume_id == table.c.id)
 _RESERVED = _ATTACHED.where(attachments.c.holder == RESERVED)
@@ -72,45 +75,52 @@ def page(
     **equal: Any,
 ) -> list[Volume]:
     """With pools or backends, only those on any of them."""
-    order = dict(window.order)
-    order = order | {key: order.get("created_at", False) for key in ("created_at", "id") if key not in order}
-    keys = [(SORT_KEYS[key], descending) for key, descending in order.items()]
-    labelled = [column.label(f"key_{at}") for at, (column, _) in enumerate(keys)]
+    equal = {column: value for column, value in equal.items() if value is not None}
+    query, keys = _listing(tuple(window.order), among, tuple(equal))
     after = None
     if window.marker is not None:
         marked = volumes.matching(Among.ALL, tenant=equal.get("tenant"), id=window.marker)
-        if (after := tx.execute(marked.add_columns(*labelled)).first()) is None:
+        if (after := tx.execute(marked.add_columns(*_labelled(keys))).first()) is None:
             raise UnknownMarker(f"the marker {window.marker!r:.60} is not the id of a volume")
-    query = volumes.matching(among, **equal).add_columns(*labelled)
-    query = query.where(sa.true() if status is None else _HAS_STATUS[status])
+    if status is not None:
+        query = query.where(_HAS_STATUS[status])
     if holder is not None:
         query = query.where(table.c.id.in_(sa.select(attachments.c.volume_id).where(attachments.c.holder == holder)))
     if pool_names or backends:
         query = query.where(pools.c.name.in_(pool_names) | pools.c.backend.in_(backends))
     end = None if window.limit is None else window.offset + window.limit
-    rows = _rows(tx, query, keys, after, _PAGE if metadata or end is None else min(end, _PAGE))
-    matching = (row for row in rows if metadata.items() <= row.metadata.items())
+    values = equal | {"page_size": _PAGE if metadata or end is None else min(end, _PAGE)}
+    matching = (row for row in _rows(tx, query, values, keys, after) if metadata.items() <= row.metadata.items())
     return [volumes.volume_row(row).volume for row in islice(matching, window.offset, end)]
 
 
+@functools.lru_cache(maxsize=256)
+def _listing(asked: tuple[tuple[str, bool], ...], among: Among, equal: tuple[str, ...]) -> tuple[sa.Select[Any], _Keys]:
+    """Kept, since making the query takes longer than running it. Its last columns are the keys."""
+    order = dict(asked)
+    order = order | {key: order.get("created_at", False) for key in ("created_at", "id") if key not in order}
+    keys = [(SORT_KEYS[key], descending) for key, descending in order.items()]
+    query = volumes.matching(among, **{column: sa.bindparam(column) for column in equal}).add_columns(*_labelled(keys))
+    query = query.order_by(*(column.desc() if descending else column for column, descending in keys))
+    return query.limit(sa.bindparam("page_size", type_=sa.Integer)), keys
+
+
+def _labelled(keys: _Keys) -> list[sa.Label[Any]]:
+    return [column.label(f"key_{at}") for at, (column, _) in enumerate(keys)]
+
+
 def _rows(
-    tx: sa.Connection,
-    query: sa.Select[Any],
-    keys: Sequence[tuple[sa.ColumnElement[Any], bool]],
-    after: Row | None,
-    size: int,
+    tx: sa.Connection, query: sa.Select[Any], values: Mapping[str, Any], keys: _Keys, after: Row | None
 ) -> Iterator[Row]:
-    """The query's last columns are the keys."""
-    query = query.order_by(*(column.desc() if descending else column for column, descending in keys)).limit(size)
     while True:
-        rows = tx.execute(query if after is None else query.where(_past(keys, after[-len(keys) :]))).all()
+        rows = tx.execute(query if after is None else query.where(_past(keys, after[-len(keys) :])), values).all()
         yield from rows
-        if len(rows) < size:
+        if len(rows) < values["page_size"]:
             return
         after = rows[-1]
 
 
-def _past(keys: Sequence[tuple[sa.ColumnElement[Any], bool]], values: Sequence[Any]) -> sa.ColumnElement[bool]:
+def _past(keys: _Keys, values: Sequence[Any]) -> sa.ColumnElement[bool]:
     (column, descending), value = keys[0], values[0]
     beyond: sa.ColumnElement[bool] = column < value if descending else column > value
     if len(keys) == 1:

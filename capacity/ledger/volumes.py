@@ -41,8 +41,12 @@ _SELECT = sa.select(
 _BY_ID = _SELECT.where(volumes.c.id == sa.bindparam("volume"))
 _EXISTS = Prepared(sa.select(volumes.c.id).where(volumes.c.id == sa.bindparam("volume")))
 _INSERT = sa.insert(volumes).values(created_us=NOW, updated_us=NOW, lease_until_us=NOW + sa.bindparam("lease_us"))
+_DELETE = sa.delete(volumes).where(volumes.c.id == sa.bindparam("volume"))
 _DETACH_ALL = sa.delete(attachments).where(attachments.c.volume_id == sa.bindparam("volume"))
 _SNAPSHOTS_OF = _SELECT.where(volumes.c.parent_id == sa.bindparam("volume")).order_by(volumes.c.created_us)
+_WITHOUT_CLAIM = _SELECT.where(
+    volumes.c.operation.in_([Operation.CREATE, Operation.DELETE]), volumes.c.claim_id.is_(None)
+)
 
 
 class Among(Enum):
@@ -100,7 +104,7 @@ class VolumeRow(NamedTuple):
 
 def insert(tx: sa.Connection, volume: NewVolume, claim: ClaimRow, zone: str | None, owner: Owner | None) -> None:
     """Record a volume on its first claim: one that `owner` is creating or, with none, one that exists."""
-    if _EXISTS.run(tx, {"volume": volume.id}).first():
+    if _EXISTS.rows(tx, {"volume": volume.id}):
         raise AlreadyExists
     values: dict[str, Any] = volume._asdict() | {
         "tenant": claim.tenant,
@@ -155,7 +159,7 @@ def require(tx: sa.Connection, volume_id: str) -> VolumeRow:
 
 
 def remove(tx: sa.Connection, volume_id: str) -> None:
-    tx.execute(sa.delete(volumes).where(volumes.c.id == volume_id))
+    tx.execute(_DELETE, {"volume": volume_id})
     tx.execute(_DETACH_ALL, {"volume": volume_id})
 
 
@@ -253,8 +257,7 @@ def snapshots_of(tx: sa.Connection, volume_id: str) -> list[VolumeRow]:
 
 def stalled(tx: sa.Connection) -> list[VolumeRow]:
     """Volumes that are being created or deleted, but have no claim and no live owner to see it through."""
-    waiting = _SELECT.where(volumes.c.operation.in_([Operation.CREATE, Operation.DELETE]), volumes.c.claim_id.is_(None))
-    return [row for row in map(volume_row, tx.execute(waiting)) if row.expired]
+    return [row for row in map(volume_row, tx.execute(_WITHOUT_CLAIM)) if row.expired]
 
 
 def placed(tx: sa.Connection) -> Sequence[Row]:
@@ -278,7 +281,7 @@ def by_ids(tx: sa.Connection, volume_ids: Sequence[str]) -> list[Volume]:
     return [found[each] for each in volume_ids if each in found]
 
 
-def matching(among: Among, **equal: str | None) -> sa.Select[Any]:
+def matching(among: Among, **equal: object) -> sa.Select[Any]:
     wanted = (volumes.c[column] == value for column, value in equal.items() if value is not None)
     return _SELECT.where(*among.conditions, *wanted)
 

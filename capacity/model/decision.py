@@ -1,10 +1,10 @@
 """What goes into a placement decision, and what comes out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 #: Where a part of the verdicts may be asked for.
 ALL = slice(None)
@@ -71,6 +71,33 @@ class Verdict:
     @property
     def word(self) -> str:
         return "disabled" if self.disabled else self.kind.value
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """Every pool's verdict, in order. Wording one takes time and most are never read, so that waits until one is."""
+
+    #: By pool.
+    kinds: Mapping[str, VerdictKind]
+    on: Callable[[str], Verdict]
+
+    @classmethod
+    def of(cls, verdicts: Iterable[Verdict]) -> "Verdicts":
+        by_pool = {each.pool: each for each in verdicts}
+        return cls({name: each.kind for name, each in by_pool.items()}, by_pool.__getitem__)
+
+    def pools(self, kind: VerdictKind) -> list[str]:
+        return [name for name, its in self.kinds.items() if its is kind]
+
+    def __iter__(self) -> Iterator[Verdict]:
+        return map(self.on, self.kinds)
+
+    def __len__(self) -> int:
+        return len(self.kinds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A refusal may be pickled, to pass from one process to another.
+        return Verdicts.of, (list(self),)
 
 
 class Choice(NamedTuple):

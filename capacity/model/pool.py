@@ -115,6 +115,14 @@ class PoolState(NamedTuple):
     def shared(self) -> bool:
         return self.host is None or self.capabilities.get("shared") is True
 
+    @property
+    def store_budgets(self) -> dict[Resource, Budget]:
+        return {resource: self.budgets[resource] for resource in STORE_RESOURCES}
+
+    def with_budgets(self, budgets: Mapping[Resource, Budget]) -> "PoolState":
+        """With these in place of its own of the same resources."""
+        return self._replace(budgets={**self.budgets, **budgets})
+
     def bound_host(self, asked_for: str | None) -> str | None:
         """The host to which a volume here is bound. One that was moved off the host that it asked for stays off."""
         return asked_for if asked_for is None or self.shared else self.host

@@ -7,6 +7,7 @@ from capacity.ledger.claims import ClaimRow, Owner
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import BeginOperation, ProposedClaim
 from capacity.model import PoolStatus, Request, Resource, Verdict, VerdictKind
+from capacity.model.decision import Verdicts
 from capacity.model.states import ClaimState
 from capacity.placement import trash
 from capacity.placement.request import budget_legs
@@ -36,7 +37,9 @@ def proposed(
         room_gb, disabled = to_gb(accounting.room_bytes(pool)), pool.status is PoolStatus.DISABLED
         verdict = Verdict(pool.name, kind, reason=reason, room_gb=room_gb, disabled=disabled)
         text = f"volume {claim.volume_id} can't grow to {show_gb(size_bytes)} GB: {pool.name}: {reason}"
-        hint = trash.to_blame(db, cache, Request(size_bytes, extra_specs=specs), [verdict], claim.size_bytes)
+        hint = trash.to_blame(
+            db, cache, Request(size_bytes, extra_specs=specs), Verdicts.of([verdict]), claim.size_bytes
+        )
         raise NoValidPool(text, verdicts=[verdict], hint=hint)
     legs = accounting.legs(pool, size_bytes, specs, claim.size_bytes)
     if unchecked:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from capacity import accounting
 from capacity.model import Policy, PoolState, Request, Verdict, VerdictKind
-from capacity.pools.cache import PoolCache
 
 if TYPE_CHECKING:
     from capacity.scheduler.engine import Scheduler
@@ -15,37 +14,36 @@ if TYPE_CHECKING:
 MAX_BACKTRACKS = 2000
 
 
-def charged(scheduler: "Scheduler", store: Sequence[str], name: str, request: Request) -> list[PoolState]:
-    """The pools of a store, were the named one to take the request."""
-    legs = accounting.legs_of(scheduler.pools[name], request)
-    amounts = {resource: leg.amount for resource, leg in legs.items()}
-    return accounting.charge((scheduler.pools[member] for member in store), name, amounts)
+def charged(pool: PoolState, request: Request) -> PoolState:
+    """The pool, were it to take the request."""
+    return accounting.charged(
+        pool, {resource: leg.amount for resource, leg in accounting.legs_of(pool, request).items()}
+    )
 
 
-def search(scheduler: "Scheduler", cache: PoolCache, asks: Sequence[tuple[Request, Policy]]) -> list[Request] | None:
+def search(scheduler: "Scheduler", asks: Sequence[tuple[Request, Policy]]) -> list[Request] | None:
     """The requests with the pools excluded that each must pass over, so that all fit in this order."""
     requests = [request for request, _ in asks]
-    taken: list[tuple[str, list[PoolState]]] = []
+    # Each chosen pool, as it was before.
+    taken: list[PoolState] = []
     backtracks = 0
     try:
         while len(taken) < len(asks):
             at = len(taken)
             if name := scheduler.decide(requests[at], asks[at][1]).pool:
-                store = cache.store_members(scheduler.pools[name].store)
-                taken.append((name, [scheduler.pools[member] for member in store]))
-                _put(scheduler, charged(scheduler, store, name, requests[at]))
+                taken.append(scheduler.pools[name])
+                scheduler.put_with_mates(charged(taken[-1], requests[at]))
             elif taken and backtracks < MAX_BACKTRACKS:
                 backtracks += 1
-                name, before = taken.pop()
-                _put(scheduler, before)
+                scheduler.put_with_mates(before := taken.pop())
                 requests[at] = asks[at][0]
-                requests[at - 1] = requests[at - 1]._replace(excluded=(*requests[at - 1].excluded, name))
+                requests[at - 1] = requests[at - 1]._replace(excluded=(*requests[at - 1].excluded, before.name))
             else:
                 return None
         return requests
     finally:
-        for _, before in reversed(taken):
-            _put(scheduler, before)
+        for before in reversed(taken):
+            scheduler.put_with_mates(before)
 
 
 def on_one_pool(
@@ -61,13 +59,7 @@ def on_one_pool(
                 reason = whole if whole and verdict.kind is VerdictKind.FULL else verdict.reason
                 refused[name] = replace(verdict, reason=f"for the whole group, {reason}")
                 break
-            amounts = {resource: leg.amount for resource, leg in accounting.legs_of(pool, request).items()}
-            (pool,) = accounting.charge([pool], name, amounts)
+            pool = charged(pool, request)
         else:
             return [first, *(request._replace(together_on=(name,)) for request, _ in asks[1:])], refused
     return [first, *(request for request, _ in asks[1:])], refused
-
-
-def _put(scheduler: "Scheduler", pools: Sequence[PoolState]) -> None:
-    for pool in pools:
-        scheduler.put(pool)

@@ -17,8 +17,8 @@ from capacity.ledger import affinity, proposals
 from capacity.ledger.claims import ClaimRow, LostRace, Owner
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import BeginOperation, ProposedClaim
-from capacity.model import Decision, Explanation, PoolState, PoolStatus, Request, Verdict, VerdictKind
-from capacity.model.decision import Choice
+from capacity.model import Decision, Explanation, PoolState, PoolStatus, Request, VerdictKind
+from capacity.model.decision import Choice, Verdicts
 from capacity.placement import growth, mismatch, packing, refusals, trash
 from capacity.placement.quotas import Quotas
 from capacity.placement.request import ClaimRequest
@@ -62,8 +62,8 @@ class _Pass(NamedTuple):
     #: With its affinity, shard and exclusions filled in.
     request: Request
     decision: Decision
-    #: In a batch: the chosen pool's store as the next request saw it.
-    after: Sequence[PoolState]
+    #: In a batch: the chosen pool as the next request saw it.
+    after: PoolState | None
 
 
 class Placer:
@@ -91,7 +91,7 @@ class Placer:
         """Take a claim for each request, or none. The result is in their order."""
         order = sorted(range(len(asked)), key=lambda at: -asked[at].request.size_bytes)
         attempt = functools.partial(self._place_once, [asked[at] for at in order], owner and owner.token, waits)
-        placed = self._until_decided(attempt, final, waits, None if final else self._config.shard, len(asked) > 1)
+        placed = self._until_decided(attempt, final, waits, None if final else self._config.shard)
         return [each for _, each in sorted(zip(order, placed, strict=True), key=lambda pair: pair[0])]
 
     def grow(
@@ -107,6 +107,8 @@ class Placer:
             except (NoValidPool, QuotaExceeded) as refusal:
                 if final:
                     self._trace_refused_growth(claim, size_bytes, refusal)
+                elif isinstance(refusal, NoValidPool):
+                    raise UnconfirmedRefusal(self._worth_asking(Verdicts.of(refusal.verdicts))) from None
                 raise
 
         return self._until_decided(attempt, final)
@@ -128,11 +130,12 @@ class Placer:
         waits = self.waits_for([asked])
         found = look(self._config.shard)
         if found.pool is None:
-            self._reporter.before_refusal(self._worth_asking(found.verdicts, waits))
+            self._reporter.before_refusal(self._worth_asking(Verdicts.of(found.verdicts), waits))
             found = look(None)
-        if not found.pool and (hint := trash.to_blame(self._db, self._cache, asked.request, found.verdicts)):
+        verdicts = Verdicts.of(found.verdicts)
+        if not found.pool and (hint := trash.to_blame(self._db, self._cache, asked.request, verdicts)):
             found = replace(found, suggestions=(*found.suggestions, hint))
-        found = self.quotas.applied_to(replace(found, verdicts=asked.with_own_reasons(found.verdicts)), asked.request)
+        found = self.quotas.applied_to(replace(found, verdicts=tuple(asked.with_own_reasons(verdicts))), asked.request)
         if 0 < found.largest_gb < to_gb(asked.least_bytes) and not found.pool:
             # The first suggestion is of a size that its source wouldn't fit in.
             return replace(found, suggestions=found.suggestions[1:])
@@ -148,16 +151,15 @@ class Placer:
     def why_none_match(self, specs: Mapping[str, str], tenant: str = "") -> str | None:
         return mismatch.why_none_match(self._cache.states(), specs, self._config.policy_for(tenant)) if specs else None
 
-    def _worth_asking(
-        self, verdicts: Sequence[Verdict], waits: BackendWaits | None = None, batch: bool = False
-    ) -> set[str]:
+    def _worth_asking(self, verdicts: Verdicts, waits: BackendWaits | None = None, batch: bool = False) -> set[str]:
         """The backends whose next report could change a verdict. In a batch, any might take another member."""
-        backends = {
-            pool.backend
-            for verdict in verdicts
-            if (pool := self._cache.get(verdict.pool)) and pool.status is not PoolStatus.DISABLED
-            if batch or verdict.kind is not VerdictKind.UNSUITABLE or pool.settings.filter_function
-        }
+        backends: set[str] = set()
+        for name, kind in verdicts.kinds.items():
+            if name.partition("#")[0] in backends or (pool := self._cache.get(name)) is None:
+                continue
+            may_change = batch or kind is not VerdictKind.UNSUITABLE or pool.settings.filter_function
+            if may_change and pool.status is not PoolStatus.DISABLED:
+                backends.add(pool.backend)
         return {name for name in backends - waits.busy if waits.may_use(name)} if waits else backends
 
     def _until_decided(
@@ -166,7 +168,6 @@ class Placer:
         final: bool,
         waits: BackendWaits | None = None,
         shard: Shard = None,
-        batch: bool = False,
     ) -> T:
         """Run `attempt(shard, final)` again after each lost race. Only a `final` refusal is raised as such."""
         losses = 0
@@ -180,15 +181,16 @@ class Placer:
             except MustWait as chosen:
                 assert waits
                 waits.wait_for(chosen.backend)
-            except (NoValidPool, QuotaExceeded) as refusal:
-                if final and waits and waits.busy and isinstance(refusal, NoValidPool):
+            except NoValidPool:
+                if waits and waits.busy:
                     busy = ", ".join(sorted(waits.busy))
                     raise BackendBusy(f"only {busy} can take it, and holds its whole share of the threads") from None
+                raise
+            except (UnconfirmedRefusal, QuotaExceeded) as refusal:
                 if final:
                     raise
                 if shard is None:
-                    verdicts = refusal.verdicts if isinstance(refusal, NoValidPool) else []
-                    raise UnconfirmedRefusal(self._worth_asking(verdicts, waits, batch)) from None
+                    raise (UnconfirmedRefusal(set()) if isinstance(refusal, QuotaExceeded) else refusal) from None
                 shard = None
         raise too_many_losses()
 
@@ -199,16 +201,10 @@ class Placer:
         scheduler = self._synced_scheduler()
         requests = [waits.without_busy(self._request(each, shard)) for each in asked]
         passes, verdicts = self._decide_all(scheduler, asked, requests)
+        if verdicts is not None and not final:
+            raise UnconfirmedRefusal(self._worth_asking(verdicts, waits, batch=len(asked) > 1))
         if verdicts is not None:
-            last, hint, no_match = passes[-1], None, False
-            if final and not waits.busy:
-                nearest = refusals.reasons(last.asked.with_own_reasons(verdicts), _TRACED_REASONS)
-                self._trace_passes(passes, "refused", detail=nearest)
-            if final:
-                self._blame_outage(verdicts, last.request)
-                hint = trash.to_blame(self._db, self._cache, last.request, verdicts)
-                no_match = bool(self.why_none_match(last.request.extra_specs, last.request.tenant))
-            raise refusals.refusal(last.asked, verdicts, len(asked), len(passes), hint, no_match)
+            raise self._refusal(passes, verdicts, len(asked), traced=not waits.busy)
         proposed = []
         for each, _, decision, _ in passes:
             waits.require_ready(str(decision.pool))
@@ -230,10 +226,21 @@ class Placer:
         ids, at_us = self._trace_passes(passes, "placed", proposed), self._cache.synced_us
         return [Placed(p.claim, p.pool.state, decision_id, at_us) for p, decision_id in zip(proposed, ids, strict=True)]
 
-    def _blame_outage(self, verdicts: Sequence[Verdict], request: Request) -> None:
+    def _refusal(self, passes: Sequence[_Pass], verdicts: Verdicts, count: int, traced: bool) -> NoValidPool:
+        """Of a batch of `count`, whose last pass found no pool."""
+        asked, request, _, _ = passes[-1]
+        if traced:
+            nearest = refusals.reasons(asked.with_own_reasons(verdicts), _TRACED_REASONS)
+            self._trace_passes(passes, "refused", detail=nearest)
+        self._blame_outage(verdicts, request)
+        hint = trash.to_blame(self._db, self._cache, request, verdicts)
+        no_match = bool(self.why_none_match(request.extra_specs, request.tenant))
+        return refusals.refusal(asked, verdicts, count, len(passes), hint, no_match)
+
+    def _blame_outage(self, verdicts: Verdicts, request: Request) -> None:
         """A pool that has room and can't be reached just now must not make the cluster look full."""
         silent = []
-        for pool in (self._cache[each.pool] for each in verdicts if each.kind is VerdictKind.DOWN):
+        for pool in (self._cache[name] for name in verdicts.pools(VerdictKind.DOWN)):
             outage = self._reporter.outage(pool.backend)
             if outage and self._would_take(request, self._cache.cached_record(pool.name).state):
                 text = f"{pool.name} has room, but {outage.reason}"
@@ -284,7 +291,7 @@ class Placer:
 
     def _decide_all(
         self, scheduler: "Scheduler", asked: Sequence[ClaimRequest], requests: Sequence[Request]
-    ) -> tuple[list[_Pass], list[Verdict] | None]:
+    ) -> tuple[list[_Pass], Verdicts | None]:
         """As `_decide`, but it looks for pools that leave room for the later requests."""
         if len(asked) == 1:
             return self._decide(scheduler, asked, requests)
@@ -292,34 +299,33 @@ class Placer:
         if asked[0].affinity.moving_with:
             bound, refused = packing.on_one_pool(scheduler, with_policies)
             passes, verdicts = self._decide(scheduler, asked, bound)
-            return passes, verdicts and [refused.get(each.pool, each) for each in verdicts]
+            return passes, verdicts and Verdicts.of(refused.get(each.pool, each) for each in verdicts)
         passes, verdicts = self._decide(scheduler, asked, requests)
-        if verdicts is not None and (packed := packing.search(scheduler, self._cache, with_policies)):
+        if verdicts is not None and (packed := packing.search(scheduler, with_policies)):
             return self._decide(scheduler, asked, packed)
         return passes, verdicts
 
     def _decide(
         self, scheduler: "Scheduler", asked: Sequence[ClaimRequest], requests: Sequence[Request]
-    ) -> tuple[list[_Pass], list[Verdict] | None]:
+    ) -> tuple[list[_Pass], Verdicts | None]:
         """A pass for each request, as if those before it were taken, and the verdicts if the last one found no pool."""
         passes: list[_Pass] = []
         try:
             for each, request in zip(asked, requests, strict=True):
                 policy = self._config.policy_for(request.tenant)
-                decision, after = scheduler.decide(request, policy), []
+                decision, after = scheduler.decide(request, policy), None
                 if decision.pool and len(passes) + 1 < len(asked):
-                    store = self._cache.store_members(scheduler.pools[decision.pool].store)
-                    after = packing.charged(scheduler, store, decision.pool, request)
+                    after = packing.charged(scheduler.pools[decision.pool], request)
                 passes.append(_Pass(each, request, decision, after))
                 if decision.pool is None:
                     # Within a shard, a miss is not yet a refusal that needs its reasons.
-                    return passes, [] if request.shard else scheduler.verdicts(request, policy)
-                for pool in after:
-                    scheduler.put(pool)
+                    return passes, Verdicts.of([]) if request.shard else scheduler.verdicts(request, policy)
+                if after:
+                    scheduler.put_with_mates(after)
             return passes, None
         finally:
             for pool in self._as_they_are(passes):
-                scheduler.put(pool)
+                scheduler.put_with_mates(pool)
 
     def _trace_passes(
         self, passes: Sequence[_Pass], outcome: str, proposed: Sequence[ProposedClaim] = (), detail: str | None = None
@@ -344,14 +350,15 @@ class Placer:
                 "detail": detail if own == outcome else None,
             }
             ids.append(self._trace.decision(request, self._config.policy_for(request.tenant), decision, own, **about))
-            self._trace.update(after)
-        if self._trace:
-            self._trace.update(self._as_they_are(passes))
+            if after:
+                self._trace.update(with_mates=[after])
+        if self._trace and len(passes) > 1:
+            self._trace.update(with_mates=self._as_they_are(passes))
         return ids
 
     def _as_they_are(self, passes: Iterable[_Pass]) -> list[PoolState]:
         """The real states of the pools that a batch has charged on trial."""
-        return [real for each in passes for pool in each.after if (real := self._cache.get(pool.name))]
+        return [real for each in passes if each.after and (real := self._cache.get(each.after.name))]
 
     @functools.cached_property
     def _scheduler(self) -> "Scheduler":
@@ -363,13 +370,15 @@ class Placer:
     def _synced_scheduler(self) -> "Scheduler":
         """The scheduler, with the cache's changes passed on to it and to the trace."""
         scheduler = self._scheduler
-        changed, removed = self._cache.take_changes()
+        changed, removed, with_mates = self._cache.take_changes()
         for pool in changed:
             scheduler.put(pool)
         for name in removed:
             scheduler.remove(name)
+        for pool in with_mates:
+            scheduler.put_with_mates(pool)
         if self._trace:
-            self._trace.update(changed, removed)
+            self._trace.update(changed, removed, with_mates)
         return scheduler
 
 

@@ -37,7 +37,7 @@ class Quotas:
 
     def applied_to(self, found: Explanation, request: Request) -> Explanation:
         """A dry run's result, with the tenant's quota applied."""
-        values = self._db.read(quotas.of_tenant, request.tenant).values
+        values = self._db.read(quotas.of_tenant, request.tenant)
         counted = count_of(request.space_only)
         space, count = values[Resource.TENANT_SPACE], values[counted]
         left_bytes, raises = MAX_VOLUME_BYTES, []

@@ -1,9 +1,11 @@
 """The words of a refusal: for the operator each pool's reason, and for the tenant whether it is room that lacks."""
 
+import itertools
 from collections.abc import Sequence
 
 from capacity.errors import NoValidPool
 from capacity.model import Verdict, VerdictKind
+from capacity.model.decision import Verdicts
 from capacity.model.states import ClaimKind, ClaimState
 from capacity.placement.request import ClaimRequest
 from capacity.units import show_gb
@@ -16,15 +18,15 @@ _SPACE_ONLY = {
 }
 
 
-def reasons(verdicts: Sequence[Verdict], most: int = _MAX_NAMED_POOLS) -> str:
-    named = [f"{verdict.pool}: {verdict.reason}" for verdict in verdicts[:most]]
+def reasons(verdicts: Sequence[Verdict] | Verdicts, most: int = _MAX_NAMED_POOLS) -> str:
+    named = [f"{verdict.pool}: {verdict.reason}" for verdict in itertools.islice(verdicts, most)]
     if len(verdicts) > most:
         named.append(f"and {len(verdicts) - most} more pools")
     return "; ".join(named) or "there are no pools"
 
 
 def refusal(
-    asked: ClaimRequest, verdicts: Sequence[Verdict], count: int, position: int, hint: str | None, mismatch: bool
+    asked: ClaimRequest, verdicts: Verdicts, count: int, position: int, hint: str | None, mismatch: bool
 ) -> NoValidPool:
     """With `mismatch`, no pool could ever take its type."""
     size, batch = show_gb(asked.request.size_bytes), f" once {position - 1} of the {count} claims are placed"
@@ -37,7 +39,7 @@ def refusal(
         kind = f"the volume type {asked.request.volume_type}" if asked.request.volume_type else "these extra specs"
         text = f"no pool matches {kind}, so none can take {size} GB"
         public = f"No storage matches {kind}, whatever the size. Choose another type, or ask an operator to mend it."
-    elif verdicts and all(each.kind is VerdictKind.UNSUITABLE for each in verdicts):
+    elif set(verdicts.kinds.values()) == {VerdictKind.UNSUITABLE}:
         public = "No storage suits this request now. Check its type, zone, size and hints."
     verdicts = asked.with_own_reasons(verdicts)
     return NoValidPool(f"{text}: {reasons(verdicts)}", public=public, verdicts=verdicts, hint=hint)

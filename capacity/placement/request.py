@@ -1,7 +1,7 @@
 """A claim that is asked for, before a pool is chosen."""
 
 import glob
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from capacity.ledger.proposals import ProposedClaim, VolumeChange
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import PoolState, Request, Resource, Snapshot, Verdict
-from capacity.model.decision import Choice
+from capacity.model.decision import Choice, Verdicts
 from capacity.model.states import ClaimKind, ClaimState
 
 _KEPT_FIELDS = ("volume_type", "extra_specs", "pools", "host", "availability_zone")
@@ -77,10 +77,13 @@ class ClaimRequest(NamedTuple):
         """The size of what it must hold."""
         return self.source.claim.size_bytes if self.source else self.image.size_bytes if self.image else 0
 
-    def with_own_reasons(self, verdicts: Sequence[Verdict]) -> tuple[Verdict, ...]:
-        return tuple(
-            replace(each, reason=self.left_out[each.pool]) if each.pool in self.left_out else each for each in verdicts
-        )
+    def with_own_reasons(self, verdicts: Verdicts) -> Verdicts:
+        def on(pool: str) -> Verdict:
+            return (
+                replace(verdicts.on(pool), reason=self.left_out[pool]) if pool in self.left_out else verdicts.on(pool)
+            )
+
+        return Verdicts(verdicts.kinds, on)
 
     def spec(self) -> dict[str, Any]:
         """What a later attempt or a move needs of the request, as the ledger stores it."""
@@ -127,4 +130,4 @@ class ClaimRequest(NamedTuple):
 
 
 def budget_legs(pool: PoolRecord, legs: Mapping[Resource, accounting.Leg]) -> list[BudgetLeg]:
-    return [BudgetLeg(pool.budget_ids[resource], resource, leg.amount, leg.need) for resource, leg in legs.items()]
+    return [BudgetLeg(pool.budget_id(resource), resource, leg.amount, leg.need) for resource, leg in legs.items()]

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from capacity import accounting
@@ -11,14 +11,17 @@ from capacity.errors import LedgerUnavailable, NotFound
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import ProposedClaim
 from capacity.ledger.schema import to_us
-from capacity.ledger.view import PoolRecord, PoolView
+from capacity.ledger.view import Changes, PoolRecord, PoolView
 from capacity.model import Budget, Figures, PoolState, PoolStatus, Resource
 from capacity.model.backend import digest
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES, TENANT_RESOURCES
+from capacity.model.pool_set import PoolSet
 from capacity.plugins import did_you_mean
 
 NOT_ASKED = "it has not been asked yet"
 FORGOTTEN = "it was forgotten after this process started"
+_NOT_CONFIGURED = "its backend is not in this configuration"
+_NO_AGENT = f"{_NOT_CONFIGURED}, and no agent serves it"
 
 _NO_BUDGETS = {resource: Budget() for resource in POOL_RESOURCES} | {
     resource: Budget(0) for resource in STORE_RESOURCES
@@ -33,9 +36,9 @@ class PoolCache:
         self._config = config
         self._lock = threading.RLock()
         self._view = PoolView(db, ledger_id)
-        self._states: dict[str, PoolState] = {}
-        # The pools that have changed or gone since `take_changes`.
-        self._changed: set[str] = set()
+        self._states = PoolSet()
+        # Since `take_changes`.
+        self._changes = Changes(set(), set())
         # Each backend that this process can call, with why it can't use it now, if it can't.
         self._faults: dict[str, str | None] = dict.fromkeys(config.backends, NOT_ASKED)
         #: By backend, since when it has had a fault.
@@ -54,9 +57,9 @@ class PoolCache:
             self._lock.release()
 
     def sync(self, everything: bool = False, also: Iterable[int] = ()) -> None:
-        """Read the stores that have changed, and `also` these. A refusal may rest only on a read of `everything`."""
+        """Read the stores that have changed, and `also` these. A refusal needs `everything`: no change is missed."""
         with self.locked():
-            self._update(self._view.sync(everything, also))
+            self._follow(self._view.sync(everything, also))
 
     def set_faults(self, faults: Mapping[str, str | None]) -> None:
         with self.locked():
@@ -81,19 +84,18 @@ class PoolCache:
         if not change_numbers:
             return
         for each in proposals:
-            records = [self._view.records[name] for name in self._view.members[each.claim.store_id]]
             amounts = {leg.resource: leg.amount for leg in each.legs if leg.resource not in TENANT_RESOURCES}
-            states = accounting.charge((record.state for record in records), each.claim.pool, amounts)
-            for record, state in zip(records, states, strict=True):
-                self._view.put(record._replace(state=state))
-            self._update(state.name for state in states)
+            self._follow(self._view.put_charged([accounting.charged(self._view.states[each.claim.pool], amounts)]))
         self._view.cursor.seen.update(change_numbers)
 
-    def take_changes(self) -> tuple[list[PoolState], list[str]]:
-        """The pools that have changed since the last call, and the names of those that have gone."""
+    def take_changes(self) -> tuple[list[PoolState], list[str], list[PoolState]]:
+        """Since the last call: the pools that have changed, the names of those that have gone, and one pool of each
+        store whose budgets have changed for all its pools."""
         with self.locked():
-            names, self._changed = self._changed, set()
-            return [self._states[n] for n in names if n in self._states], [n for n in names if n not in self._states]
+            (names, stores), self._changes = self._changes, Changes(set(), set())
+            changed = [self._states[name] for name in names if name in self._states]
+            gone = [name for name in names if name not in self._states]
+            return changed, gone, [self._states[mates[0]] for mates in map(self._view.members.get, stores) if mates]
 
     @property
     def restores(self) -> int:
@@ -117,12 +119,12 @@ class PoolCache:
             return list(self._states.values())
 
     def store_members(self, store_id: int) -> list[str]:
-        with self.locked():
-            return list(self._view.members.get(store_id, ()))
+        """This takes no lock."""
+        return list(self._view.members.get(store_id, ()))
 
     def records(self) -> list[PoolRecord]:
         with self.locked():
-            return list(self._view.records.values())
+            return list(filter(None, map(self._view.get, self._view.states)))
 
     def digests(self) -> set[str]:
         """Of every pool's id, as tags have it."""
@@ -130,18 +132,18 @@ class PoolCache:
 
     def cached_record(self, name: str) -> PoolRecord:
         """As `record`, but it reads the ledger only for a pool that it doesn't have."""
-        return self._view.records.get(name) or self.record(name)
+        return self._view.get(name) or self.record(name)
 
     def known_record(self, name: str) -> PoolRecord | None:
         """This takes no lock either."""
-        return self._view.records.get(name)
+        return self._view.get(name)
 
     def record(self, name: str) -> PoolRecord:
         with self.locked():
             self.sync()
-            if name not in self._view.records:
+            if (record := self._view.get(name)) is None:
                 raise self.not_found(name)
-            return self._view.records[name]
+            return record
 
     def not_found(self, name: str) -> NotFound:
         if name in self._states:
@@ -178,34 +180,40 @@ class PoolCache:
                     found.add(backend)
                     new = {self._states[name].store for name in self._pools_of.get(backend, ())} - stores
                     stores |= new
-                    waiting += {self._states[name].backend for store in new for name in self._view.members[store]}
+                    waiting += {name.partition("#")[0] for store in new for name in self._view.members[store]}
         return found
 
-    def _update(self, names: Iterable[str]) -> None:
+    def _follow(self, changes: Changes) -> None:
+        if changes.pools:
+            self._update(changes.pools)
+        for store_id in changes.stores:
+            self._states.put_with_mates(self._own_view(self._view.states[self._view.members[store_id][0]]))
+            self._changes.stores.add(store_id)
+
+    def _update(self, names: Collection[str]) -> None:
         backends = set()
+        self._changes.pools.update(names)
         for name in names:
-            if old := self._states.get(name):
-                self._pools_of.get(old.backend, set()).discard(name)
+            backends.add(backend := name.partition("#")[0])
             # Replaced in one step, so that a reader without the lock never finds it missing.
-            if record := self._view.records.get(name):
-                self._states[name] = self._own_view(record.state)
-                self._pools_of.setdefault(record.state.backend, set()).add(name)
-            elif name not in self._config.backends:
-                self._states.pop(name, None)
-            backends.add(record.state.backend if record else old.backend if old else name)
-            self._changed.add(name)
+            if state := self._view.states.get(name):
+                self._states.put(self._own_view(state))
+                self._pools_of.setdefault(backend, set()).add(name)
+            else:
+                self._pools_of.get(backend, set()).discard(name)
+                if name not in self._config.backends:
+                    self._states.remove(name)
         # A configured backend that has never reported is shown as one pool that is down.
         for backend in backends & self._config.backends.keys():
             if not self._pools_of.get(backend) and self._faults[backend] != FORGOTTEN:
-                self._states[backend] = self._placeholder(backend)
-                self._changed.add(backend)
-            elif backend in self._states and backend not in self._view.records:
-                del self._states[backend]
-                self._changed.add(backend)
+                self._states.put(self._placeholder(backend))
+                self._changes.pools.add(backend)
+            elif backend in self._states and backend not in self._view.states:
+                self._states.remove(backend)
+                self._changes.pools.add(backend)
 
     def _own_view(self, state: PoolState) -> PoolState:
-        elsewhere = "its backend is not in this configuration" + (", and no agent serves it" if state.host else "")
-        fault = self._faults.get(state.backend, elsewhere)
+        fault = self._faults.get(state.backend, _NO_AGENT if state.host else _NOT_CONFIGURED)
         if fault is None:
             return state
         return state._replace(status=PoolStatus.DOWN if state.status is PoolStatus.UP else state.status, reason=fault)

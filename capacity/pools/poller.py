@@ -116,7 +116,7 @@ class BackendPoller(abc.ABC):
         """Why this process can't use the backend after that outcome. `rejected` has the ledger's objections."""
         if fault := rejected.get(self.name) or outcome.fault:
             return fault
-        if outcome.answer and not (self.verified or outcome.answer.good()):
+        if outcome.answer and not (self.verified or outcome.answer.good):
             return outcome.answer.error or "; ".join(map(str, outcome.answer.pools.values())) or "it reports no pool"
         return None
 

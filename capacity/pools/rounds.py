@@ -202,10 +202,10 @@ class Rounds:
         outcomes = {poller: polls[poller].outcome() for each in complete for poller in each.pollers}
         answers = [outcome.answer for outcome in outcomes.values() if outcome.answer]
         storing_s = time.monotonic()
-        rejected = self._db.write(reports.save_round, began, answers) if answers else {}
+        rejected = self._db.write(reports.save_round, began, answers, self._cache.known_record) if answers else {}
         for poller, outcome in outcomes.items():
             # One that has been seen to be another storage stays out until it is seen to be the right one again.
-            good = outcome.answer and outcome.answer.good()
+            good = outcome.answer and outcome.answer.good
             poller.verified = poller.name not in rejected and bool(poller.verified or good)
         with self._cache.locked():
             self._cache.sync()
@@ -223,7 +223,7 @@ class Rounds:
         if prunes := ended_s > self._pruned_s + _PRUNE_EVERY_S:
             self._pruned_s = ended_s
             self._db.write(claims.prune)
-        stored = (name for answer in answers if answer.backend not in rejected for name in answer.good())
+        stored = (name for answer in answers if answer.backend not in rejected for name in answer.good)
         try:
             self._sampler.sample(stored, began.time_us)
             if prunes:

@@ -1,7 +1,8 @@
 """The pools as an operator sees them: in what state, since when, and with figures how old."""
 
+import functools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 
 from capacity.accounting import usage
@@ -25,8 +26,7 @@ class Survey:
     def everything(self) -> list[Pool]:
         """By name, as the ledger has them now."""
         self._cache.sync(everything=True)
-        stores = self.stores()
-        return sorted(self.describe([pool for store in stores.values() for pool in store]), key=lambda pool: pool.name)
+        return self.describe(sorted(self._as_their_hosts_say(self._cache.states()), key=lambda pool: pool.name))
 
     def one(self, name: str) -> Pool:
         return self.describe([pool for store in self.store_of(name).values() for pool in store if pool.name == name])[0]
@@ -49,19 +49,20 @@ class Survey:
         """In that order."""
         rows = self._db.read(pools.backend_rows, {pool.backend for pool in states})
         known = self._db.read(agents.everyone) if any(pool.host and pool.reason for pool in states) else []
-        stores = {store: sorted(self._cache.store_members(store)) for store in {pool.store for pool in states}}
-        unwritten = {
-            key: usage.unwritten_bytes(filter(None, map(self._cache.get, names))) for key, names in stores.items()
-        }
+        when = functools.cache(_when)
+        stores: dict[int, tuple[tuple[str, ...], int]] = {}
         described = []
         for pool in states:
+            names, unwritten = stores.get(pool.store) or stores.setdefault(pool.store, self._store(pool.store))
+            mates = tuple([name for name in names if name != pool.name][:_MAX_MATES])
             figures_us, down_us = self._times(pool, rows.get(pool.backend), known)
-            mates = [name for name in stores[pool.store][: _MAX_MATES + 1] if name != pool.name][:_MAX_MATES]
-            plain = usage.describe(pool, unwritten[pool.store])
-            described.append(
-                replace(plain, shares_store_with=tuple(mates), reported_at=_when(figures_us), down_since=_when(down_us))
-            )
+            described.append(usage.describe(pool, unwritten, mates, when(figures_us), when(down_us)))
         return described
+
+    def _store(self, store_id: int) -> tuple[tuple[str, ...], int]:
+        """The first of its pools' names, and what all their volumes may still write."""
+        names = sorted(self._cache.store_members(store_id))
+        return tuple(names[: _MAX_MATES + 1]), usage.unwritten_bytes(filter(None, map(self._cache.get, names)))
 
     def _as_their_hosts_say(self, states: list[PoolState]) -> list[PoolState]:
         """Without a bus, another host's pools are not ours to use, and that host says how they are."""

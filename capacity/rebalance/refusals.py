@@ -24,7 +24,7 @@ _FIXED_FILTERS = (
 class Refusals:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._table = Table(cluster.pools)
+        self._table = Table({pool.name: pool for pool in cluster.pools})
         self._plan = cache(policy.plan)
         self._fixed, row_of_kind = self._fixed_refusals()
         self._fixed_row = row_of_kind[cluster.kind]

@@ -1,7 +1,8 @@
 """What a filter or weigher plugin is.
 
 A plugin is made with no arguments. Its answer must depend on the pool and the request alone: answers are kept
-until the pool changes, and `trace replay` asks again. One that raises excludes that pool and no other.
+until the pool changes, and `trace replay` and whoever reads a refusal's verdicts ask again, from any thread.
+One that raises excludes that pool and no other.
 """
 
 from abc import ABC, abstractmethod

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from capacity import accounting
+from capacity.accounting.room import own_room_bytes, store_room_bytes
 from capacity.model import PoolState, PoolStatus, Request, Resource
 from capacity.scheduler import extra_specs, filters, formulas, policy, weighers
 from capacity.scheduler.base import Filter, Plugin, Weigher
@@ -33,11 +34,18 @@ def scores(table: Table, plugin: Weigher, request: Request) -> Column | None:
 
 
 def room(table: Table) -> Column:
-    return table.column("room", accounting.room_bytes, float, usage=True)
+    return table.column("room", accounting.room_bytes, float, usage=True, follow_store=_follow_store_room)
+
+
+def _follow_store_room(table: Table, values: Column, changed: PoolState) -> None:
+    own = table.own_column("own room", own_room_bytes)
+    for rows in table.groups_of(changed.store):
+        shared_bytes = store_room_bytes(table.pool(rows[0]).with_budgets(changed.store_budgets))
+        values[rows] = np.minimum(own[rows], float(shared_bytes))
 
 
 def claimed(table: Table) -> Column:
-    return table.column("claimed", lambda pool: pool.claimed_bytes, float, usage=True)
+    return table.own_column("claimed", lambda pool: pool.claimed_bytes)
 
 
 def fitting(table: Table, request: Request) -> Column:
@@ -51,7 +59,7 @@ def fitting(table: Table, request: Request) -> Column:
         others = len(steps) > 1 and table.column("step", lambda p: p.figures.step_bytes, int, usage=False) != step
         for resource, amount in accounting.demands(request.extra_specs, round_up(request.size_bytes, step)).items():
             if amount:
-                fits &= others | (table.column(resource, partial(_left, resource), float, usage=True) >= amount)
+                fits &= others | (table.own_column(resource, partial(_left, resource)) >= amount)
     return fits
 
 
@@ -153,7 +161,7 @@ _FILTERS: Mapping[type, Callable[[Table, Any, Request], Column | None]] = {
 _WEIGHERS: Mapping[type, Callable[[Table, Request], Column | None]] = {
     weighers.CapacityWeigher: lambda table, _: room(table),
     weighers.AllocatedCapacityWeigher: lambda table, _: claimed(table),
-    weighers.VolumeNumberWeigher: lambda table, _: table.column("volumes", lambda p: p.volume_count, float, usage=True),
+    weighers.VolumeNumberWeigher: lambda table, _: table.own_column("volumes", lambda pool: pool.volume_count),
     weighers.GoodnessWeigher: _goodness,
     weighers.ChanceWeigher: _chance,
 }

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 
 from capacity import accounting
 from capacity.model import Decision, Explanation, Policy, PoolState, PoolStatus, Request, Verdict, VerdictKind
-from capacity.model.decision import ALL
+from capacity.model.decision import ALL, Verdicts
+from capacity.model.pool_set import PoolSet
 from capacity.scheduler import advice, columns, extra_specs
 from capacity.scheduler.filters import CapacityFilter, DriverFilter, RetryFilter, StatusFilter
 from capacity.scheduler.policy import Plan, is_built_in, plan, rejection, score, visible
@@ -47,27 +47,34 @@ class Scheduler:
     """Every answer is a function of the pools, the request and the policy alone. Not thread-safe."""
 
     def __init__(self, pools: Iterable[PoolState] = ()) -> None:
-        self._pools = {pool.name: pool for pool in pools}
-        self.pools: Mapping[str, PoolState] = MappingProxyType(self._pools)
+        self._pools = PoolSet(pools)
+        self.pools: Mapping[str, PoolState] = self._pools
         # Pools seldom come or go, so the table is then simply made again.
         self._table: Table | None = None
         self._plan = lru_cache(maxsize=1024)(plan)
 
     def put(self, pool: PoolState) -> None:
         old = self._pools.get(pool.name)
-        self._pools[pool.name] = pool
+        self._pools.put(pool)
         if old is None:
             self._table = None
         elif self._table is not None and old is not pool:
-            self._table.replace(pool)
+            self._table.pool_changed(old, pool)
+
+    def put_with_mates(self, pool: PoolState) -> None:
+        """Also give the other pools of its store the store's budgets as it has them."""
+        self.put(pool)
+        if self._pools.put_with_mates(pool) and self._table is not None:
+            self._table.store_changed(pool)
 
     def remove(self, name: str) -> None:
-        if self._pools.pop(name, None) is not None:
+        if name in self._pools:
+            self._pools.remove(name)
             self._table = None
 
     def decide(self, request: Request, policy: Policy) -> Decision:
         if request.space_only:
-            verdicts = self.verdicts(request, policy)
+            verdicts = list(self.verdicts(request, policy))
             leaders = tuple((each.pool, 0.0) for each in verdicts if each.kind is VerdictKind.FITS)
             return Decision(request.beside if leaders else None, leaders, {v.filter: 1 for v in verdicts if v.filter})
         table, steps = self._current_table(), self._plan(policy)
@@ -80,41 +87,48 @@ class Scheduler:
         extra_specs.check(request.extra_specs)
         return _judge(pool, request, self._plan(policy))
 
-    def verdicts(self, request: Request, policy: Policy, part: slice = ALL) -> list[Verdict]:
+    def verdicts(self, request: Request, policy: Policy) -> Verdicts:
         """The pools that fit, best first; then the full ones, roomiest first; the unsuitable; and those down.
 
-        Only the verdicts in `part` are put into words, which is what takes time.
+        They are of the pools as they are now, whenever they are read.
         """
         steps = self._plan(policy)
         if request.space_only:
             pool = self._pools.get(str(request.beside))
-            return [_judge(pool, request, steps)][part] if pool else []
-        table = self._current_table()
+            return Verdicts.of([_judge(pool, request, steps)] if pool else [])
+        table, pools = self._current_table(), self._pools.copy()
         ranked = _rank(table, request, steps)
-        weights = dict(zip(ranked.fitting.tolist(), ranked.weights.tolist(), strict=True))
-        rows = np.concatenate((ranked.fitting, ranked.full, ranked.unsuitable, ranked.down))[part].tolist()
-        return [_judge(table.pools[row], request, steps, weights.get(row)) for row in rows]
+        kinds: dict[str, VerdictKind] = {}
+        for kind, rows in (
+            (VerdictKind.FITS, ranked.fitting),
+            (VerdictKind.FULL, ranked.full),
+            (VerdictKind.UNSUITABLE, ranked.unsuitable),
+            (VerdictKind.DOWN, ranked.down),
+        ):
+            kinds |= dict.fromkeys(map(table.names.__getitem__, rows.tolist()), kind)
+        # The pools that fit come first.
+        weights = dict(zip(kinds, ranked.weights.tolist(), strict=False))
+        return Verdicts(kinds, lambda name: _judge(pools[name], request, steps, weights.get(name)))
 
     def explain(self, request: Request, policy: Policy, part: slice = ALL) -> Explanation:
+        """Only the verdicts in `part` are put into words, which is what takes time."""
         choice, steps = self.decide(request, policy).pool, self._plan(policy)
         adviser = advice.Adviser(self.pools, request, lambda pool, request: _judge(pool, request, steps))
+        verdicts = self.verdicts(request, policy)
         if request.space_only:
             # A snapshot's size is not the caller's to choose.
             largest_bytes, where = 0, None
-            own = [(self._pools[each.pool], each.kind) for each in self.verdicts(request, policy)]
-            full, down = ([pool for pool, its in own if its is kind] for kind in (VerdictKind.FULL, VerdictKind.DOWN))
         else:
             table = self._current_table()
             largest_bytes, where = adviser.largest(table.at(_may_take_any_size(table, request, steps)))
-            ranked = _rank(table, request, steps)
-            full, down = table.at(ranked.full), table.at(ranked.down)
+        full, down = ([self._pools[n] for n in verdicts.pools(kind)] for kind in (VerdictKind.FULL, VerdictKind.DOWN))
         suggestions = () if choice else adviser.suggestions(full, down, largest_bytes, where)
-        verdicts = tuple(self.verdicts(request, policy, part))
-        return Explanation(choice, policy.name, to_gb(request.size_bytes), verdicts, to_gb(largest_bytes), suggestions)
+        shown = tuple(map(verdicts.on, list(verdicts.kinds)[part]))
+        return Explanation(choice, policy.name, to_gb(request.size_bytes), shown, to_gb(largest_bytes), suggestions)
 
     def _current_table(self) -> Table:
         if self._table is None:
-            self._table = Table(self._pools.values())
+            self._table = Table(self._pools)
         return self._table
 
 
@@ -144,7 +158,7 @@ def _weigh(table: Table, request: Request, steps: Plan) -> _Weighed:
             if not is_built_in(weigher):
                 masks.append((name, ~np.isnan(values)))
     masks.append((FULL, columns.fitting(table, request)))
-    rows, filtered = _survivors(masks, len(table.pools))
+    rows, filtered = _survivors(masks, len(table.names))
     weights = np.zeros(len(rows))
     for values, multiplier in scored if len(rows) > 1 else ():
         if len(rows) < len(values):
@@ -160,7 +174,7 @@ def _weigh(table: Table, request: Request, steps: Plan) -> _Weighed:
 def _rank(table: Table, request: Request, steps: Plan) -> _Ranked:
     rows, weights, _, masks = _weigh(table, request, steps)
     best_first = np.lexsort((_tiebreak(table, rows, steps.packs), -weights))
-    up, suitable = (table.marked(_survivors(some, len(table.pools))[0]) for some in (masks[:1], masks[:-1]))
+    up, suitable = (table.marked(_survivors(some, len(table.names))[0]) for some in (masks[:1], masks[:-1]))
     full = _roomiest_first(table, (suitable & ~table.marked(rows)).nonzero()[0])
     return _Ranked(rows[best_first], weights[best_first], full, (up & ~suitable).nonzero()[0], (~up).nonzero()[0])
 
@@ -169,7 +183,7 @@ def _may_take_any_size(table: Table, request: Request, steps: Plan) -> Column:
     """The rows that pass each filter whose answer can't depend on the size, roomiest first."""
     blind = [(name, each) for name, each in steps.filters if is_built_in(each) and type(each) is not DriverFilter]
     masks = [(name, columns.passing(table, each, request)) for name, each in blind]
-    return _roomiest_first(table, _survivors(masks, len(table.pools))[0])
+    return _roomiest_first(table, _survivors(masks, len(table.names))[0])
 
 
 def _roomiest_first(table: Table, rows: Column) -> Column:
@@ -207,6 +221,6 @@ def _leaders(table: Table, weighed: _Weighed, packs: bool) -> tuple[tuple[str, f
         tiebreak = _tiebreak(table, rows[tied], packs)
         for _ in range(min(len(tied), count - len(leaders))):
             at = tiebreak.argmin()
-            leaders.append((table.pools[rows[tied[at]]].name, float(best)))
+            leaders.append((table.names[rows[tied[at]]], float(best)))
             tiebreak[at], weights[tied[at]] = np.inf, -np.inf
     return tuple(leaders)

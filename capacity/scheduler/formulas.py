@@ -52,7 +52,7 @@ def _key(part: Node, request: Request) -> str | None:
 
 
 def _inputs(table: Table, option: str) -> _Inputs | None:
-    if not (texts := {text for pool in table.pools if (text := getattr(pool.settings, option))}):
+    if not (texts := {text for pool in table.pools.values() if (text := getattr(pool.settings, option))}):
         return None
     trees = []
     for text in texts:

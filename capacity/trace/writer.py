@@ -5,7 +5,6 @@ import math
 import os
 import secrets
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -19,6 +18,7 @@ from capacity.model import Decision, Policy, PoolState, Request
 from capacity.trace import codec
 from capacity.trace.codec import Json
 from capacity.trace.files import Appender
+from capacity.trace.pool_changes import PoolChanges
 
 LOG = logging.getLogger(__name__)
 
@@ -35,10 +35,7 @@ class TraceWriter:
         self._lock = threading.Lock()
         #: Set after each line.
         self.written = threading.Event()
-        self._pools: dict[str, PoolState] = {}
-        # What each pool was at the last decision, for those touched since. None if it is new.
-        self._before: dict[str, PoolState | None] = {}
-        self._store_sizes: Counter[int] = Counter()
+        self._pools = PoolChanges()
         self._failing = False
         self._to_skip = 0
         # Past this, a few writers would fill each file with their states and little else.
@@ -51,22 +48,12 @@ class TraceWriter:
         self._seq = 0
         self._state_due = True
 
-    def update(self, changed: Iterable[PoolState], removed: Iterable[str] = ()) -> None:
+    def update(
+        self, changed: Iterable[PoolState] = (), removed: Iterable[str] = (), with_mates: Iterable[PoolState] = ()
+    ) -> None:
         """Follow the scheduler's pools. The next decision is recorded as made from exactly these."""
         with self._lock:
-            for pool in changed:
-                self._set(pool.name, pool)
-            for name in removed:
-                self._set(name, None)
-
-    def _set(self, name: str, pool: PoolState | None) -> None:
-        old = self._pools.pop(name, None)
-        self._before.setdefault(name, old)
-        if old is not None:
-            self._store_sizes[old.store] -= 1
-        if pool is not None:
-            self._pools[name] = pool
-            self._store_sizes[pool.store] += 1
+            self._pools.update(changed, removed, with_mates)
 
     def decision(
         self,
@@ -97,7 +84,7 @@ class TraceWriter:
             "leaders": decision.leaders,
             "filtered": decision.filtered,
         }
-        return self._record("decision", lambda: fields | self._changes())
+        return self._record("decision", lambda: fields | self._pools.since_last())
 
     def failed(self, decision_id: str, cause: str) -> None:
         """The backend failed after that decision."""
@@ -171,8 +158,7 @@ class TraceWriter:
         self._state_due = due
 
     def _write_state(self) -> None:
-        state_bytes = self._append("state", {"pools": codec.state_json(self._pools.values())})
-        self._before.clear()
+        state_bytes = self._append("state", {"pools": self._pools.whole()})
         if state_bytes > self._large_state_bytes:
             self._large_state_bytes = math.inf
             LOG.warning("The pools take %d bytes of each trace file; raise [trace] max_file_mb", state_bytes)
@@ -184,34 +170,6 @@ class TraceWriter:
         self._file.append(line)
         self._seq += 1
         return len(line)
-
-    def _changes(self) -> Json:
-        before, self._before = self._before, {}
-        pools, removed = {}, []
-        for name, old in before.items():
-            if (new := self._pools.get(name)) is None:
-                removed += [name] if old else []
-            elif new is not old and (fields := codec.pool_changes(old, new)):
-                pools[name] = fields
-        stores = self._lift_store_fields(pools) if len(pools) > 1 else []
-        return _given(pools={name: fields for name, fields in pools.items() if fields}, stores=stores, removed=removed)
-
-    def _lift_store_fields(self, pools: dict[str, Json]) -> list[Json]:
-        """Record a change that all pools of a store share only once. Otherwise each claim would list them all."""
-        alike: dict[tuple[int, tuple[tuple[str, Any], ...]], list[Json]] = {}
-        for name, fields in pools.items():
-            store = self._pools[name].store
-            if self._store_sizes[store] > 1:
-                shared = tuple((key, fields[key]) for key in codec.STORE_FIELDS if key in fields)
-                alike.setdefault((store, shared), []).append(fields)
-        stores = []
-        for (store, shared), members in alike.items():
-            if shared and len(members) == self._store_sizes[store]:
-                stores.append({"store": store, **dict(shared)})
-                for fields in members:
-                    for key, _ in shared:
-                        del fields[key]
-        return stores
 
 
 def _given(**fields: Any) -> Json:

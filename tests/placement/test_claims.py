@@ -1,11 +1,15 @@
+import pickle
 from datetime import UTC, datetime
 
 import mock
 import pytest
 
 from capacity import errors
+from capacity.accounting import room
 from capacity.hooks import Point
 from capacity.ledger.changes import Cursor
+from capacity.trace.replay import replay
+from tests.support.databases import on_server
 from tests.support.faults import at
 from tests.support.site import at_once, claimed, eventually, in_mid_call, let_leases_run_out, sql
 
@@ -47,13 +51,54 @@ def test_a_claim_worked_out_under_an_old_ratio_loses(any_site):
             manager.create_volume(150)
 
 
+@pytest.mark.parametrize(
+    "any_site", [on_server(name, pytest.mark.slow) for name in ("postgresql", "mariadb")], indirect=True
+)
 def test_a_change_that_the_cursor_missed_causes_no_refusal(any_site):
+    # Only a server has changes that commit out of order.
     manager, rival = any_site.start(a=100), any_site.manager()
     (held,) = manager.claim(100)
     manager.list_pools()
     rival.release(held)
     with mock.patch.object(Cursor, "advance", lambda cursor, _: (cursor, {})):
         assert manager.claim(100)
+
+
+ONE_STORE = {"size_gb": 100, "pool_count": 50, "store": "disk"}
+
+
+def test_each_pool_of_a_store_shows_what_this_manager_and_a_rival_have_claimed_on_the_others(any_site):
+    manager, rival = any_site.start(a=ONE_STORE), any_site.manager()
+    manager.claim(10, count=3)
+    (held,) = rival.claim(20)
+    assert manager.claim(30)
+    with pytest.raises(errors.NoValidPool, match="needs 21 GB, has room for 20 "):
+        manager.claim(21)
+    rival.release(held)
+    assert {pool.room_gb for pool in manager.list_pools()} == {40}
+    with pytest.raises(errors.NoValidPool, match="once 4 of the 5 claims are placed"):
+        manager.claim(10, count=5)
+    assert manager.claim(40)
+    replayed = replay([any_site.folder / "state" / "trace"])
+    assert replayed.same == replayed.decisions > 10
+
+
+def test_a_batch_on_a_shared_store_works_out_no_room_for_the_pools_that_it_leaves_alone(site):
+    manager = site.start(a=ONE_STORE)
+    manager.claim(1, count=2)
+    with mock.patch.object(room, "growth_bounds", wraps=room.growth_bounds) as worked_out:
+        manager.claim(1, count=5)
+    assert 0 < worked_out.call_count < ONE_STORE["pool_count"]
+
+
+def test_a_refusals_verdicts_are_of_that_moment_whenever_they_are_read_and_can_be_pickled(site):
+    manager = site.start(a=ONE_STORE)
+    manager.claim(10)
+    with pytest.raises(errors.NoValidPool) as refusal:
+        manager.claim(95)
+    manager.claim(50)
+    for error in (pickle.loads(pickle.dumps(refusal.value)), refusal.value):
+        assert [each.room_gb for each in error.verdicts] == [90] * 50
 
 
 def test_a_batch_is_refused_whole(any_site):

@@ -77,7 +77,7 @@ class Books(RuleBasedStateMachine):
         self.trash = {}
         self.claims = []
         self.outside = []
-        #: The volumes whose trash mark timed out, and may land after `reconcile` has called that delete off.
+        #: The volumes whose trash mark timed out. It may land after that delete is called off, or over the next one's.
         self.late_marks = set()
         self.names = iter(range(10**6))
         #: No fault is waiting for `reconcile`, so the model knows exactly what fits.
@@ -544,6 +544,8 @@ class Books(RuleBasedStateMachine):
             if each.code == "marked_as_deleted" and each.volume_id in self.late_marks:
                 assert self.manager.adopt_volume(each.pool, each.backend_name).id == each.volume_id
                 self.adopted = True
+            elif each.code == "unconfirmed_purge" and each.volume_id in self.late_marks:
+                self.manager.purge_volume(each.volume_id)
         self.late_marks.clear()
         for each in reversed(self.live()):
             if each.status == "error":

@@ -46,7 +46,7 @@ def naive(pools, request, policy):
 def assert_agrees(scheduler, request, policy):
     order, filtered = naive(list(scheduler.pools.values()), request, policy)
     assert scheduler.decide(request, policy) == (order[0][0] if order else None, tuple(order[:3]), filtered)
-    verdicts = scheduler.verdicts(request, policy)
+    verdicts = list(scheduler.verdicts(request, policy))
     assert [(each.pool, each.weight) for each in verdicts if each.kind is VerdictKind.FITS] == order
     assert sorted(each.pool for each in verdicts) == sorted(scheduler.pools)
     others = verdicts[len(order) :]
@@ -65,7 +65,7 @@ POOLS = st.builds(
     reserve=sometimes(10, usually=0),
     ratio=sometimes(3, usually=1),
     step_bytes=sometimes(4 * GIB, usually=MIB),
-    store=sometimes(1),
+    store=st.sampled_from([None, 1, 1, 2]),
     status=sometimes(PoolStatus.DOWN, usually=PoolStatus.UP),
     availability_zone=sometimes("z"),
     total_iops=sometimes(100),
@@ -77,6 +77,7 @@ POOLS = st.builds(
     filter_function=sometimes(
         "volume.size + stats.allocated_capacity_gb < 12",
         "stats.total_volumes < 1",
+        "stats.room_gb > 35",
         "capabilities.n > 1",
         "volume.project_id == capabilities.owner",
     ),
@@ -130,8 +131,9 @@ def test_a_decision_depends_on_no_history(pools, asks, changes, max_columns):
             for request, policy in asks:
                 assert_agrees(scheduler, request, policy)
             if name := scheduler.decide(*asks[0]).pool:
-                for each in charged(scheduler.pools, name, 3, asks[0][0].extra_specs):
-                    scheduler.put(each)
+                after = {each.name: each for each in charged(scheduler.pools, name, 3, asks[0][0].extra_specs)}
+                scheduler.put_with_mates(after[name])
+                assert all(scheduler.pools[mate].store_budgets == after[name].store_budgets for mate in after)
             scheduler.remove(change) if isinstance(change, str) else scheduler.put(change)
 
 
@@ -169,7 +171,7 @@ def test_an_expression_means_the_same_for_all_pools_at_once_as_for_each(one, oth
 
 def test_sizes_on_the_same_side_of_a_limit_share_their_answers():
     rule = "volume.size <= 50 and capabilities.utilization < 80"
-    pools = table.Table([pool("a", filter_function=rule)])
+    pools = table.Table({"a": pool("a", filter_function=rule)})
     small, medium, large = (formulas.values(pools, "filter_function", ask(size), 1.0) for size in (1, 50, 51))
     assert small is medium
     assert (list(small), list(large)) == ([1], [0])
@@ -189,7 +191,7 @@ def test_a_changed_rule_is_not_answered_from_what_was_kept_for_the_old_one():
 
 
 def test_the_kept_answers_stay_bounded_as_requests_vary():
-    kept = table.Table(pool(f"p{number}") for number in range(3))
+    kept = table.Table({name: pool(name) for name in "abc"})
     answered = Counter()
     for key in [*range(600), 599, 0]:
         kept.column(key, lambda _, key=key: answered.update([key]) or 1, float, usage=True)

@@ -42,8 +42,13 @@ def test_nothing_is_made_before_the_first_record_and_then_it_is_private(tmp_path
     assert [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))] == [0o700, 0o600]
 
 
-@seeded(40)
-@given(st.lists(st.tuples(st.lists(POOLS | st.sampled_from(NAMES), max_size=5), REQUESTS, POLICIES), max_size=6))
+@seeded(100)
+@given(
+    st.lists(
+        st.tuples(st.lists(POOLS | st.tuples(POOLS) | st.sampled_from(NAMES), max_size=5), REQUESTS, POLICIES),
+        max_size=6,
+    )
+)
 def test_a_reader_gets_back_exactly_the_inputs(tmp_path_factory, steps):
     folder = tmp_path_factory.mktemp("trace")
     writer, pools, expected = TraceWriter(folder, 3000, 100), {}, []
@@ -52,6 +57,12 @@ def test_a_reader_gets_back_exactly_the_inputs(tmp_path_factory, steps):
             if isinstance(change, str):
                 pools.pop(change, None)
                 writer.update([], [change])
+            elif len(change) == 1:
+                (charged,) = change
+                mates = (each for each in pools.values() if each.store == charged.store)
+                pools |= {each.name: each.with_budgets(charged.store_budgets) for each in mates}
+                pools[charged.name] = charged
+                writer.update(with_mates=change)
             else:
                 pools[change.name] = change
                 writer.update([change])
