@@ -1,5 +1,6 @@
 """Budgets and the legs that claims have on them. Totals change nowhere else, but in `recount.py`."""
 
+import functools
 import itertools
 import operator
 from collections import Counter, defaultdict
@@ -38,7 +39,7 @@ _LOCK = (
     .where(budgets.c.store_id.in_(sa.bindparam("stores", expanding=True)), budgets.c.resource == Resource.PROMISE.value)
     .values(claimed=budgets.c.claimed)
 )
-_INSERT_LEGS = Prepared(sa.insert(legs))
+_LEGS_AT_ONCE = 8
 _LEGS_OF = sa.select(legs.c.budget_id, legs.c.resource, legs.c.amount).where(legs.c.claim_id == sa.bindparam("claim"))
 _DELETE_LEGS = sa.delete(legs).where(legs.c.claim_id == sa.bindparam("claim"))
 _ALL = sa.select(
@@ -104,13 +105,22 @@ def lock_stores(tx: sa.Connection, store_ids: Iterable[int]) -> None:
 
 def write_legs(tx: sa.Connection, claim_legs: Mapping[str, Iterable[BudgetLeg]]) -> None:
     rows = [
-        {"claim_id": claim_id, "budget_id": leg.budget_id, "resource": leg.resource.value, "amount": leg.amount}
+        (claim_id, leg.budget_id, leg.resource.value, leg.amount)
         for claim_id, each in claim_legs.items()
         for leg in each
         if leg.amount
     ]
-    if rows:
-        _INSERT_LEGS.run(tx, *rows)
+    for at in range(0, len(rows), _LEGS_AT_ONCE):
+        statement, names = _insert_legs(len(some := rows[at : at + _LEGS_AT_ONCE]))
+        statement.run(tx, dict(zip(names, itertools.chain(*some), strict=True)))
+
+
+@functools.cache
+def _insert_legs(count: int) -> tuple[Prepared, list[str]]:
+    """One statement for all of a claim's legs, since a server is woken for each. Also gives its parameters' names."""
+    rows = [{column.name: f"{column.name}{at}" for column in legs.c} for at in range(count)]
+    statement = sa.insert(legs).values([{column: sa.bindparam(name) for column, name in row.items()} for row in rows])
+    return Prepared(statement), [name for row in rows for name in row.values()]
 
 
 def pop_legs(tx: sa.Connection, claim_id: str, only: Collection[Resource] | None = None) -> list[BudgetLeg]:

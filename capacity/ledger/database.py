@@ -5,9 +5,10 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 import tenacity
@@ -17,7 +18,7 @@ from capacity.config.values import Config
 from capacity.errors import LedgerError, LedgerUnavailable
 from capacity.hooks import Point
 from capacity.ledger import engines
-from capacity.ledger.engines import Failure
+from capacity.ledger.engines import Connections, Failure
 from capacity.ledger.schema import NOW, VERSION
 
 P = ParamSpec("P")
@@ -53,10 +54,12 @@ class Database:
         self.timeout_s: float = max(least_timeout_s, config.conf.database.timeout)
         self.file = engines.sqlite_file(self._url)
         self._sharing = threading.Lock() if one_connection and not self.file else None
-        self.engine = self._reader = engines.make_engine(self._url, self.timeout_s, place, keep_one=bool(self._sharing))
+        engine = engines.make_engine(self._url, self.timeout_s, place, keep_one=bool(self._sharing))
+        self._writing = self._reading = Connections(engine, keeps_spare=not self._sharing)
+        self.engine = engine
         # On a server, a read in a transaction costs two more round trips, and its rollback drops prepared statements.
         if not (self.file or self._sharing):
-            self._reader = engines.make_engine(self._url, self.timeout_s, place, autocommit=True)
+            self._reading = Connections(engines.make_engine(self._url, self.timeout_s, place, autocommit=True), True)
         self.where = str(self.file or self._url.set(query={}).render_as_string(hide_password=True))
         # SQLite makes a second writer sleep and poll; this process's own threads can queue instead.
         self._writer = threading.Lock() if self.file else None
@@ -76,7 +79,7 @@ class Database:
             )
 
     def read(self, step: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._run(lambda tx: step(tx, *args, **kwargs), self._reader, writes=False)
+        return self._run(lambda tx: step(tx, *args, **kwargs), self._reading, writes=False)
 
     def write(self, step: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Commit the step, or roll it back if it raises. It may be run more than once: see `may_have_committed`."""
@@ -89,7 +92,7 @@ class Database:
                 raise _CommitFailed from error
             return result
 
-        result = self._run(committed, self.engine, writes=True)
+        result = self._run(committed, self._writing, writes=True)
         hooks.reached(Point.COMMITTED)
         return result
 
@@ -103,87 +106,87 @@ class Database:
         return self.read(lambda tx: tx.execute(_SELECT_NOW).scalar_one())
 
     def close(self) -> None:
-        self.engine.dispose()
-        self._reader.dispose()
+        self._writing.close()
+        self._reading.close()
 
-    def _run(self, step: Callable[[sa.Connection], T], engine: sa.Engine, writes: bool) -> T:
-        if time.monotonic() >= self._version_due_s:
+    def _run(self, step: Callable[[sa.Connection], T], connections: Connections, writes: bool) -> T:
+        began_s = time.monotonic()
+        if began_s >= self._version_due_s:
             self.watch_version()
-            found = self._run(lambda tx: tx.execute(_SELECT_VERSION).scalar(), self._reader, writes=False)
+            found = self._run(lambda tx: tx.execute(_SELECT_VERSION).scalar(), self._reading, writes=False)
             self._other_version = None if found == VERSION else str(found)
+            began_s = time.monotonic()
         self.require_same_version()
-        failures: list[Failure] = []
-        doubt = False
+        # The first try is made directly: nearly all succeed, and a claim shouldn't pay for setting up retries.
+        try:
+            return self._once(step, connections, writes, in_doubt=False)
+        except (_CommitFailed, *_ERRORS) as error:
+            first = error
+        return self._again(partial(self._once, step, connections, writes), first, began_s + self.timeout_s)
+
+    def _again(self, once: Callable[[bool], T], first: Exception, deadline_s: float) -> T:
+        errors = [first]
 
         def attempt() -> T:
-            nonlocal doubt
             try:
-                return self._once(step, engine, writes, doubt)
-            except _CommitFailed:
-                doubt = True
-                failures.append(Failure.PASSING)
-                raise
-            except _ERRORS as error:
-                failures.append(engines.failure(error))
-                if failures[-1] not in (Failure.PASSING, Failure.DUPLICATE):
-                    self._fail(error, failures[-1])
+                return once(any(isinstance(each, _CommitFailed) for each in errors))
+            except (_CommitFailed, *_ERRORS) as error:
+                errors.append(error)
                 raise
 
-        def give_up(state: tenacity.RetryCallState) -> bool:
-            if failures[-1] is Failure.DUPLICATE:
-                return failures.count(Failure.DUPLICATE) >= _MAX_DUPLICATES
-            return time.monotonic() > deadline
+        def give_up(_: tenacity.RetryCallState) -> bool:
+            if _failure(errors[-1]) is Failure.DUPLICATE:
+                return sum(_failure(each) is Failure.DUPLICATE for each in errors) >= _MAX_DUPLICATES
+            return time.monotonic() > deadline_s
 
-        deadline = time.monotonic() + self.timeout_s
-        # The first try is made directly: nearly all succeed, and a claim shouldn't pay for setting up retries.
-        with suppress(_CommitFailed, *_ERRORS):
-            return attempt()
-        again = tenacity.retry_if_exception_type((_CommitFailed, *_ERRORS))
-        try:
-            return tenacity.Retrying(retry=again, stop=give_up, wait=_BACKOFF, reraise=True)(attempt)
-        except _CommitFailed as error:
-            self._fail(error.__cause__, Failure.PASSING)
-        except _ERRORS as error:
-            self._fail(error, failures[-1])
+        if _may_pass(first):
+            again = tenacity.retry_if_exception(_may_pass)
+            with suppress(_CommitFailed, *_ERRORS):
+                return tenacity.Retrying(retry=again, stop=give_up, wait=_BACKOFF, reraise=True)(attempt)
+        last = errors[-1]
+        raise self._error(last.__cause__ if isinstance(last, _CommitFailed) else last, _failure(last)) from None
 
-    def _once(self, step: Callable[[sa.Connection], T], engine: sa.Engine, writes: bool, doubt: bool) -> T:
+    def _once(self, step: Callable[[sa.Connection], T], connections: Connections, writes: bool, in_doubt: bool) -> T:
         has_turn = self._sharing and self._sharing.acquire(timeout=_SHARING_WAIT_S)
         try:
-            with self._turn() if writes else nullcontext(), engine.connect() as tx:
-                tx.info["in_doubt"] = doubt
-                return step(tx)
+            return self._in_turn(step, connections, in_doubt) if writes else connections.run(step, in_doubt)
         finally:
             if self._sharing and has_turn:
                 self._sharing.release()
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _in_turn(self, step: Callable[[sa.Connection], T], connections: Connections, in_doubt: bool) -> T:
         hooks.reached(Point.TRANSACTION_BEGINS)
         try:
             if self._writer and not self._writer.acquire(timeout=self.timeout_s):
                 raise sa.exc.TimeoutError("database is locked")
             try:
-                yield
+                return connections.run(step, in_doubt)
             finally:
                 if self._writer:
                     self._writer.release()
         finally:
             hooks.reached(Point.TRANSACTION_ENDED)
 
-    def _fail(self, cause: BaseException | None, failure: Failure) -> NoReturn:
+    def _error(self, cause: BaseException | None, failure: Failure) -> LedgerError:
         text = " ".join(str(getattr(cause, "orig", cause)).split())
         if self._url.password:
             text = text.replace(self._url.password, "***")
         if failure in (Failure.REJECTED, Failure.DUPLICATE):
             # PostgreSQL goes on to quote the row.
-            raise LedgerError(
-                f"the ledger at {self.where} rejected a statement: {text.partition(' DETAIL:')[0]}"
-            ) from None
-        raise LedgerUnavailable(f"the ledger at {self.where} can't be used: {text}") from None
+            return LedgerError(f"the ledger at {self.where} rejected a statement: {text.partition(' DETAIL:')[0]}")
+        return LedgerUnavailable(f"the ledger at {self.where} can't be used: {text}")
 
 
 class _CommitFailed(Exception):
     pass
+
+
+def _failure(error: BaseException) -> Failure:
+    return engines.failure(error) if isinstance(error, _ERRORS) else Failure.PASSING
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, (_CommitFailed, *_ERRORS)) and _failure(error) in (Failure.PASSING, Failure.DUPLICATE)
 
 
 def may_have_committed(tx: sa.Connection) -> bool:

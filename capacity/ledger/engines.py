@@ -5,16 +5,21 @@ and no wait is endless.
 """
 
 import math
+import queue
 import sqlite3
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import sqlalchemy as sa
 
 from capacity.errors import ConfigError
+
+T = TypeVar("T")
 
 _DRIVERS = {
     "sqlite": ("sqlite", ""),
@@ -125,3 +130,38 @@ def make_engine(
         connection.commit()
 
     return engine
+
+
+class Connections:
+    """Going through the engine's pool costs as much as a small query, so the last connection used is kept at hand."""
+
+    def __init__(self, engine: sa.Engine, keeps_spare: bool) -> None:
+        self._engine = engine
+        self._keeps_spare = keeps_spare
+        self._spare: queue.SimpleQueue[sa.Connection] = queue.SimpleQueue()
+
+    def run(self, step: Callable[[sa.Connection], T], in_doubt: bool) -> T:
+        """What the step has not committed is rolled back."""
+        try:
+            tx = self._spare.get_nowait()
+        except queue.Empty:
+            tx = self._engine.connect()
+        try:
+            tx.info["in_doubt"] = in_doubt
+            result = step(tx)
+            tx.rollback()
+        except BaseException:
+            tx.close()
+            raise
+        if self._keeps_spare and self._spare.empty():
+            self._spare.put(tx)
+        else:
+            tx.close()
+        return result
+
+    def close(self) -> None:
+        self._keeps_spare = False
+        with suppress(queue.Empty):
+            while True:
+                self._spare.get_nowait().close()
+        self._engine.dispose()

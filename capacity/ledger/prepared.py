@@ -32,8 +32,8 @@ class Prepared:
         dialect = tx.dialect
         if (text := self._texts.get(dialect.name)) is None:
             text = self._texts[dialect.name] = str(self._statement.compile(dialect=dialect))
-        # SQLAlchemy commits only a transaction that it knows of.
-        if self._statement.is_dml and not tx.in_transaction():
+        # SQLAlchemy ends only a transaction that it knows of.
+        if not tx.in_transaction():
             tx.begin()
         try:
             cursor = tx.connection.cursor()
