@@ -1,5 +1,6 @@
 """The seeded work that we and the peers are given. It is imported in every environment."""
 
+import itertools
 import random
 import statistics
 from collections.abc import Iterable
@@ -30,6 +31,35 @@ def cluster(pools: int, volumes_each: int, seed: int) -> list[list[int]]:
         return [max(1, round(total_gb * share / whole)) for share in shares]
 
     return [volumes(chance.uniform(0.1, 0.95) * CLUSTER_POOL_GB) for _ in range(pools)]
+
+
+def least_gb(layout: list[list[int]]) -> float:
+    """No plan meets THRESHOLD with less: this is what it takes if volumes can be cut anywhere.
+
+    Each GB then goes from the fullest pool to the emptiest, which leaves the fullest at one level and the emptiest
+    at another.
+    """
+    held_gb = [sum(sizes) for sizes in layout]
+
+    def deviation_after(moved_gb: float) -> float:
+        high_gb = _level_gb(held_gb, moved_gb)
+        low_gb = -_level_gb([-gb for gb in held_gb], moved_gb)
+        return statistics.pstdev(min(max(gb, low_gb), high_gb) for gb in held_gb) / CLUSTER_POOL_GB
+
+    too_little_gb, enough_gb = 0.0, float(sum(held_gb))
+    while enough_gb - too_little_gb > 0.001:
+        middle_gb = (too_little_gb + enough_gb) / 2
+        if deviation_after(middle_gb) > THRESHOLD:
+            too_little_gb = middle_gb
+        else:
+            enough_gb = middle_gb
+    return too_little_gb
+
+
+def _level_gb(held_gb: list[int], taken_gb: float) -> float:
+    """What the fullest pools are left with when so much is taken off the top."""
+    totals_gb = itertools.accumulate(sorted(held_gb, reverse=True))
+    return max((total_gb - taken_gb) / count for count, total_gb in enumerate(totals_gb, 1))
 
 
 def outcome(layout: list[list[int]], moves: Iterable[tuple[int, int, float]]) -> dict[str, float]:

@@ -1,9 +1,8 @@
 """How much a plan moves, and what it costs to make."""
 
-from benchmarks import sites
+from benchmarks import sites, workloads
 from benchmarks.harness import Bench, Worker
 from benchmarks.table import Goal, Result, Row
-from benchmarks.workloads import THRESHOLD
 
 _VOLUMES_EACH = 10
 
@@ -13,15 +12,18 @@ def beside_watcher(bench: Bench) -> Result:
     for seed in range(bench.scale.clusters):
         ours, theirs = _both(bench, bench.scale.few_pools, seed)
         name = f"cluster {seed + 1}"
-        raw[name] = {"ours": ours, "watcher": theirs}
+        least_gb = workloads.least_gb(workloads.cluster(bench.scale.few_pools, _VOLUMES_EACH, seed))
+        raw[name] = {"ours": ours, "watcher": theirs, "least_gb": least_gb}
         for key, work, unit, goal, bound, panel in (
-            ("deviation", "deviation reached", "", Goal.AT_MOST, THRESHOLD, None),
+            ("deviation", "deviation reached", "", Goal.AT_MOST, workloads.THRESHOLD, None),
             ("moves", "moves", "", Goal.WITHIN_TIMES, 0.6, "Moves to even out the pools"),
             ("gb", "moved", "GB", Goal.WITHIN_TIMES, 0.75, "GB moved to even out the pools"),
             ("cpu_ms", "time to plan", "ms", Goal.FASTER, 20, "CPU time to plan those moves (ms, log scale)"),
         ):
             title, chart = f"{name.capitalize()}: {work}", (panel, name) if panel else None
             rows.append(Row(title, unit, ours[key], goal, bound, "Watcher", theirs.get(key), chart))
+        title = f"{name.capitalize()}: moved, beside the lower bound"
+        rows.append(Row(title, "GB", ours["gb"], Goal.WITHIN_TIMES, 1.03, "Least possible", least_gb))
     return rows, raw
 
 
@@ -48,7 +50,7 @@ def large(bench: Bench) -> Result:
     return [
         Row(f"{work}: time to plan", "s", raw["cpu_ms"] / 1000, Goal.UNDER, 5),
         Row(f"{work}: peak memory", "MB", planner.call("peak_mb"), Goal.UNDER, 500),
-        Row(f"{work}: deviation reached", "", raw["deviation"], Goal.AT_MOST, THRESHOLD),
+        Row(f"{work}: deviation reached", "", raw["deviation"], Goal.AT_MOST, workloads.THRESHOLD),
     ], raw
 
 
