@@ -18,8 +18,12 @@ from capacity.rebalance.values import Settings
 MARGIN = 0.1
 #: A deviation that lands on its threshold is within it, whatever rounding says.
 EPSILON = 1e-9
-#: Moves are ranked by gain / size ** this. 0 makes the fewest moves, 1 copies the fewest GB.
-SIZE_EXPONENT = 0.25
+#: Moves are ranked by gain / size ** an exponent, where 0 makes the fewest moves and 1 copies the fewest GB.
+#: The exponent rises from the first of these to the second as the deviations near their thresholds.
+FAR_EXPONENT, NEAR_EXPONENT = 0.25, 0.8
+#: The gain of a move that meets every threshold is multiplied by this. One that falls just short needs another
+#: after it, and most of that one would be copied for nothing.
+LAST_MOVE_BONUS = 1.4
 
 # A volume of which at most this share is written counts as empty.
 _EMPTY = 0.01
@@ -180,7 +184,16 @@ class Search:
             deviations.append(np.sqrt(np.maximum(s.deviation**2 + change / count, 0)))
             shifts.append((out + into) / (2 * count))
         worth = self._worth(deviations, shifts) * self._relieves(volumes, source)[:, None]
-        return worth / self._cluster.size_bytes[volumes, None] ** SIZE_EXPONENT
+        return worth / self._cluster.size_bytes[volumes, None] ** self._size_exponent()
+
+    def _size_exponent(self) -> float:
+        """How strongly to prefer small volumes.
+
+        Far from the thresholds, all of a large volume is needed, and it saves moves. Near them, it would take its
+        two pools further than the plan has to, and part of it would be copied for nothing.
+        """
+        nearness = sum(s.weight * s.threshold for s in self._over) / sum(s.weight * s.deviation for s in self._over)
+        return FAR_EXPONENT + (NEAR_EXPONENT - FAR_EXPONENT) * nearness**2
 
     def _relieves(self, volumes: Ints, source: int) -> Mask:
         """A thin pool that is fuller by what is written than by what is promised gains no room from an empty volume."""
@@ -192,14 +205,16 @@ class Search:
         return np.ones(len(volumes), np.bool_)
 
     def _worth(self, deviations: list[Floats], shifts: list[Floats]) -> Floats:
-        """How much nearer these deviations are to their thresholds, or 0 where the margin is not met."""
-        gain = relief = margin = np.zeros(1)
+        """What it is worth to bring the deviations to these, or 0 where the margin is not met."""
+        gain = excess = margin = np.zeros(1)
         for s, deviation, shift in zip(self.spreads.values(), deviations, shifts, strict=True):
             gain = gain + s.weight * (s.deviation - deviation)
-            relief = relief + s.weight * (s.excess - np.maximum(deviation - (s.threshold + EPSILON), 0))
+            excess = excess + s.weight * np.maximum(deviation - (s.threshold + EPSILON), 0)
             margin = margin + (s.weight * MARGIN) * shift
+        relief = self.excess - excess
         # The second test stops moves that only improve metrics which are within their thresholds already.
-        return np.where((gain > margin) & (relief >= np.minimum(margin, self.excess)), relief, 0)
+        enough = (gain > margin) & (relief >= np.minimum(margin, self.excess))
+        return np.where(enough, np.where(excess, relief, relief * LAST_MOVE_BONUS), 0)
 
     def _confirmed(self, volume: int, source: int, target: int) -> bool:
         """`_scores` assumes that only two shares change. On a shared store more can, so compute them all."""

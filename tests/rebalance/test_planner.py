@@ -3,6 +3,7 @@ from fractions import Fraction
 
 import pytest
 
+from benchmarks import workloads
 from capacity.errors import InvalidRequest
 from capacity.model import Policy, PoolStatus
 from capacity.model.load import Load
@@ -51,6 +52,13 @@ class TestWhenToMove:
 
     def test_of_the_moves_that_finish_the_job_the_smallest_is_taken(self):
         assert moves(planned(Layout().pool("a", 20, 12, 28).pool("b", 20))) == [("a1", "b")]
+
+    def test_a_move_that_finishes_the_job_goes_before_one_that_falls_just_short(self):
+        assert moves(planned(Layout().pool("a", 9.5, 12, outside=38.5).pool("b", 20))) == [("a1", "b")]
+
+    def test_near_the_threshold_a_large_volume_stays_where_two_small_ones_finish_the_job(self):
+        result = planned(Layout().pool("a", 1, 1, 10, outside=48).pool("b", 36))
+        assert moves(result) == [("a0", "b"), ("a1", "b")]
 
     def test_a_share_is_of_the_pools_own_capacity(self):
         layout = Layout().pool("small", *[10] * 9).pool("large", *[10] * 20, total=1000)
@@ -323,8 +331,9 @@ class TestBoundsAndChoice:
         one, many = (planned(drifted(50, 0), settings(pool_choice="retry", retry_count=n)) for n in (1, 20))
         assert len(many.moves) < len(one.moves)
 
-    @pytest.mark.parametrize(("seed", "most_moves", "most_gb"), [(0, 52, 6600), (1, 52, 6300), (2, 44, 5500)])
-    def test_a_hundred_drifted_pools_are_balanced_with_little_copying(self, seed, most_moves, most_gb):
+    @pytest.mark.parametrize(("seed", "most_moves", "least_gb"), [(0, 52, 6142), (1, 52, 5810), (2, 44, 5075)])
+    def test_a_hundred_drifted_pools_are_balanced_with_nearly_the_least_copying(self, seed, most_moves, least_gb):
+        assert workloads.least_gb(workloads.cluster(100, 10, seed)) == pytest.approx(least_gb, abs=1)
         result = planned(drifted(100, seed))
         assert result.balanced
-        assert len(result.moves) <= most_moves and result.total_gb <= most_gb
+        assert len(result.moves) <= most_moves and least_gb <= result.total_gb <= 1.03 * least_gb
