@@ -1,7 +1,8 @@
 """`capacity rebalance`, and what all commands that move volumes share."""
 
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from capacity import wording
 from capacity.cli import data, formats, params
 from capacity.cli.screen import Screen
 from capacity.cli.session import Exit, Group, Session
-from capacity.errors import CapacityError, InvalidRequest
+from capacity.errors import CapacityError, InvalidRequest, NotFound
 from capacity.model import MoveResult, Status
 from capacity.model.states import ClaimState
 
@@ -41,11 +42,7 @@ def plan(session: Session, save: Path | None, **bounds: Any) -> None:
         _require_place_for_plan(save)
     planned = session.manager.plan_rebalance(**bounds)
     if save:
-        try:
-            with save.open("w") as file:
-                data.write(planned.to_json(), file)
-        except OSError as error:
-            raise CapacityError(f"{save} can't be written: {error.strerror}") from error
+        _save(planned, save)
     session.show(planned.to_json(), lambda screen, _: _plan(screen, planned))
     if save:
         session.err.say(f"Saved to {save}.")
@@ -71,6 +68,20 @@ def apply(session: Session, file: Path | None, max_moves: int | None, max_gb: fl
     for note in planned.notes:
         session.err.say("note: ", note)
     return status
+
+
+def _save(plan: "Plan", path: Path) -> None:
+    opened = False
+    try:
+        with path.open("w") as file:
+            opened = True
+            data.write(plan.to_json(), file)
+    except OSError as error:
+        if opened:
+            # Half a plan would pass for some other file, which the next --save would refuse to overwrite.
+            with suppress(OSError):
+                os.truncate(path, 0)
+        raise CapacityError(f"{path} can't be written: {error.strerror}") from error
 
 
 def _require_place_for_plan(path: Path) -> None:
@@ -124,12 +135,12 @@ def report(session: Session, results: Sequence[MoveResult]) -> Exit:
     """Show a drain's or a plan's results. It has failed if a volume, or its old copy, is still on its source."""
     manager = session.manager
     unmoved = {(each.volume_id, each.source) for each in results if each.outcome != "moved"}
-    present = {
-        (each.id, pool)
-        for pool in {pool for _, pool in unmoved}
-        for status in (None, Status.TRASHED)
-        for each in manager.list_volumes(pool=pool, status=status)
-    }
+    present: set[tuple[str, str]] = set()
+    for pool in {pool for _, pool in unmoved}:
+        # A saved plan may name a pool that has since been renamed or forgotten.
+        with suppress(NotFound):
+            for status in (None, Status.TRASHED):
+                present.update((each.id, pool) for each in manager.list_volumes(pool=pool, status=status))
     retiring = {(each.volume_id, each.pool) for each in manager.list_work() if each.state == ClaimState.RETIRING}
     behind, copies = unmoved & present, retiring & {(each.volume_id, each.source) for each in results}
     session.show(results, _results)

@@ -1,5 +1,7 @@
+import errno
 import json
 
+import mock
 import pytest
 
 from tests.cli.shell import row
@@ -52,3 +54,20 @@ def test_apply_fails_for_a_volume_left_behind_but_not_for_one_that_is_gone(shell
     manager.detach_volume(first, "vm")
     manager.delete_volume(first)
     assert shell.json("rebalance apply plan.json")[0]["reason"] == "it no longer exists"
+
+
+def test_apply_shows_its_results_though_a_source_is_no_longer_known(shell, manager):
+    plan = shell.json("rebalance plan")
+    plan["moves"][0]["source"] = "forgotten"
+    (shell.site.folder / "plan.json").write_text(json.dumps(plan))
+    assert [each["outcome"] for each in shell.json("rebalance apply plan.json")] == ["skipped", "moved", "moved"]
+
+
+def test_a_save_that_fails_halfway_can_be_repeated(shell, manager):
+    def fill_the_disk(_value, file):
+        file.write('{"version"')
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with mock.patch("capacity.cli.data.write", fill_the_disk):
+        assert "No space left" in shell.error("rebalance plan --save plan.json", status=1)
+    assert shell.json("rebalance plan --save plan.json") == json.loads((shell.site.folder / "plan.json").read_text())
