@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from oslo_config import iniparser
 
+from capacity.config.options import PREFIXES
 from capacity.config.problems import Problems
 from capacity.errors import ConfigError
 
@@ -20,6 +21,7 @@ MAX_SECTION_OPTIONS = 1000
 _OPTION = re.compile(r"\w[\w.-]{0,99}")
 # An indented comment, section or option. The parser would join it to the value above.
 _STRAY_INDENT = re.compile(r"\s++(?=[#;]|\[[^\W\d][^\]\[]*\]\s*$|[\w-]+\s*=(?!=))")
+_PREFIX = re.compile(rf"^({'|'.join(each.rstrip(':') for each in PREFIXES)})\s*:\s*", re.IGNORECASE)
 _SECTION_WITH_TAIL = re.compile(r"\[([\w:.-]{1,255})(?:\]\s*[#;]|$)")
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u2028\u2029\ufeff]")
 
@@ -93,7 +95,7 @@ class _Parser(iniparser.BaseParser):
         raise ConfigError(f"{self.path}, line {line}: {message}")
 
     def new_section(self, section: str) -> None:
-        name = re.sub(r"^(policy|collector)\s*:\s*", r"\1:", section.strip(), flags=re.IGNORECASE)
+        name = _PREFIX.sub(r"\1:", section.strip())
         if not name or len(name) > 255 or "[" in name or "]" in name or _INVISIBLE.search(name):
             self.error_no_section_end_bracket(section)
         if earlier := self.sections.get(name.lower()):

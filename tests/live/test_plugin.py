@@ -46,7 +46,7 @@ def test_config_check_names_what_is_missing(site, library, uri, words):
 
 
 def test_only_a_host_name_goes_into_the_uri(site):
-    vms = Vms(loaded(site, "[hypervisor:libvirt]\nconnection_uri = qemu+ssh://{host}/system"))
+    vms = Vms(loaded(site, "[hypervisor: libvirt]\nconnection_uri = qemu+ssh://{host}/system"))
     with mock.patch.dict(sys.modules, libvirt=(library := mock.MagicMock())):
         for host in (None, "-oProxyCommand=x", "n1/system?command=x", "user@n1", "n1 n2"):
             with pytest.raises(errors.HypervisorError, match="needs the VM's host"), vms.open("vm", host):
