@@ -78,7 +78,7 @@ def check_config(session: Session) -> Exit:
 
 
 def _line(problem: str) -> float:
-    """So that they can be mended from the top of the file down."""
+    """A problem's line number. They are sorted by it, so that they can be mended from the top of the file down."""
     return int(found[1]) if (found := re.search(r", line (\d+): ", problem)) else math.inf
 
 
@@ -101,7 +101,8 @@ def check_driver(session: Session, backend: str) -> Exit:
     from capacity.testing.conformance import run_checks
     from capacity.testing.hooks import Hooks
 
-    # No record has those volumes, so these must leave time to remove them, as Ctrl-C does.
+    # The checks' volumes are not in the ledger, so nothing else would remove them. These signals are therefore
+    # handled like Ctrl-C, which lets the checks clean up.
     for number in (signal.SIGTERM, signal.SIGHUP):
         # Unless it is ignored, as under nohup.
         if signal.getsignal(number) is not signal.SIG_IGN:

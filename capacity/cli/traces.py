@@ -60,7 +60,9 @@ def list_(
 
     if since and until and since > until:
         raise click.UsageError("--since is later than --until.")
-    find = partial(list_decisions, _where(session, folders)) if folders else _of_all_hosts(session).list
+    find = (
+        partial(list_decisions, _trace_folders(session, folders)) if folders else _decisions_of_all_hosts(session).list
+    )
     volume_id = volume and _volume_id(session, volume, filters["tenant"])
     page = find(since=since, until=until, volume_id=volume_id, **filters)
     session.show(page, _table)
@@ -75,7 +77,9 @@ def show(session: Session, decision_id: str, folders: Sequence[Path]) -> None:
     """Show one decision, with every pool's verdict."""
     from capacity.trace.reader import show_decision
 
-    find = partial(show_decision, _where(session, folders)) if folders else _of_all_hosts(session).show
+    find = (
+        partial(show_decision, _trace_folders(session, folders)) if folders else _decisions_of_all_hosts(session).show
+    )
     session.show(find(decision_id), _decision)
 
 
@@ -90,7 +94,7 @@ def replay(session: Session, folders: Sequence[Path], other: str | None) -> Exit
     from capacity.trace.replay import replay
     from capacity.trace.simulate import simulate
 
-    where = _where(session, folders)
+    where = _trace_folders(session, folders)
     if other is not None:
         session.show(simulate(where, session.load(other)), _simulation)
         return Exit.DONE
@@ -99,18 +103,18 @@ def replay(session: Session, folders: Sequence[Path], other: str | None) -> Exit
     return Exit.DISAGREEMENT if result.different else Exit.DONE
 
 
-def _of_all_hosts(session: Session) -> "Decisions":
+def _decisions_of_all_hosts(session: Session) -> "Decisions":
     from capacity.manager import admin
 
     return click.get_current_context().with_resource(admin.decisions(session.config))
 
 
-def _where(session: Session, folders: Sequence[Path]) -> Sequence[Path]:
+def _trace_folders(session: Session, folders: Sequence[Path]) -> Sequence[Path]:
     from capacity.manager import admin
     from capacity.trace import records
 
     for folder in folders:
-        # Or the replay of a wrong folder would pass.
+        # A wrong folder has no decisions that could differ, so its replay would pass.
         if not records.files_in(folder):
             raise InvalidRequest(f"{folder} holds no trace: it has no file like trace-00000001.jsonl")
     return folders or admin.trace_folders(session.config)

@@ -94,12 +94,12 @@ def _check_other_sections(reader: Reader, enabled: set[str]) -> None:
     for key, section in reader.sections.items():
         if key in enabled or _is_reserved(key) or not section.entries:
             continue
-        # Only what comes before the name can be a misspelt prefix.
+        # In [polcy:gold] or [policy gold], only the first word is compared with the prefixes.
         head, *tail = re.split("[ _.:-]", key, maxsplit=1)
         prefixes = [each for each in PREFIXES if plugins.meant(head, [each.rstrip(":")])]
         ours = [*RESERVED_SECTIONS, *(prefix + "".join(tail) for prefix in prefixes)]
         if key == (reader.conf.hypervisor or "").lower() and not section.get("volume_driver"):
-            # As Nova has it.
+            # Nova calls this section [libvirt], so people will too.
             reader.complain(section.name, "", f"unknown section; did you mean {HYPERVISOR_PREFIX}{key}?")
             continue
         if section.get("volume_driver"):

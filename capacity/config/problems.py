@@ -24,7 +24,7 @@ class Problems:
     def add(self, error: ConfigError) -> None:
         if len(self.found) == MAX_PROBLEMS:
             raise Unreadable(f"the rest was not read, after {MAX_PROBLEMS} problems")
-        # One in [backend_defaults] is met again for each backend.
+        # A mistake in [backend_defaults] is met again for each backend.
         if str(error) not in self.found:
             self.found.append(str(error))
 

@@ -17,7 +17,7 @@ from capacity.wording import amount, count
 #: How far back the readings go.
 WINDOW_DAYS = 91
 LEAST_SAMPLES = 4
-# A store was given a disk if it grows by the first share in one step, or by the second to more than it ever had.
+# A store was given a disk if its size is the first of these times the day before's, or the second times its highest.
 # Other changes of its size are other people's files.
 _NEW_DISK, _NEW_HIGH = 1.05, 1.002
 
@@ -43,14 +43,14 @@ class Store(NamedTuple):
 
     @classmethod
     def of(cls, pools: Sequence[PoolState]) -> "Store":
-        promised = sum(_promised(usage.reading(pool, 0)) / _ratio(pool) for pool in pools)
+        promised = sum(_promised_bytes(usage.reading(pool, 0)) / _ratio(pool) for pool in pools)
         return cls(usage.unwritten_bytes(pools), promised, max(map(_ratio, pools)))
 
 
 class _Limit(NamedTuple):
     kind: LimitedBy
     growth: Growth
-    #: The pool's bytes for one of the trend's.
+    #: Turns the trend's bytes into the pool's: its oversubscription ratio, for a store's promises.
     scale: float
     outcome: Outcome
     #: It grows, but will stop short of the limit.
@@ -63,8 +63,8 @@ def trends_of(store: Sequence[PoolState], readings: Mapping[str, Sequence[Readin
     daily, promised, by_pool = [], [], dict[str, float]()
     for _, group in itertools.groupby(everyones, lambda each: each[0].time_us // DAY_US):
         alike = list(group)
-        # At today's ratios, which are those that the growth will meet.
-        by_pool |= {name: _promised(reading) / ratio for reading, name, ratio in alike}
+        # Past figures are divided by today's ratios, because those are what limits future growth.
+        by_pool |= {name: _promised_bytes(reading) / ratio for reading, name, ratio in alike}
         daily.append(alike[-1][0])
         promised.append(sum(by_pool.values()))
     to_come = _disks_to_come([each.store_total_bytes for each in daily])
@@ -77,7 +77,7 @@ def trends_of(store: Sequence[PoolState], readings: Mapping[str, Sequence[Readin
         _fit(daily, disks) if any(pool.figures.thin for pool in store) else None,
         {
             pool.name: (
-                _fit(own, list(map(_promised, own))),
+                _fit(own, list(map(_promised_bytes, own))),
                 _fit(own, [each.allocated_bytes for each in own]) if pool.figures.thin else None,
             )
             for pool in store
@@ -103,12 +103,15 @@ def _ratio(pool: PoolState) -> float:
     return float(room.ratio(pool.settings, pool.figures))
 
 
-def _promised(reading: Reading) -> int:
+def _promised_bytes(reading: Reading) -> int:
     return max(reading.provisioned_bytes, reading.claimed_bytes)
 
 
 def _disks_to_come(totals: Sequence[int]) -> list[int]:
-    """For each day, what has been added since. Counted in from the start, a new disk doesn't pass for a delete."""
+    """For each day, the bytes of the disks that were added after it.
+
+    They are counted as if they had always been there, or a new disk would look like a large delete.
+    """
     highs = itertools.accumulate(totals, max)
     added = [
         new - old if new > min(_NEW_DISK * old, _NEW_HIGH * high) else 0
@@ -134,30 +137,32 @@ def _limits(pool: PoolState, store: Store, trends: Trends, now_us: int) -> Itera
     )
     provisioned, allocated = trends.capped.get(pool.name, (None, None)) if cap is not None else (None, None)
 
-    def limit(kind: LimitedBy, growth: Growth, figure: float, headroom: int, scale: float = 1) -> _Limit:
-        return _Limit(kind, growth, scale, growth.outcome(now_us / DAY_US, figure, headroom))
+    def limit(kind: LimitedBy, growth: Growth, figure: float, headroom_bytes: int, scale: float = 1) -> _Limit:
+        return _Limit(kind, growth, scale, growth.outcome(now_us / DAY_US, figure, headroom_bytes))
 
-    promised_a_day = 0.0
+    promised_bytes_a_day = 0.0
     if provisioned:
-        yield (own := limit("provisioned", provisioned, _promised(now), room.growth_bounds(pool)[0]))
-        promised_a_day = own.outcome.per_day if own.outcome.span else 0
+        yield (own := limit("provisioned", provisioned, _promised_bytes(now), room.growth_bounds(pool)[0]))
+        promised_bytes_a_day = own.outcome.per_day if own.outcome.span else 0
     if trends.promise:
         figure, left = store.promised_bytes - now.store_total_bytes, room.left(pool.budgets[Resource.PROMISE])
         yield (shared := limit("provisioned", trends.promise, figure, left - reserve, _ratio(pool)))
-        promised_a_day = max(promised_a_day, shared.outcome.per_day * store.highest_ratio if shared.outcome.span else 0)
+        promised_bytes_a_day = max(
+            promised_bytes_a_day, shared.outcome.per_day * store.highest_ratio if shared.outcome.span else 0
+        )
 
     physical = []
     if allocated and cap is not None:
         physical.append(limit("allocated", allocated, now.allocated_bytes, cap - now.allocated_bytes - reserve))
     if trends.disk:
         physical.append(limit("allocated", trends.disk, -now.disk_left_bytes, now.disk_left_bytes - reserve))
-    # Volumes write no more than their sizes, so more must first have been promised than there is.
+    # Volumes write no more than their sizes, so physical space can't run out until more is promised than there is.
     backed = now.disk_left_bytes - store.unwritten_bytes - reserve
     if pool.figures.thin:
         backed = min(backed, -usage.unbacked_bytes(pool, store.unwritten_bytes) - reserve)
     for each in physical:
         if (span := each.outcome.span) and backed >= 0:
-            later = Span(*(max(days, backed / promised_a_day) for days in span)) if promised_a_day else None
+            later = Span(*(max(days, backed / promised_bytes_a_day) for days in span)) if promised_bytes_a_day else None
             each = each._replace(outcome=each.outcome._replace(span=later), is_backed=not later)
         yield each
 

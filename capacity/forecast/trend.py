@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 WEEK = 7
 # A figure this many standard deviations from where it was expected has really moved.
 _SURPRISE = 3
-# A steep rise that is in so many samples in a row, or in two and would fill the pool so soon, is taken to go on.
+# A steep rise is expected to go on if it has lasted this many samples. Two are enough if it would fill the pool
+# within this many days.
 _RUNAWAY_STEPS, _IMMINENT_DAYS = 3, 1
 # Large deletes that recur are trusted to come again within so long.
 _CLEANUP_DAYS = 31
@@ -37,12 +38,12 @@ class Span(NamedTuple):
 
 
 class Trend(NamedTuple):
-    """The figure is a level that drifts and wanders, plus a weekly cycle, plus noise that passes."""
+    """The figure is a random walk with drift, plus a weekly cycle, plus noise that passes."""
 
     per_day: float
     per_day_variance: float
-    #: What a day's wandering adds to the level's variance.
-    wander_variance: float
+    #: What a day of the random walk adds to the level's variance.
+    walk_variance: float
     noise_variance: float
     #: What each day of the week adds, counting from the last sample's.
     weekly: tuple[float, ...]
@@ -57,13 +58,13 @@ class Trend(NamedTuple):
     #: Since when it has had this rate, if it had another before.
     changed_day: float | None = None
 
-    def days_until(self, today: float, figure: float, headroom: float) -> Span | None:
+    def days_until(self, today: float, figure: float, headroom_bytes: float) -> Span | None:
         """From `figure`, where it stands today. None if it doesn't grow, or chance would explain its growth."""
         if self.per_day <= math.sqrt(self.per_day_variance):
             return None
         level, variance = self._level_on(today, figure)
         peak, noise = max(self.weekly), math.sqrt(self.noise_variance)
-        gap = max(0, figure + headroom - level - peak)
+        gap = max(0, figure + headroom_bytes - level - peak)
         # Of the days that it spends near the limit, one with upward noise is the first to reach it.
         lift = 0.3 * noise * math.sqrt(math.log1p(noise / self.per_day))
         likely = self._next_peak(today, max(0, gap - lift) / self.per_day, peak)
@@ -77,16 +78,16 @@ class Trend(NamedTuple):
     def _range(self, gap: float, level_variance: float, spread: float) -> tuple[float, float]:
         """The two days t on which (per_day * t - gap) ** 2 is spread ** 2 times the figure's variance."""
         a = self.per_day**2 - spread**2 * self.per_day_variance
-        b = self.per_day * gap + spread**2 * self.wander_variance / 2
+        b = self.per_day * gap + spread**2 * self.walk_variance / 2
         c = gap**2 - spread**2 * (level_variance + self.noise_variance)
         root = math.sqrt(max(0, b**2 - a * c))
         return c / (b + root) if c > 0 else 0, (b + root) / a if a > 0 else math.inf
 
     def _level_on(self, today: float, figure: float) -> tuple[float, float]:
-        """And its variance: one step of a Kalman filter."""
+        """Today's level and its variance, by one step of a Kalman filter."""
         ahead = today - self.last_day
         expected = self.level + self.per_day * ahead
-        variance = self.level_variance + self.wander_variance * abs(ahead) + self.per_day_variance * ahead**2
+        variance = self.level_variance + self.walk_variance * abs(ahead) + self.per_day_variance * ahead**2
         surprise, total = figure - self._cycle(today) - expected, variance + self.noise_variance
         gain = variance / total if surprise**2 < _SURPRISE**2 * total else 1
         return expected + gain * surprise, gain * self.noise_variance
@@ -96,7 +97,7 @@ class Trend(NamedTuple):
         return self.weekly[int(whole) % WEEK] * (1 - part) + self.weekly[int(whole + 1) % WEEK] * part
 
     def _next_peak(self, today: float, days: float, peak: float) -> float:
-        """After so many days the level needs the week's peak to reach the limit. This is when it first does."""
+        """The days until the weekly cycle lifts the level to the limit. Before `days`, even its peak can't."""
         if not peak:
             return days
         first = math.ceil(today + days - self.last_day) + self.last_day - today
@@ -114,13 +115,13 @@ class Growth(NamedTuple):
     has_cleanups: bool = False
     surge: Surge | None = None
 
-    def outcome(self, today: float, figure: float, headroom: float) -> "Outcome":
-        span, rate = self.usual.days_until(today, figure, headroom), self.usual.per_day
-        worst = self.worst.days_until(today, figure, headroom) if self.worst else None
+    def outcome(self, today: float, figure: float, headroom_bytes: float) -> "Outcome":
+        span, rate = self.usual.days_until(today, figure, headroom_bytes), self.usual.per_day
+        worst = self.worst.days_until(today, figure, headroom_bytes) if self.worst else None
         latest, earliest = span.latest if span else math.inf, worst.earliest if worst else math.inf
-        # One that has lost half a day's rise since the last sample is over.
+        # A surge is over if the figure has fallen by half a day's rise since the last sample.
         if (surge := self.surge) and figure > surge.figure - surge.per_day / 2:
-            days = max(0, headroom) / surge.per_day
+            days = max(0, headroom_bytes) / surge.per_day
             if surge.steps >= _RUNAWAY_STEPS or (surge.steps > 1 and days < _IMMINENT_DAYS):
                 return Outcome(Span(min(earliest, days / 2), days, max(latest, days)), surge.per_day, "surge")
             earliest = min(earliest, days)

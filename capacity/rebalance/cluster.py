@@ -35,7 +35,7 @@ class Cluster:
         #: By volume: the index of its pool.
         self.home: Ints = np.array([self.index[volume.pool] for volume in self.volumes], np.int64)
         self.size_bytes: Ints = np.array([volume.size_bytes for volume in self.volumes], np.int64)
-        self.allocated_bytes, self._allocated_at_most = self._allocations()
+        self.allocated_bytes, self._most_allocated_bytes = self._allocations()
         #: By volume. To a filter, volumes of the same kind differ only in size and in anti-affinity.
         self.kind = _kinds(self.volumes)
         self._partners = _partners(self.volumes)
@@ -59,16 +59,19 @@ class Cluster:
             if verdict.kind is not VerdictKind.FITS:
                 return verdict.reason
         # An estimate is good enough to compare pools by, but not to stake a thin pool's last free space on.
-        needed = int(self._allocated_at_most[volume])
+        needed = int(self._most_allocated_bytes[volume])
         if pool.figures.thin and needed > (free := accounting.physical_room_bytes(pool)):
             return f"up to {show_gb(needed)} GB of it are written, and {show_gb(max(0, free))} are physically free"
         return self.endangers(volume, target)
 
     def endangers(self, volume: int, target: int) -> str | None:
-        """Why not, if it would leave a thin pool nearly written. That is allowed only to relieve one that is worse."""
+        """Why the move would leave a thin pool short of physical space, or None if it wouldn't.
+
+        Such a move is allowed all the same if its source is shorter still.
+        """
         size, pool, source = int(self.size_bytes[volume]), self.pools[target], self.pools[self.home[volume]]
         written = int(self.allocated_bytes[volume]) if pool.figures.thin else size
-        # What any pool takes is lost to its thin store-mates too.
+        # The pools of a store share its free space, so every thin pool on the target's store is at risk.
         before = [self.pools[m] for m in self.stores[pool.store] if self.pools[m].figures.thin]
         after = [_after_report(each, pool, size, written) for each in before]
         if source.store == pool.store:
@@ -91,16 +94,16 @@ class Cluster:
         self.home[volume] = target
         return Move(placed.id, placed.pool, self.pools[target].name, placed.size_bytes)
 
-    def _account(self, p: int, placed: PlacedVolume, provisioned: int, allocated: int) -> None:
+    def _account(self, p: int, placed: PlacedVolume, provisioned_bytes: int, allocated_bytes: int) -> None:
         """Change a pool and its store as a claim and the report after it would. Negative amounts release."""
-        pool, sign = self.pools[p], 1 if provisioned > 0 else -1
+        pool, sign = self.pools[p], 1 if provisioned_bytes > 0 else -1
         legs = accounting.legs(pool, placed.size_bytes, placed.request.extra_specs)
         members = self.stores[pool.store]
         amounts = {resource: sign * leg.amount for resource, leg in legs.items()}
         charged = accounting.charge([self.pools[m] for m in members], pool.name, amounts)
         for m, member in zip(members, charged, strict=True):
             if member.figures.measured:
-                member = _after_report(member, pool, provisioned, allocated)
+                member = _after_report(member, pool, provisioned_bytes, allocated_bytes)
             self.pools[m] = member
             self.room_bytes[m] = accounting.room_bytes(member)
 
@@ -125,20 +128,21 @@ def _shortages(store: Sequence[PoolState]) -> list[float]:
     return [usage.physical_fill(pool) if usage.physical_shortage(pool, unwritten) else 0 for pool in store]
 
 
-def _after_report(member: PoolState, changed: PoolState, provisioned: int, allocated: int) -> PoolState:
+def _after_report(member: PoolState, changed: PoolState, provisioned_bytes: int, allocated_bytes: int) -> PoolState:
+    """A pool as its next report would show it, once `changed`, on the same store, has grown by these amounts."""
     figures, budgets = member.figures, member.budgets
     figures = figures._replace(
-        available_bytes=figures.available_bytes - (allocated if changed.figures.thin else provisioned)
+        available_bytes=figures.available_bytes - (allocated_bytes if changed.figures.thin else provisioned_bytes)
     )
     if member.name == changed.name:
         figures = figures._replace(
-            provisioned_bytes=figures.provisioned_bytes + provisioned,
-            allocated_bytes=figures.allocated_bytes + allocated,
+            provisioned_bytes=figures.provisioned_bytes + provisioned_bytes,
+            allocated_bytes=figures.allocated_bytes + allocated_bytes,
         )
     disk = budgets[Resource.DISK]
     if changed.figures.thin and disk.limit is not None:
         # A thin claim draws nothing from this budget: what it writes lowers the limit.
-        budgets = {**budgets, Resource.DISK: Budget(disk.limit - allocated, disk.claimed)}
+        budgets = {**budgets, Resource.DISK: Budget(disk.limit - allocated_bytes, disk.claimed)}
     return member._replace(figures=figures, budgets=budgets)
 
 

@@ -18,7 +18,7 @@ def still_helps(
     written_bytes: int | None = None,
     last_written_bytes: int = 0,
 ) -> bool:
-    """Only a plan for space alone can be judged from the pools' figures; any other's moves pass."""
+    """Always true if the plan has a metric other than space, because the pools' figures can't judge that."""
     group = next((group.pools for group in plan.groups if move.source in group.pools), ())
     if not set(plan.thresholds) <= set(SPACE_METRICS) or not {move.source, move.target} <= pools.keys() & set(group):
         return True

@@ -1,4 +1,4 @@
-"""Caches the scheduler's refusals, so that it isn't asked again. Every planned move still gets its verdict."""
+"""Caches the scheduler's refusals, so that it isn't asked again. A move that it allows is never cached."""
 
 from functools import cache
 

@@ -26,9 +26,13 @@ FAR_EXPONENT, NEAR_EXPONENT = 0.25, 0.8
 LAST_MOVE_BONUS = 1.4
 
 # A volume of which at most this share is written counts as empty.
-_EMPTY = 0.01
+_EMPTY_SHARE = 0.01
+# How many of a pool's volumes, and how many targets, are compared before all the others are.
 _FIRST_VOLUMES = 128
 _FIRST_TARGETS = 8
+# How many of the most loaded pools are searched for a move to quote in a note.
+_EXAMPLE_SOURCES = 128
+# The most pairs of a volume and a target that are scored at once, to bound the memory.
 _BATCH_PAIRS = 1 << 16
 
 
@@ -104,7 +108,7 @@ class Search:
         if not self._over:
             return None
         pressure = self._pressure()
-        for source in self.pools[np.argsort(-pressure, kind="stable")[:_FIRST_VOLUMES]].tolist():
+        for source in self.pools[np.argsort(-pressure, kind="stable")[:_EXAMPLE_SOURCES]].tolist():
             volumes, emptier = _sample(self._movable[source]), self._emptier(source)
             targets = self.pools[emptier][np.argsort(pressure[emptier], kind="stable")[:_FIRST_TARGETS]]
             if (scores := self._scores(volumes, source, targets)).any():
@@ -196,12 +200,12 @@ class Search:
         return FAR_EXPONENT + (NEAR_EXPONENT - FAR_EXPONENT) * nearness**2
 
     def _relieves(self, volumes: Ints, source: int) -> Mask:
-        """A thin pool that is fuller by what is written than by what is promised gains no room from an empty volume."""
+        """Whether each volume's leaving helps its pool. An empty one frees nothing where physical space is scarcer."""
         cluster, (promised, written) = self._cluster, map(self._gauges.get, SPACE_METRICS)
         if promised and written and cluster.pools[source].figures.thin:
             cell = written.cell[source]
             if written.shares[cell] > promised.shares[cell]:
-                return cluster.allocated_bytes[volumes] > _EMPTY * cluster.size_bytes[volumes]
+                return cluster.allocated_bytes[volumes] > _EMPTY_SHARE * cluster.size_bytes[volumes]
         return np.ones(len(volumes), np.bool_)
 
     def _worth(self, deviations: list[Floats], shifts: list[Floats]) -> Floats:

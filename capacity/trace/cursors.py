@@ -1,4 +1,4 @@
-"""Makes recorded decisions again. Each costs only what differs from one that was made before."""
+"""Makes recorded decisions again. The pools of the last one are kept, so a nearby one costs only the changes."""
 
 import threading
 from collections import deque
@@ -12,9 +12,10 @@ from capacity.trace.records import MALFORMED, File, Record
 from capacity.trace.streams import NO_STATE, WriterPools
 
 _WRITERS_KEPT = 3
-# In both, a record and each pool that it changes count one each.
-# So much is read backward, which holds it in memory. A longer way is read from the file's start.
+# These two bound the memory. Each counts one for a record, and one more for each pool that the record changes.
+# Records that are read backward are all held at once. Beyond this many, the file is read from its start instead.
 _MAX_STEPS = 4000
+# How much of a cursor's past is kept, so that it can step back without reading.
 _MAX_UNDO = 3000
 
 
@@ -45,7 +46,7 @@ class _Cursor:
 
     def __init__(self) -> None:
         self.pools = WriterPools()
-        #: Empty after a gap, which puts the pools in doubt.
+        #: The writer's id. It is empty after a missing record, since the pools may then be wrong.
         self.stream = ""
         self._seq = 0
         # The last decisions' numbers and what they replaced, oldest first. They lead back to `_oldest_seq`.
@@ -53,7 +54,7 @@ class _Cursor:
         self._undo_size = self._oldest_seq = 0
 
     def seek(self, file: File, target: Record, earlier: Iterator[Record]) -> bool:
-        """False if a line that it depends on is missing."""
+        """Bring the pools to the target record. False if a line that it depends on is missing."""
         if self.stream == target.stream and self._oldest_seq <= target.seq <= self._seq:
             self._step_back(target.seq)
             return True

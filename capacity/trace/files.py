@@ -29,7 +29,7 @@ class Appender:
         self._max_file_bytes = max_file_bytes
         self._max_files = max_files
         self._fd: int | None = None
-        self._end = 0
+        self._end_bytes = 0
 
     @property
     def is_open(self) -> bool:
@@ -39,7 +39,7 @@ class Appender:
         """Get ready to append. True if that meant opening a file."""
         if self._fd is not None:
             status = os.fstat(self._fd)
-            if status.st_nlink and self._end <= status.st_size < self._max_file_bytes:
+            if status.st_nlink and self._end_bytes <= status.st_size < self._max_file_bytes:
                 return False
         self.close()
         state_files.make_folder(self._folder)
@@ -61,14 +61,14 @@ class Appender:
         for _ in range(2):
             if os.write(self._fd, line) < len(line):
                 raise OSError("the disk took only part of a line")
-            previous_end, self._end = self._end, os.lseek(self._fd, 0, os.SEEK_CUR)
-            start = self._end - len(line)
-            if start in (0, previous_end) or os.pread(self._fd, 1, start - 1) == b"\n":
+            previous_end_bytes, self._end_bytes = self._end_bytes, os.lseek(self._fd, 0, os.SEEK_CUR)
+            start = self._end_bytes - len(line)
+            if start in (0, previous_end_bytes) or os.pread(self._fd, 1, start - 1) == b"\n":
                 return
         raise OSError("other writers keep leaving torn lines")
 
     def close(self) -> None:
-        fd, self._fd, self._end = self._fd, None, 0
+        fd, self._fd, self._end_bytes = self._fd, None, 0
         if fd is not None:
             with suppress(OSError):
                 os.close(fd)

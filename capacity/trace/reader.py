@@ -111,8 +111,8 @@ def list_decisions(
     if not 1 <= limit <= MAX_LIMIT:
         raise InvalidRequest(f"a limit must be 1 to {MAX_LIMIT}, not {limit}")
     start, end = since and since.astimezone(UTC), until and until.astimezone(UTC)
-    sieve = _Sieve(volume_id, tenant, outcome, marker)
-    newest = (_newest_first(folder, start, sieve) for folder in records.distinct(folders))
+    line_filter = _LineFilter(volume_id, tenant, outcome, marker)
+    newest = (_newest_first(folder, start, line_filter) for folder in records.distinct(folders))
     merged = heapq.merge(*newest, key=lambda each: (each.time, each.id), reverse=True)
     # The ledger has a folder twice if its machine was renamed.
     found = (next(same) for _, same in groupby(merged, lambda each: each.id))
@@ -130,7 +130,7 @@ def list_decisions(
     return list(islice(matching, limit))
 
 
-class _Sieve:
+class _LineFilter:
     """Tells by its bytes that a line can't matter to a filtered list, at a fraction of the cost of parsing it."""
 
     def __init__(self, volume_id: str | None, tenant: str | None, outcome: str | None, marker: str | None) -> None:
@@ -144,7 +144,8 @@ class _Sieve:
 
     def passes(self, line: bytes, later: Mapping[object, str]) -> bool:
         if note := _NOTE.match(line):
-            # A note is kept until its decision comes, which a sieved one never does. Failures are few.
+            # A note is kept until its decision comes, and would stay for good if that is filtered out.
+            # So uses are filtered too. Failures are too few to matter.
             return note[1] == b"failed" or all(each in line for each in self._in_uses)
         if self._marker and self._marker in line:
             return True
@@ -157,14 +158,16 @@ def _quoted(text: str | None) -> bytes:
     return json.dumps(text, ensure_ascii=False).encode(errors="replace")
 
 
-def _newest_first(folder: Folder, since: datetime | None, sieve: _Sieve) -> Iterator[TracedDecision]:
+def _newest_first(folder: Folder, since: datetime | None, line_filter: _LineFilter) -> Iterator[TracedDecision]:
     # Reading backward, we meet a failure before its decision. The same goes for the use of a claim, which names
     # the volume that the claim became. Both are kept here until their decision comes.
     later: dict[object, str] = {}
     for file in reversed(folder):
         if since and file.changed_s() < since.timestamp() - _CLOCK_SLACK_S:
             continue
-        for record in records.of_file(file, backward=True, states=False, only=lambda line: sieve.passes(line, later)):
+        for record in records.of_file(
+            file, backward=True, states=False, only=lambda line: line_filter.passes(line, later)
+        ):
             if record.made:
                 yield _traced(record, later)
             else:

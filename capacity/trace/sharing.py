@@ -57,7 +57,7 @@ class Sharer:
         self._done = background.start("share the trace", self._run)
 
     def close(self) -> None:
-        """What it can't copy in time is left to the host's next decision."""
+        """Lines that it can't copy in time are copied after this host's next decision."""
         self._due |= self._written.is_set()
         self._closed.set()
         self._written.set()
@@ -91,7 +91,7 @@ class Sharer:
                 # Its first line has a random stream id, so a folder that was emptied starts afresh.
                 new = CopiedFile(_digest(folder_id.encode() + file.readline(100)), folder_id, number)
                 copied = left.pop(new.id, new)
-                # With a day to spare, or it could be dropped and copied by turns.
+                # A file within a day of the ledger's age limit is left out, or it could be dropped and copied again.
                 if os.fstat(file.fileno()).st_mtime > time.time() - trace_copies.KEPT_S + 86400:
                     self._copy(file, copied)
         if left or not self._pruned:
@@ -106,7 +106,7 @@ class Sharer:
                 return
             streams = {each.decode() for each in _STREAM.findall(lines)}
             if not self._db.write(trace_copies.append, copied, lines, streams):
-                # The other process may not have seen our last lines.
+                # Another process of this host copied first. Go on from where it stopped: it may have missed our lines.
                 copied = self._db.read(trace_copies.of_folder, copied.folder).get(
                     copied.id, copied._replace(size_bytes=end)
                 )

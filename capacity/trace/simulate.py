@@ -17,7 +17,7 @@ from capacity.trace.streams import NO_STATE, Streams
 from capacity.trace.world import Spot, World
 from capacity.units import to_gb
 
-# Measuring the balance reads every pool. It is done so rarely that a decision reads this many on average.
+# Measuring the balance reads every pool, so it is done only now and then: this many pools a decision, on average.
 _POOLS_PER_DECISION = 4
 
 
