@@ -21,7 +21,7 @@ _URL_PASSWORD = re.compile(r"(?:://|,)[^:/@,]*:([^@]+)@|[?&]\w*password=([^&]+)"
 class Logs(logging.Formatter):
     def __init__(self) -> None:
         super().__init__()
-        self._configs: list[Config] = []
+        self._secrets: list[str] = []
         self._detailed = False
         self._handler = logging.StreamHandler()
         self._handler.setFormatter(self)
@@ -43,11 +43,11 @@ class Logs(logging.Formatter):
             logger.setLevel(level)
 
     def hide_secrets_of(self, config: "Config") -> None:
-        self._configs.append(config)
+        # Longest first, since one may be part of another.
+        self._secrets = sorted({*self._secrets, *filter(None, _secrets(config))}, key=len, reverse=True)
 
     def masked(self, text: str) -> str:
-        secrets = {secret for config in self._configs for secret in _secrets(config) if secret}
-        for secret in sorted(secrets, key=len, reverse=True):
+        for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
 

@@ -1,5 +1,6 @@
 """What every command has: the common options, the configuration, the manager and the two streams."""
 
+import gc
 import logging
 import sys
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from capacity import imports
 from capacity.cli import data
 from capacity.cli.logs import Logs
 from capacity.cli.screen import Screen, Styled
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# Fewer than for a command, since a service's garbage adds up.
+_SERVICE_OBJECTS_PER_COLLECTION = 50_000
 
 
 class Exit(IntEnum):
@@ -47,7 +52,9 @@ class Session:
         return self.load(self.config_file)
 
     def load(self, path: str | None) -> "Config":
-        from capacity.config import load
+        # oslo.config needs these only for options that are addresses.
+        with imports.deferring("netaddr", "rfc3986"):
+            from capacity.config import load
 
         config = load(path)
         self.logs.hide_secrets_of(config)
@@ -56,9 +63,11 @@ class Session:
 
     @cached_property
     def manager(self) -> "VolumeManager":
+        # Before the import, so that `load` is the first to import oslo.config.
+        config = self.config
         from capacity.manager import VolumeManager
 
-        return click.get_current_context().with_resource(VolumeManager(self.config))
+        return click.get_current_context().with_resource(VolumeManager(config))
 
     def show(self, value: T, view: Callable[[Screen, T], None] | str) -> None:
         """Print a command's result: as JSON if that was asked for, or else through its view or as a sentence."""
@@ -107,6 +116,8 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         assert self.callback
+        if self._service:
+            gc.set_threshold(_SERVICE_OBJECTS_PER_COLLECTION)
         ctx.obj.logs.start(debug=ctx.obj.debug, service=self._service)
         return ctx.invoke(self.callback, ctx.obj, **ctx.params)
 

@@ -87,8 +87,8 @@ _SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
 def _table(name: str, *parts: Any, **options: Any) -> sa.Table:
-    # Binary collation: tenants `a` and `A` are two tenants on MySQL too.
-    return sa.Table(name, metadata, *parts, mysql_charset="utf8mb4", mysql_collate="utf8mb4_bin", **options)
+    # The migrations make the tables, and give them a binary collation on MySQL: tenants `a` and `A` are two there too.
+    return sa.Table(name, metadata, *parts, **options)
 
 
 def _required(name: str, kind: Any) -> sa.Column[Any]:

@@ -5,13 +5,21 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from taskflow import retry, task
-from taskflow.engines.action_engine.engine import SerialActionEngine
-from taskflow.patterns import linear_flow
-from taskflow.persistence.models import FlowDetail
-from taskflow.types.failure import Failure
-
+from capacity import imports
 from capacity.flows.common.steps import AttemptsFailed, Retry, Step
+
+# Taskflow needs these only to store flows and to read them back.
+with imports.deferring(
+    "taskflow.utils.schema_utils",
+    "oslo_serialization.jsonutils",
+    "oslo_serialization.msgpackutils",
+    "oslo_utils.netutils",
+):
+    from taskflow import retry, task
+    from taskflow.engines.action_engine.engine import SerialActionEngine
+    from taskflow.patterns import linear_flow
+    from taskflow.persistence.models import FlowDetail
+    from taskflow.types.failure import Failure
 
 
 class _Task(task.Task):  # type: ignore[misc]

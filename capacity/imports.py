@@ -1,0 +1,32 @@
+"""Spares a short command the modules that its libraries import for features which we don't use."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+
+class _Deferred(ModuleType):
+    """`importlib`'s LazyLoader won't do: a second `import` of its module loads it, and it is not thread-safe."""
+
+    def __getattr__(self, name: str) -> Any:
+        _withdraw(self)
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+@contextmanager
+def deferring(*names: str) -> Iterator[None]:
+    """What the block imports gets these modules only when it first uses them. Later imports are as ever."""
+    deferred = [sys.modules.setdefault(name, _Deferred(name)) for name in names]
+    try:
+        yield
+    finally:
+        for module in deferred:
+            _withdraw(module)
+
+
+def _withdraw(module: ModuleType) -> None:
+    if isinstance(module, _Deferred) and sys.modules.get(module.__name__) is module:
+        sys.modules.pop(module.__name__, None)
