@@ -44,7 +44,7 @@ class Transfers:
     def accept(self, transfer_id: str, key: str, tenant: str) -> Volume:
         transfer = self._db.read(transfers.get, transfer_id, None, _hash(key))
         steps = [
-            Step(self._check, provides="goods"),
+            Step(self._check, provides="rows"),
             Step(self._retag, revert=self._tag_as_on_record),
             Step(self._hand_over, provides="volume"),
         ]
@@ -63,45 +63,43 @@ class Transfers:
             raise
 
     def _check(self, run: Run, transfer: Transfer, tenant: str) -> list[VolumeRow]:
-        goods = self._db.read(transfers.goods, transfer.volume_id)
-        claim = claim_of(self._db, goods[0])
+        rows = self._db.read(transfers.transferred, transfer.volume_id)
+        claim = claim_of(self._db, rows[0])
         run.slot.take(claim.backend)
         if not self._storage.can_mark(claim):
             text = f"the driver of {claim.pool} can't list and change tags, which name the volume's tenant"
             raise InvalidRequest(text, public="The volume's storage can't transfer it.")
         if tenant == transfer.tenant:
-            return goods
+            return rows
         policy = self._config.policy_for(tenant)
         if policy.pools is not None and not matches(self._cache.record(claim.pool).state, policy.pools):
             text = f"{claim.pool} is not among the pools of policy {policy.name}, which tenant {tenant} has"
             raise InvalidRequest(text, public="The volume is on storage that this tenant may not use.")
-        needed = sum((Counter(quotas.amounts_of(row)) for row in goods), Counter[Resource]())
+        needed = sum((Counter(quotas.amounts_of(row)) for row in rows), Counter[Resource]())
         if reason := self._db.read(quotas.refusal, tenant, needed):
             raise QuotaExceeded(reason)
-        return goods
+        return rows
 
-    def _retag(self, goods: list[VolumeRow], tenant: str) -> None:
-        for claim in self._copies(goods):
+    def _retag(self, rows: list[VolumeRow], tenant: str) -> None:
+        for claim in self._copies(rows):
             self._tag(claim._replace(tenant=tenant))
 
-    def _hand_over(self, transfer: Transfer, goods: list[VolumeRow], tenant: str) -> Volume:
-        volume = self._db.write(transfers.hand_over, transfer, goods, tenant)
-        self._tag_as_on_record(transfer, goods)
+    def _hand_over(self, transfer: Transfer, rows: list[VolumeRow], tenant: str) -> Volume:
+        volume = self._db.write(transfers.hand_over, transfer, rows, tenant)
+        self._tag_as_on_record(transfer, rows)
         return volume
 
-    def _tag_as_on_record(self, transfer: Transfer, goods: list[VolumeRow]) -> None:
+    def _tag_as_on_record(self, transfer: Transfer, rows: list[VolumeRow]) -> None:
         """Whoever has won, a rival with the same key may have written its own since."""
         with engine.best_effort(f"the tags of {transfer.volume_id}"):
-            for claim in self._copies(goods):
+            for claim in self._copies(rows):
                 self._tag(claim)
 
-    def _copies(self, goods: list[VolumeRow]) -> list[ClaimRow]:
-        found = (self._db.read(claims.get, row.claim_id) for row in goods)
+    def _copies(self, rows: list[VolumeRow]) -> list[ClaimRow]:
+        found = (self._db.read(claims.get, row.claim_id) for row in rows)
         return [claim for claim in found if claim and claim.state is ClaimState.ACTIVE]
 
     def _tag(self, claim: ClaimRow) -> None:
-        if not self._storage.can_mark(claim):
-            return
         found = self._storage.searched(claim)
         if found is None or self._storage.is_mistagged(claim, found):
             self._storage.mark(claim, found and tags.without_tenant(found), {})

@@ -207,7 +207,15 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     tx.execute(sa.insert(changes).values(id=change, store_id=None, totals_only=False))
     tx.execute(sa.insert(rounds).values(id=round_number, boot_id="", began_us=0))
     tx.execute(sa.update(pools).values(generation=generation))
-    # The limits know nothing of what was made since the backup, so nothing is claimed before a new report.
+    _await_reports(tx)
+    _doubt_work_in_flight(tx)
+    if tx.dialect.name == "postgresql":
+        _advance_sequences(tx, tables)
+    return _count(tx, volumes, volumes.c.parent_id.is_(None)), _count(tx, tokens), left_out
+
+
+def _await_reports(tx: sa.Connection) -> None:
+    """The limits know nothing of what was made since the backup, so nothing may be claimed before a new report."""
     window, figures_us = (
         sa.select(column).where(backends.c.name == pools.c.backend).scalar_subquery()
         for column in (backends.c.window_round, backends.c.began_us)
@@ -215,7 +223,10 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     unreported = {"fault": _UNREPORTED, "window_round": sa.func.coalesce(window, 0)}
     unreported |= {"down_us": schema.NOW, "figures_us": figures_us}
     tx.execute(sa.update(pools).where(pools.c.fault.is_(None)).values(unreported))
-    # The owners of its work in flight have long gone.
+
+
+def _doubt_work_in_flight(tx: sa.Connection) -> None:
+    """Its owners have long gone, and may have finished it or called it off."""
     in_flight = claims.c.state.in_(states_where(lambda rule: rule.resumed_by))
     tx.execute(sa.update(claims).where(in_flight).values(lease_until_us=0))
     # Ledger version 0001 left no mark on the backend when it called a delete off.
@@ -227,9 +238,6 @@ def _load(tx: sa.Connection, db: Database, backup: Database, replace: bool, keep
     tx.execute(sa.update(volumes).where(volumes.c.operation == Operation.CREATE).values(lease_until_us=0))
     # An offer may have been withdrawn since, and its key must not work again.
     tx.execute(sa.update(volumes).where(volumes.c.transfer_id.is_not(None)).values(transfer_id=None, transfer=None))
-    if tx.dialect.name == "postgresql":
-        _advance_sequences(tx, tables)
-    return _count(tx, volumes, volumes.c.parent_id.is_(None)), _count(tx, tokens), left_out
 
 
 def _merge_tokens(source: sa.Connection, tx: sa.Connection, keep_tokens: bool) -> int:

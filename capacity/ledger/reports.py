@@ -1,7 +1,6 @@
 """Stores one round of reports in the ledger: pools, their identities, and their stores' limits."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from capacity.ledger.schema import backends, stores, to_us
 from capacity.ledger.schema import pools as table
 from capacity.ledger.settings import Section, forgotten, record_returned
 from capacity.ledger.store_names import Directory, Names
-from capacity.ledger.view import PoolRecord, read_pools, stored_settings
+from capacity.ledger.view import PoolRecord, as_stored, read_pools
 from capacity.model import Figures, PoolSettings
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES
 
@@ -71,19 +70,12 @@ def pool_name(backend: str, key: str) -> str:
 def save_round(
     tx: sa.Connection, began: Round, answers: Sequence[BackendReport], cached: Callable[[str], PoolRecord | None]
 ) -> dict[str, str]:
-    """Returns, by backend, why an answer was turned away: it is another storage's, or its settings are out of date.
-
-    `cached` gives this process's copy of a pool. It is only used where it is equal, to save holding a second one.
-    """
+    """Returns, by backend, why an answer was turned away: it is another storage's, or its settings are out of date."""
     store_ids, directory, pinned = _lock(tx, answers)
     rejected = _wrong_storage(tx, answers, pinned)
     if not order.end_round(tx, began):
         return rejected
-    records = {}
-    for record in read_pools(tx, store_ids):
-        known_as = cached(record.state.name)
-        record = known_as if known_as and known_as == record else record
-        records[record.state.name] = record
+    records = {record.state.name: record for record in _read_sharing(tx, store_ids, cached)}
     by_backend: dict[str, list[PoolRecord]] = {}
     for record in records.values():
         by_backend.setdefault(record.state.backend, []).append(record)
@@ -106,7 +98,7 @@ def save_round(
             window = order.round_before(tx, began.number, age_s)
             pool_changes.add_answer(
                 answer,
-                stored_settings(json.dumps(newest.settings.to_json(), sort_keys=True)),
+                as_stored(newest.settings),
                 known,
                 window,
                 stored_row,
@@ -122,6 +114,15 @@ def save_round(
     pools.drop_empty_stores(tx, pool_changes.left)
     changes.record(tx, pool_changes.changed | corrected)
     return rejected
+
+
+def _read_sharing(
+    tx: sa.Connection, store_ids: Iterable[int], cached: Callable[[str], PoolRecord | None]
+) -> Iterator[PoolRecord]:
+    """The pools as the ledger has them. Where the `cached` one is equal it stands in, to save holding a second copy."""
+    for record in read_pools(tx, store_ids):
+        known = cached(record.state.name)
+        yield known if known and known == record else record
 
 
 def _has_old_thin_setting(answer: BackendReport, newest: Section, known: Sequence[PoolRecord]) -> bool:

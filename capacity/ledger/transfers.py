@@ -31,7 +31,7 @@ def offer(
             raise volumes.busy(row.volume, "transferred")
         offered = {"name": name, "hash": key_hash, "created_us": tx.execute(sa.select(NOW)).scalar_one()}
         volumes.change(tx, seen.id, {}, transfer_id=transfer_id, transfer=offered)
-        goods(tx, seen.id)
+        transferred(tx, seen.id)
     return get(tx, transfer_id, None)
 
 
@@ -54,7 +54,7 @@ def everything(tx: sa.Connection, tenant: str | None) -> list[Transfer]:
     return sorted((each for each in offered if tenant in (None, each.tenant)), key=lambda each: each.created_at)
 
 
-def goods(tx: sa.Connection, volume_id: str) -> list[VolumeRow]:
+def transferred(tx: sa.Connection, volume_id: str) -> list[VolumeRow]:
     """The volume, and the snapshots of it that are its tenant's. Raises unless all are at rest."""
     row = volumes.require(tx, volume_id)
     if any(each.state == connections.State.UNNEEDED for each in connections.of_volume(tx, volume_id)):
@@ -77,7 +77,7 @@ def hand_over(tx: sa.Connection, transfer: Transfer, tagged: Sequence[VolumeRow]
         raise not_found(transfer.id)
     for snapshot in volumes.snapshots_of(tx, transfer.volume_id):
         volumes.change(tx, snapshot.volume.id, {})
-    rows = goods(tx, transfer.volume_id)
+    rows = transferred(tx, transfer.volume_id)
     if not {row.claim_id for row in rows} <= {row.claim_id for row in tagged}:
         raise Conflict(f"volume {transfer.volume_id} has just been changed by someone else; try again")
     if tenant != transfer.tenant:

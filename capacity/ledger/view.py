@@ -14,7 +14,7 @@ from capacity.ledger import budgets
 from capacity.ledger.changes import Cursor
 from capacity.ledger.database import Database, chunks
 from capacity.ledger.prepared import PreparedForIds
-from capacity.ledger.schema import ledger, pools, stores
+from capacity.ledger.schema import ledger, pools, stores, to_text
 from capacity.model import Budget, Figures, PoolSettings, PoolState, PoolStatus, Resource
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES
 from capacity.model.pool_set import PoolSet
@@ -192,7 +192,7 @@ def _record(row: Sequence[Any], values: Mapping[Resource, Budget], budget_ids: t
     fault = fault and json.loads(fault)
     status = PoolStatus.DISABLED if disabled else PoolStatus.DOWN if fault else PoolStatus.UP
     state = PoolState(
-        name, sys.intern(backend), store_id, stored_settings(settings), figures, total or 0, values,
+        name, sys.intern(backend), store_id, _settings(settings), figures, total or 0, values,
         _capabilities(capabilities), host, status, fault,
     )  # fmt: skip
     return PoolRecord(
@@ -210,9 +210,13 @@ def _record(row: Sequence[Any], values: Mapping[Resource, Budget], budget_ids: t
     )
 
 
+def as_stored(settings: PoolSettings) -> PoolSettings:
+    """The very object that the pools with these settings have, so that comparing it with thousands is quick."""
+    return _settings(str(to_text(settings.to_json())))
+
+
 @functools.lru_cache(maxsize=1024)
-def stored_settings(text: str) -> PoolSettings:
-    """One object for each text, so that comparing thousands of pools' settings is quick."""
+def _settings(text: str) -> PoolSettings:
     return PoolSettings.from_json(json.loads(text))
 
 

@@ -402,7 +402,7 @@ class VolumeManager(Snapshots, Attachments, Transfers, Catalog):
     def plan_rebalance(self, *, max_moves: int | None = None, max_gb: float | None = None) -> Plan:
         """The moves that would even the pools out. Nothing moves."""
         settings = Settings.from_conf(self.config.conf.rebalance)
-        return self._parts.rebalance.plan(self._collectors.loads(settings.metrics), settings, max_moves, max_gb)
+        return self._parts.planning.plan(self._collectors.loads(settings.metrics), settings, max_moves, max_gb)
 
     def apply_plan(
         self,
@@ -484,7 +484,7 @@ class VolumeManager(Snapshots, Attachments, Transfers, Catalog):
 
     def decision_counts(self) -> dict[str, int]:
         """This manager's passes by outcome (placed, refused, quota, retried), and how many were `rescheduled`."""
-        return dict(self._parts.placer.counts)
+        return dict(self._parts.placer.log.counts)
 
     def ping(self) -> None:
         """Raise unless the ledger answers, and is still the one that was opened."""

@@ -32,6 +32,7 @@ from capacity.flows.keep import Keep
 from capacity.flows.live_move import LiveMove, LiveMoveResumer
 from capacity.flows.move import Move, MoveResumer
 from capacity.flows.mover import Mover
+from capacity.flows.plan import Planning
 from capacity.flows.rebalance import Rebalance
 from capacity.flows.retype import Retype
 from capacity.flows.revert import Revert, RevertResumer
@@ -160,9 +161,8 @@ class Operations(Services):
         live = LiveMove(db, cache, storage, vms, runs, mirror_targets, mirroring)
         self.mover = Mover(db, runs, targets, idle, live)
         self.handover = Handover(db, storage, runs, targets, mirror_targets, cleanup, moving, mirroring)
-        self.rebalance = Rebalance(
-            config, db, cache, reporter, follow_ups, reconciler, copier, self.written, self.mover
-        )
+        self.planning = Planning(config, db, cache, reporter, follow_ups, copier, self.written, self.mover)
+        self.rebalance = Rebalance(db, cache, reporter, follow_ups, reconciler, self.written, self.mover)
         self.retype = Retype(db, cache, reporter, events, lookup, self.placer, claimer, self.mover)
         self.trash = Trash(config, db, storage, runs, reconciler, self.delete, trashing)
         self.adopt = Adopt(db, cache, registry, reporter, follow_ups, storage, scanner, lookup, recorder)

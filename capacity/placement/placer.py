@@ -1,11 +1,9 @@
 """The loop around the scheduler: decide, claim, and never refuse on old knowledge."""
 
 import functools
-import itertools
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from capacity import accounting, hooks
 from capacity.backends.agent_status import RESTARTING
@@ -17,9 +15,10 @@ from capacity.ledger import affinity, proposals
 from capacity.ledger.claims import ClaimRow, LostRace, Owner
 from capacity.ledger.database import Database
 from capacity.ledger.proposals import BeginOperation, ProposedClaim
-from capacity.model import Decision, Explanation, PoolState, PoolStatus, Request, VerdictKind
+from capacity.model import Explanation, PoolState, PoolStatus, Request, VerdictKind
 from capacity.model.decision import Choice, Verdicts
 from capacity.placement import growth, mismatch, packing, refusals, trash
+from capacity.placement.decision_log import DecisionLog, Pass, as_they_are
 from capacity.placement.quotas import Quotas
 from capacity.placement.request import ClaimRequest
 from capacity.placement.waits import BackendWaits, MustWait
@@ -55,17 +54,6 @@ class Placed(NamedTuple):
     at_us: int = 0
 
 
-class _Pass(NamedTuple):
-    """One request's turn at the scheduler."""
-
-    asked: ClaimRequest
-    #: With its affinity, shard and exclusions filled in.
-    request: Request
-    decision: Decision
-    #: In a batch: the chosen pool as the next request saw it.
-    after: PoolState | None
-
-
 class Placer:
     """A process's threads decide and claim with the pool cache locked, so they never race each other."""
 
@@ -76,10 +64,8 @@ class Placer:
         self._db = db
         self._cache = cache
         self._reporter = reporter
-        self._trace = trace
+        self.log = DecisionLog(config, cache, trace)
         self.quotas = Quotas(db, cache)
-        #: Decisions by outcome, and "rescheduled".
-        self.counts: Counter[str] = Counter()
 
     def waits_for(self, asked: Sequence[ClaimRequest], slot: Slot | None = None) -> BackendWaits:
         """With a `slot`, the chosen backend will be one that has a place for this thread, and the slot takes it."""
@@ -106,7 +92,7 @@ class Placer:
                 return proposed.claim
             except (NoValidPool, QuotaExceeded) as refusal:
                 if final:
-                    self._trace_refused_growth(claim, size_bytes, refusal)
+                    self.log.refused_growth(self._synced_scheduler(), claim, size_bytes, refusal)
                 elif isinstance(refusal, NoValidPool):
                     raise UnconfirmedRefusal(self._worth_asking(Verdicts.of(refusal.verdicts))) from None
                 raise
@@ -217,21 +203,21 @@ class Placer:
         try:
             self._take(proposed)
         except LostRace:
-            self._trace_passes(passes, "retried", proposed)
+            self.log.passes(passes, "retried", proposed)
             raise
         except QuotaExceeded as error:
             if final:
-                self._trace_passes(passes, "quota", proposed, str(error))
+                self.log.passes(passes, "quota", proposed, str(error))
             raise
-        ids, at_us = self._trace_passes(passes, "placed", proposed), self._cache.synced_us
+        ids, at_us = self.log.passes(passes, "placed", proposed), self._cache.synced_us
         return [Placed(p.claim, p.pool.state, decision_id, at_us) for p, decision_id in zip(proposed, ids, strict=True)]
 
-    def _refusal(self, passes: Sequence[_Pass], verdicts: Verdicts, count: int, traced: bool) -> NoValidPool:
+    def _refusal(self, passes: Sequence[Pass], verdicts: Verdicts, count: int, traced: bool) -> NoValidPool:
         """Of a batch of `count`, whose last pass found no pool."""
         asked, request, _, _ = passes[-1]
         if traced:
             nearest = refusals.reasons(asked.with_own_reasons(verdicts), _TRACED_REASONS)
-            self._trace_passes(passes, "refused", detail=nearest)
+            self.log.passes(passes, "refused", detail=nearest)
         self._blame_outage(verdicts, request)
         hint = trash.to_blame(self._db, self._cache, request, verdicts)
         no_match = bool(self.why_none_match(request.extra_specs, request.tenant))
@@ -253,23 +239,12 @@ class Placer:
     def _would_take(self, request: Request, pool: PoolState) -> bool:
         return self._scheduler.judge(request, self._config.policy_for(request.tenant), pool).kind is VerdictKind.FITS
 
-    def _copied_if_crowded(self, asked: ClaimRequest, pool: PoolState, passes: Sequence[_Pass]) -> ClaimRequest:
+    def _copied_if_crowded(self, asked: ClaimRequest, pool: PoolState, passes: Sequence[Pass]) -> ClaimRequest:
         """A set's clones share blocks only if the store has a margin for the whole set."""
         on_store = (each for each in passes if self._cache[str(each.decision.pool)].store == pool.store)
         if asked.source and accounting.sharing_shortfall(pool, sum(each.request.size_bytes for each in on_store)):
             return asked._replace(source=asked.source._replace(native=False))
         return asked
-
-    def _trace_refused_growth(self, claim: ClaimRow, size_bytes: int, refusal: NoValidPool | QuotaExceeded) -> None:
-        outcome = "refused" if isinstance(refusal, NoValidPool) else "quota"
-        self.counts[outcome] += 1
-        if self._trace:
-            request, policy = growth.as_request(claim, size_bytes), self._config.policy_for(claim.tenant)
-            detail = refusals.reasons(refusal.verdicts) if isinstance(refusal, NoValidPool) else str(refusal)
-            decision = self._synced_scheduler().decide(request, policy)
-            self._trace.decision(
-                request, policy, decision, outcome, operation="extend", volume_id=claim.volume_id, detail=detail
-            )
 
     def _take(self, proposed: Sequence[ProposedClaim]) -> None:
         hooks.reached(Point.DECIDED)
@@ -291,7 +266,7 @@ class Placer:
 
     def _decide_all(
         self, scheduler: "Scheduler", asked: Sequence[ClaimRequest], requests: Sequence[Request]
-    ) -> tuple[list[_Pass], Verdicts | None]:
+    ) -> tuple[list[Pass], Verdicts | None]:
         """As `_decide`, but it looks for pools that leave room for the later requests."""
         if len(asked) == 1:
             return self._decide(scheduler, asked, requests)
@@ -307,16 +282,16 @@ class Placer:
 
     def _decide(
         self, scheduler: "Scheduler", asked: Sequence[ClaimRequest], requests: Sequence[Request]
-    ) -> tuple[list[_Pass], Verdicts | None]:
+    ) -> tuple[list[Pass], Verdicts | None]:
         """A pass for each request, as if those before it were taken, and the verdicts if the last one found no pool."""
-        passes: list[_Pass] = []
+        passes: list[Pass] = []
         try:
             for each, request in zip(asked, requests, strict=True):
                 policy = self._config.policy_for(request.tenant)
                 decision, after = scheduler.decide(request, policy), None
                 if decision.pool and len(passes) + 1 < len(asked):
                     after = packing.charged(scheduler.pools[decision.pool], request)
-                passes.append(_Pass(each, request, decision, after))
+                passes.append(Pass(each, request, decision, after))
                 if decision.pool is None:
                     # Within a shard, a miss is not yet a refusal that needs its reasons.
                     return passes, Verdicts.of([]) if request.shard else scheduler.verdicts(request, policy)
@@ -324,41 +299,8 @@ class Placer:
                     scheduler.put_with_mates(after)
             return passes, None
         finally:
-            for pool in self._as_they_are(passes):
+            for pool in as_they_are(self._cache, passes):
                 scheduler.put_with_mates(pool)
-
-    def _trace_passes(
-        self, passes: Sequence[_Pass], outcome: str, proposed: Sequence[ProposedClaim] = (), detail: str | None = None
-    ) -> list[str]:
-        """Count the decisions and write them to the trace. Returns their ids."""
-        ids = []
-        for (asked, request, decision, after), proposal in itertools.zip_longest(passes, proposed):
-            own = "retried" if outcome == "refused" and decision.pool else outcome
-            self.counts[own] += 1
-            self.counts["rescheduled"] += asked.attempt > 1 and own != "retried"
-            if self._trace is None:
-                ids.append("")
-                continue
-            about: dict[str, Any] = {
-                "operation": asked.operation,
-                "volume_id": asked.volume_id,
-                "claim_id": proposal and proposal.claim.id,
-                "attempt": asked.attempt,
-                "same_pool_as": asked.affinity.same_pool_as,
-                "different_pool_from": asked.affinity.different_pool_from,
-                "source_id": asked.source and asked.source.row.volume.id,
-                "detail": detail if own == outcome else None,
-            }
-            ids.append(self._trace.decision(request, self._config.policy_for(request.tenant), decision, own, **about))
-            if after:
-                self._trace.update(with_mates=[after])
-        if self._trace and len(passes) > 1:
-            self._trace.update(with_mates=self._as_they_are(passes))
-        return ids
-
-    def _as_they_are(self, passes: Iterable[_Pass]) -> list[PoolState]:
-        """The real states of the pools that a batch has charged on trial."""
-        return [real for each in passes if each.after and (real := self._cache.get(each.after.name))]
 
     @functools.cached_property
     def _scheduler(self) -> "Scheduler":
@@ -377,8 +319,7 @@ class Placer:
             scheduler.remove(name)
         for pool in with_mates:
             scheduler.put_with_mates(pool)
-        if self._trace:
-            self._trace.update(changed, removed, with_mates)
+        self.log.follow(changed, removed, with_mates)
         return scheduler
 
 

@@ -18,7 +18,8 @@ from capacity.pools.rounds import Rounds
 LOG = logging.getLogger(__name__)
 
 # An operation waits for a report only if the last one was this quick, and then for a second at most. A slower backend
-# is asked in the background, with pauses nine times as long as its reports.
+# is asked in the background, with pauses nine times as long as its reports. So is one on which operations overlap,
+# since it would otherwise report without a break.
 _QUICK_S = 0.02
 _PATIENCE_S = 1.0
 _REST_FACTOR = 9
@@ -35,6 +36,9 @@ class FollowUps:
         self._progress = threading.Condition()
         # For each backend that has a thread here: when the last operation ended that still needs a report, or None.
         self._pending: dict[BackendPoller, float | None] = {}
+        # The backends whose report an operation is waiting for, and those on which another has ended meanwhile.
+        self._awaited: set[BackendPoller] = set()
+        self._busy: set[BackendPoller] = set()
         self._hurried = 0
 
     @contextmanager
@@ -76,8 +80,14 @@ class FollowUps:
             if poller not in self._pending:
                 background.start("follow-up report", lambda: self._follow(poller))
             self._pending[poller] = since_s = time.monotonic()
-            if _is_quick(poller) and not poller.hung:
-                self._wait(poller, since_s, _PATIENCE_S)
+            if poller in self._awaited:
+                self._busy.add(poller)
+            if self._is_quick(poller) and not poller.hung:
+                self._awaited.add(poller)
+                try:
+                    self._wait(poller, since_s, _PATIENCE_S)
+                finally:
+                    self._awaited.remove(poller)
 
     def _wait(self, poller: BackendPoller, since_s: float, limit_s: float) -> None:
         self._progress.wait_for(lambda: poller.asked_s >= since_s or poller not in self._pending, limit_s)
@@ -88,8 +98,9 @@ class FollowUps:
                 self._progress.notify_all()
                 if self._pending[poller] is None:
                     del self._pending[poller]
+                    self._busy.discard(poller)
                     return
-                if not _is_quick(poller):
+                if not self._is_quick(poller):
                     rest_s = poller.ended_s + _REST_FACTOR * poller.cost_s - time.monotonic()
                     self._progress.wait_for(lambda: self._hurried, rest_s)
                 since_s, self._pending[poller] = self._pending[poller] or 0, None
@@ -101,7 +112,6 @@ class FollowUps:
                 # The operation before it stands, and the next round makes up for this one.
                 LOG.warning("no report of %s: %s", poller.name, error, exc_info=not isinstance(error, CapacityError))
 
-
-def _is_quick(poller: BackendPoller) -> bool:
-    """An agent's report takes a call and two processes' commits, which would double a create's time."""
-    return isinstance(poller, LocalPoller) and poller.cost_s <= _QUICK_S
+    def _is_quick(self, poller: BackendPoller) -> bool:
+        """An agent's report takes a call and two processes' commits, which would double a create's time."""
+        return isinstance(poller, LocalPoller) and poller.cost_s <= _QUICK_S and poller not in self._busy

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from capacity.accounting import usage
 from capacity.backends import tags
@@ -15,15 +14,16 @@ from capacity.ledger.database import Database
 from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import BackendVolume, Finding, Remedy, Snapshot, Status, Volume
-from capacity.model.states import MIRRORED, ClaimState, Operation, states_where
+from capacity.model.states import ClaimState
 from capacity.pools.cache import PoolCache
 from capacity.pools.inventory import Inventory, PoolInventory, Scanner, Stray
 from capacity.pools.reporter import Reporter
 from capacity.recovery import remedies
+from capacity.recovery.findings import Findings, about, named, places_text
 from capacity.recovery.remedies import RECONCILE, command, finding
+from capacity.recovery.stalled_work import MOVING, StalledWork
 from capacity.units import MIB, round_up, show_gb
 
-_MOVING = states_where(lambda rule: rule.resumed_by in (Operation.MOVE, Operation.LIVE_MOVE))
 _RECOUNT = Remedy("To work the totals out again from the claims", (command("db recount"),))
 
 
@@ -62,18 +62,14 @@ class Auditor:
                 yield finding("nearly_written", "warning", text, remedies.make_room(pool.name), pool.name)
 
 
-class _Audit:
+class _Audit(Findings):
     def __init__(
         self, ledger_id: str, db: Database, inventory: Inventory, faults: Mapping[str, str], retention_s: float
     ) -> None:
+        super().__init__(db, inventory, reported=set())
         self._retention_s = retention_s
         self._ledger_id = ledger_id
-        self._db = db
-        self._inventory = inventory
         self._faults = faults
-        self._mistagged = {claim.id for each in self._inventory.pools.values() for claim, _ in each.mistagged}
-        #: The pools and names, and the volumes, that a finding has dealt with already.
-        self._reported: set[tuple[str, str] | str] = set()
 
     def findings(self) -> Iterator[Finding]:
         db = self._db
@@ -81,28 +77,23 @@ class _Audit:
             if row := db.read(volumes.get, volume_id):
                 strays = self._inventory.claimants_of(volume_id, row.volume.tenant)
                 yield from self._elsewhere(row, [stray for stray in strays if not stray.forgotten])
-        overdue = db.read(claims.overdue)
-        # First, since one of these may explain why a volume is missing.
-        moves = [
-            self._stalled_move(claim) for claim in overdue if claim.state in _MOVING and self._is_unreported(claim)
-        ]
-        for claim in db.read(claims.in_states, [ClaimState.HANDED_OVER]):
-            row = db.read(volumes.get, str(claim.volume_id))
-            moves += [self._live_move(claim, row)] if row and self._inventory.absent & {claim.id, row.claim_id} else []
+        work = StalledWork(db, self._inventory, self._reported)
+        # Worked out first, since one of these may explain why a volume is missing.
+        moves = list(work.moves())
         for each in self._inventory.pools.values():
             # Another host's pool is for that host to audit.
             if each.error and each.has_volumes and not each.elsewhere:
                 yield self._unreachable(each)
             yield from self._of_pool(each)
         yield from moves
-        yield from (
-            self._overdue(claim) for claim in overdue if claim.state not in _MOVING and self._is_unreported(claim)
-        )
+        yield from work.others()
         for claim in db.read(connections.overdue, [connections.State.UNNEEDED]):
-            text = f"{_listed([(claim.pool, claim.backend_name)])} may be mapped to a host that no longer has a holder"
-            yield _about(claim, "leftover_mapping", "warning", text, [RECONCILE])
+            text = (
+                f"{places_text([(claim.pool, claim.backend_name)])} may be mapped to a host that no longer has a holder"
+            )
+            yield about(claim, "leftover_mapping", "warning", text, [RECONCILE])
         for claim in db.read(trash.due, self._retention_s):
-            if self._is_unreported(claim) and not self._inventory.pools[claim.pool].can_mark:
+            if self.is_unreported(claim) and not self._inventory.pools[claim.pool].can_mark:
                 yield from self._unmarked_trash(claim)
         for volume in (row.volume for row in db.read(volumes.stalled) if row.volume.id not in self._reported):
             text = f"volume {volume.id} was left {volume.status}"
@@ -129,55 +120,43 @@ class _Audit:
         pool, name = strays[0].place
         if not there and len(strays) == 1:
             verb = "is" if strays[0].tag_match is TagMatch.ORIGINAL else "may be"
-            text = f"{_named(volume)} {verb} now on {pool}, as {name}{self._unchecked()}"
+            text = f"{named(volume)} {verb} now on {pool}, as {name}{self._unchecked()}"
             remedy = remedies.adopt("To record that, with its id, name and all else", pool, name)
             yield finding("moved", "error", text, [remedy], pool, volume.id, name)
             return
         whole = [(claim.pool, claim.backend_name) for claim in there if claim.id not in self._inventory.unfinished]
         places = [*whole, *(stray.place for stray in strays)]
-        text = f"{_named(volume)} has several copies, and nothing shows which is current: {_listed(places)}"
+        text = f"{named(volume)} has several copies, and nothing shows which is current: {places_text(places)}"
         text += self._unchecked()
-        choices = self._choices(volume, places, on_record)
+        choices = self.choices(volume, places, on_record)
         if there and len(strays) == 1:
             choices.append(remedies.adopt(f"To have {name} as a volume of its own", pool, name))
         yield finding("two_copies", "error", text, choices, pool, volume.id, name)
 
-    def _choices(
-        self, volume: Volume, places: Sequence[tuple[str, str]], on_record: Sequence[ClaimRow]
-    ) -> list[Remedy]:
-        deleting = {(claim.pool, claim.backend_name) for claim in on_record if claim.may_be_erased}
-        seen = sum(not self._inventory.pools[pool].error for pool, _ in places)
-        held = self._db.read(attachments.of_volume, volume.id)
-        ending = " and delete the other" + "s" * (seen > 2) if seen > 1 else ""
-        return [
-            remedies.keep(f"To keep {name} on {pool}{ending}", volume, pool, name, (pool, name) in deleting, held)
-            for pool, name in places
-        ]
-
     def _of_pool(self, listed: PoolInventory) -> Iterator[Finding]:
         for claim in listed.absent:
-            if claim.state is ClaimState.ACTIVE and self._is_unreported(claim) and (volume := self._volume_on(claim)):
+            if claim.state is ClaimState.ACTIVE and self.is_unreported(claim) and (volume := self.volume_on(claim)):
                 yield self._missing(claim, volume)
         for claim, found in listed.resized:
-            if self._is_unreported(claim) and (volume := self._volume_on(claim)):
+            if self.is_unreported(claim) and (volume := self.volume_on(claim)):
                 yield _wrong_size(claim, found, volume, listed.pool)
         for claim, found in listed.mistagged:
-            if self._is_unreported(claim) and claim.state not in _MOVING:
+            if self.is_unreported(claim) and claim.state not in MOVING:
                 self._reported.add((claim.pool, claim.backend_name))
                 yield self._wrong_tags(claim, found)
         for claim in listed.wrong_trash_mark:
-            if self._is_unreported(claim) and (volume := self._volume_on(claim)):
+            if self.is_unreported(claim) and (volume := self.volume_on(claim)):
                 self._reported.add((claim.pool, claim.backend_name))
                 yield _wrong_trash_mark(claim, volume)
         for claim in listed.marked_for_revert:
-            if self._is_unreported(claim) and (volume := self._volume_on(claim)):
+            if self.is_unreported(claim) and (volume := self.volume_on(claim)):
                 yield _marked_for_revert(claim, volume)
         for claim, found in listed.wrong_tenant:
-            if self._is_unreported(claim) and (volume := self._volume_on(claim)):
+            if self.is_unreported(claim) and (volume := self.volume_on(claim)):
                 yield from self._wrong_tenant(claim, found, volume)
         for claim in listed.late:
             text = f"a create that was given up left {claim.backend_name}"
-            yield _about(claim, "late_copy", "warning", text, [RECONCILE])
+            yield about(claim, "late_copy", "warning", text, [RECONCILE])
         # A snapshot can be adopted only after its volume.
         for stray in sorted(listed.strays, key=lambda each: bool(tags.snapshot_of(each.found.tags))):
             # Another ledger's volumes are other people's, unless ours has nothing here: then it was likely lost.
@@ -186,24 +165,26 @@ class _Audit:
                 yield self._unknown(stray)
 
     def _unmarked_trash(self, claim: ClaimRow) -> Iterator[Finding]:
-        if not self._inventory.pools[claim.pool].error and (volume := self._volume_on(claim)):
-            text = f"{_named(volume)} is due to be purged, but {claim.pool} keeps no tags to show that it may be"
-            yield _about(claim, "unconfirmed_purge", "warning", text, _purge_or_undelete(volume))
+        if not self._inventory.pools[claim.pool].error and (volume := self.volume_on(claim)):
+            text = f"{named(volume)} is due to be purged, but {claim.pool} keeps no tags to show that it may be"
+            yield about(claim, "unconfirmed_purge", "warning", text, _purge_or_undelete(volume))
 
     def _missing(self, claim: ClaimRow, volume: Volume) -> Finding:
         choices = [remedies.forget("If it was deleted, or can't be put back", volume)]
         for stray in self._inventory.strays.get(volume.id, []):
             if stray.tag_match is TagMatch.COPY and tags.is_tenants(stray.found.tags, volume.tenant):
                 held = self._db.read(attachments.of_volume, volume.id)
-                choices.append(remedies.keep(f"If it is now {_listed([stray.place])}", volume, *stray.place, held=held))
-        text = f"{_named(volume)} is not on {claim.pool}{self._unchecked()}"
+                choices.append(
+                    remedies.keep(f"If it is now {places_text([stray.place])}", volume, *stray.place, held=held)
+                )
+        text = f"{named(volume)} is not on {claim.pool}{self._unchecked()}"
         snapshots = self._db.read(volumes.snapshots_of, volume.id)
         if left := [row.volume.id for row in snapshots if row.claim_id and row.claim_id not in self._inventory.absent]:
             text += (
                 f". Its snapshots may be all that is left, and would be forgotten with it: {', '.join(left[:10])}. "
                 "First make a volume from one, with `capacity volume create --snapshot`"
             )
-        return _about(claim, "missing", "error", text, choices)
+        return about(claim, "missing", "error", text, choices)
 
     def _unchecked(self) -> str:
         names = self._inventory.unchecked
@@ -222,42 +203,42 @@ class _Audit:
 
     def _wrong_tags(self, claim: ClaimRow, found: BackendVolume) -> Finding:
         fault = "the tags of another ledger, volume or adoption" if found.tags else "lost its tags"
-        place, volume = (claim.pool, claim.backend_name), self._volume_on(claim)
+        place, volume = (claim.pool, claim.backend_name), self.volume_on(claim)
         if volume is None:
-            text = f"{_listed([place])} was to be removed, but has {fault}, and is kept"
-            return _about(claim, "wrong_tags", "warning", text, [remedies.adopt("To put it on record", *place)])
-        text = f"{_listed([place])}, which is on record as {_named(volume)}, has {fault}"
+            text = f"{places_text([place])} was to be removed, but has {fault}, and is kept"
+            return about(claim, "wrong_tags", "warning", text, [remedies.adopt("To put it on record", *place)])
+        text = f"{places_text([place])}, which is on record as {named(volume)}, has {fault}"
         choices = [
             remedies.adopt("If it is that volume", *place),
             remedies.forget("If it is now someone else's", volume, claim.may_be_erased),
         ]
-        return _about(claim, "wrong_tags", "error" if found.tags else "warning", text, choices)
+        return about(claim, "wrong_tags", "error" if found.tags else "warning", text, choices)
 
-    def _wrong_tenant(self, claim: ClaimRow, found: BackendVolume, named: Volume) -> Iterator[Finding]:
-        row = self._db.read(volumes.get, named.volume_id if isinstance(named, Snapshot) else named.id)
+    def _wrong_tenant(self, claim: ClaimRow, found: BackendVolume, tagged: Volume) -> Iterator[Finding]:
+        row = self._db.read(volumes.get, tagged.volume_id if isinstance(tagged, Snapshot) else tagged.id)
         # An accept may be under way, or have just ended.
-        if row is None or row.volume.status is Status.AWAITING_TRANSFER or tags.is_tenants(found.tags, named.tenant):
+        if row is None or row.volume.status is Status.AWAITING_TRANSFER or tags.is_tenants(found.tags, tagged.tenant):
             return
         volume, other, held = row.volume, tags.tenant(found.tags), self._db.read(attachments.of_volume, row.volume.id)
-        text = f"{_named(named)} is on record as tenant {named.tenant}'s, but is tagged as {other or 'another'}'s"
-        if volume.trashed_at or volume.tenant != named.tenant:
+        text = f"{named(tagged)} is on record as tenant {tagged.tenant}'s, but is tagged as {other or 'another'}'s"
+        if volume.trashed_at or volume.tenant != tagged.tenant:
             # Neither can be transferred.
-            anew = (command("volume forget", named.id), command("volume adopt", claim.pool, claim.backend_name))
+            anew = (command("volume forget", tagged.id), command("volume adopt", claim.pool, claim.backend_name))
             choices = [Remedy("To go by its tags", anew)]
         else:
             tenants = {"If the record is right": volume.tenant, "If it was transferred after the backup": other}
             choices = [remedies.transfer(purpose, volume, to, held) for purpose, to in tenants.items() if to]
-        yield _about(claim, "wrong_tenant", "error", text, choices)
+        yield about(claim, "wrong_tenant", "error", text, choices)
 
     def _unknown(self, stray: Stray) -> Finding:
         maker = "this ledger" if stray.ledger_id == self._ledger_id else "another ledger"
-        text = f"{_listed([stray.place])} was made by {maker}, but is not on record"
+        text = f"{places_text([stray.place])} was made by {maker}, but is not on record"
         rivals = [each.place for each in self._inventory.claimants_of(stray.volume_id) if each is not stray]
         if not stray.may_be_the_volume:
             what = "an unfinished copy" if stray.tag_match is TagMatch.UNFINISHED else "a copy, link or new name"
-            text = f"{_listed([stray.place])} is {what} of volume {stray.volume_id}, and is not on record"
+            text = f"{places_text([stray.place])} is {what} of volume {stray.volume_id}, and is not on record"
         elif rivals:
-            text += f"; {_listed(rivals)} has the same id, which goes to the one that is adopted first"
+            text += f"; {places_text(rivals)} has the same id, which goes to the one that is adopted first"
         purpose, (pool, name) = "To put it on record", stray.place
         if parent_id := tags.snapshot_of(stray.found.tags):
             text += f"; it is a snapshot of volume {parent_id}"
@@ -265,107 +246,15 @@ class _Audit:
             text, purpose = f"{text}; it was deleted, and is marked for the trash", "To have it back in use"
         return finding("unknown", "warning", text, [remedies.adopt(purpose, pool, name)], pool, None, name)
 
-    def _overdue(self, claim: ClaimRow) -> Finding:
-        place = (claim.pool, claim.backend_name)
-        if claim.state.rule.resumed_by is Operation.CLEANUP:
-            return _about(claim, "awaiting_cleanup", "warning", f"{_listed([place])} is awaiting cleanup", [RECONCILE])
-        doubtful = claim.disputed and claim.id not in self._inventory.absent
-        if doubtful and claim.state is ClaimState.DELETING and (volume := self._volume_on(claim)):
-            text = f"{_named(volume)} was being deleted when the backup was taken, and is still there"
-            choices = [
-                remedies.delete("To delete it", volume),
-                remedies.keep("If the delete was called off", volume, *place, claim.may_be_erased),
-            ]
-            return _about(claim, "unconfirmed_delete", "warning", text, choices)
-        untagged = not (self._inventory.pools[claim.pool].can_mark or self._inventory.pools[claim.pool].error)
-        if doubtful and untagged and claim.state is ClaimState.FILLING and (volume := self._volume_on(claim)):
-            text = f"{_named(volume)} was being made when the backup was taken, and may have been finished since"
-            choices = [remedies.keep("If it was", volume, *place), remedies.delete("If not", volume)]
-            return _about(claim, "unconfirmed_create", "warning", text, choices)
-        choices = [RECONCILE]
-        if claim.state is ClaimState.REVERTING and (volume := self._volume_on(claim)):
-            purpose = "If that keeps failing, to take it as it is, perhaps half reverted"
-            choices.append(remedies.keep(purpose, volume, *place, force=True))
-        return _about(
-            claim, "interrupted", "warning", f"{claim.kind} {claim.volume_id} was left {claim.state}", choices
-        )
-
-    def _stalled_move(self, claim: ClaimRow) -> Finding:
-        place, row = (claim.pool, claim.backend_name), self._db.read(volumes.get, str(claim.volume_id))
-        if row is None:
-            return self._overdue(claim)
-        if claim.state in MIRRORED:
-            return self._live_move(claim, row)
-        volume = row.volume
-        both = [(str(volume.pool), str(volume.backend_name)), place]
-        if claim.id not in self._inventory.absent and row.claim_id in self._inventory.absent:
-            text = f"{_listed([place])} is the only copy of {_named(volume)}, and is kept"
-            text += "; it was never finished" if claim.id in self._inventory.unfinished else ""
-            self._reported.add(both[0])
-            return _about(claim, "only_copy", "error", text, self._choices(volume, [place], [claim]))
-        if claim.id not in self._inventory.absent and (claim.disputed or claim.id in self._mistagged):
-            doubt = "may have been used since the switch" if claim.mark else "differs from the copy on record"
-            what = doubt if claim.disputed else "has other tags"
-            likely = (
-                "If the ledger was restored from a backup, this is the copy that has been in use"
-                if claim.state is ClaimState.COPYING
-                else f"The volume has been on {volume.pool} since the move"
-            )
-            role = "new" if claim.state is ClaimState.COPYING else "old"
-            text = f"{_listed([place])}, the {role} copy in a move of {_named(volume)}, {what}. {likely}"
-            return _about(claim, "diverged", "error", text, self._choices(volume, both, [claim]))
-        text = f"a move of {_named(volume)} left {_listed([place])}"
-        if self._inventory.pools[claim.pool].listed or self._inventory.pools[claim.pool].error:
-            return _about(claim, "stalled_move", "warning", text, [RECONCILE])
-        # Without a listing, `reconcile` can't tell a copy that is absent from one that it can't open.
-        return _about(claim, "stalled_move", "warning", text, [RECONCILE, self._choices(volume, both, [claim])[0]])
-
-    def _live_move(self, claim: ClaimRow, row: VolumeRow) -> Finding:
-        volume, absent = row.volume, self._inventory.absent
-        self._reported.add(source := (str(volume.pool), str(volume.backend_name)))
-        old, new = _listed([source]), _listed([(claim.pool, claim.backend_name)])
-        unproven = claim.state is ClaimState.MIRRORING and not self._inventory.pools[claim.pool].can_mark
-        incomplete = unproven or claim.id in self._inventory.unfinished
-        commit = command("move commit" + " --force" * incomplete, claim.id)
-        if claim.id in absent:
-            text = f"{new}, the target of a move of {_named(volume)}, is not there"
-            undone = claim.state is ClaimState.MIRRORING and not claim.disputed
-            abort = Remedy("To end the move", (command("move abort", claim.id),))
-            return _about(claim, "stalled_move", "warning", text, [RECONCILE if undone else abort])
-        if row.claim_id in absent:
-            text = f"{new}, the target of a move, is the only copy of {_named(volume)}, and is kept"
-            text += "; it was never finished" if claim.id in self._inventory.unfinished else ""
-            return _about(claim, "only_copy", "error", text, [Remedy("To make it the volume", (commit,))])
-        if not claim.disputed:
-            return _about(claim, "stalled_move", "warning", f"a live move of {_named(volume)} left {new}", [RECONCILE])
-        text = f"{_named(volume)} was in a live move, and nothing shows which copy its VM wrote to last. "
-        if incomplete:
-            text += "The new one was never seen to be complete"
-        else:
-            text += "The new one has every write, unless the mirror had failed or the VM has run on the old one since"
-        choices = [
-            Remedy(f"To keep the new copy, {new}, and delete the old one", (commit,)),
-            Remedy(f"To keep the old copy, {old}, and delete the new one", (command("move abort", claim.id),)),
-        ]
-        return _about(claim, "undecided_move", "error", text, choices[::-1] if incomplete else choices)
-
-    def _is_unreported(self, claim: ClaimRow) -> bool:
-        return (claim.pool, claim.backend_name) not in self._reported
-
-    def _volume_on(self, claim: ClaimRow) -> Volume | None:
-        """The volume of which this is the copy on record."""
-        row = self._db.read(volumes.get, str(claim.volume_id))
-        return row.volume if row and row.claim_id == claim.id else None
-
 
 def _wrong_size(claim: ClaimRow, found: BackendVolume, volume: Volume, pool: PoolRecord) -> Finding:
     there, here = show_gb(found.size_bytes), show_gb(claim.size_bytes)
-    text = f"{_named(volume)} has {there} GB on {claim.pool}, and {here} in the ledger"
+    text = f"{named(volume)} has {there} GB on {claim.pool}, and {here} in the ledger"
     choices = [remedies.adopt("To record the size that it has", claim.pool, claim.backend_name)]
     if found.size_bytes > claim.size_bytes:
-        return _about(claim, "wrong_size", "warning", text, choices)
+        return about(claim, "wrong_size", "warning", text, choices)
     if not Among.VOLUMES.has(volume):
-        return _about(
+        return about(
             claim,
             "wrong_size",
             "error",
@@ -377,41 +266,25 @@ def _wrong_size(claim: ClaimRow, found: BackendVolume, volume: Volume, pool: Poo
         extend = (command("pool enable", claim.pool), *extend, command("pool disable", claim.pool))
     growing = Remedy("To give it its size back, though not the data that was cut off", extend)
     # One that is cut down to nothing has no size that could be recorded.
-    return _about(claim, "wrong_size", "error", text, [growing, *choices] if found.size_bytes else [growing])
+    return about(claim, "wrong_size", "error", text, [growing, *choices] if found.size_bytes else [growing])
 
 
 def _wrong_trash_mark(claim: ClaimRow, volume: Volume) -> Finding:
     if volume.trashed_at:
-        text = (
-            f"{_named(volume)} is in the trash, but lacks that delete's mark: it may have been undeleted, and is kept"
-        )
-        return _about(claim, "unconfirmed_purge", "warning", text, _purge_or_undelete(volume))
-    text = f"{_named(volume)} is on record as live, but is marked as deleted on {claim.pool}"
+        text = f"{named(volume)} is in the trash, but lacks that delete's mark: it may have been undeleted, and is kept"
+        return about(claim, "unconfirmed_purge", "warning", text, _purge_or_undelete(volume))
+    text = f"{named(volume)} is on record as live, but is marked as deleted on {claim.pool}"
     choices = [remedies.adopt("To keep it", claim.pool, claim.backend_name)]
     choices.append(Remedy("To delete it", (command("volume delete --cascade", volume.id),)))
-    return _about(claim, "marked_as_deleted", "warning", text, choices)
+    return about(claim, "marked_as_deleted", "warning", text, choices)
 
 
 def _marked_for_revert(claim: ClaimRow, volume: Volume) -> Finding:
-    text = f"{_named(volume)} has the mark of a revert that is not on record, and that may have been left half done"
+    text = f"{named(volume)} has the mark of a revert that is not on record, and that may have been left half done"
     choice = remedies.adopt("To take it as it is, or before you revert it again", claim.pool, claim.backend_name)
-    return _about(claim, "marked_for_revert", "warning", text, [choice])
+    return about(claim, "marked_for_revert", "warning", text, [choice])
 
 
 def _purge_or_undelete(volume: Volume) -> list[Remedy]:
     undelete = Remedy("If it is in use, or wanted", (command("volume undelete", volume.id),))
     return [undelete, remedies.delete("To delete it for good", volume)]
-
-
-def _named(volume: Volume) -> str:
-    return f"{volume.noun} {volume.name} ({volume.id})" if volume.name else f"{volume.noun} {volume.id}"
-
-
-def _listed(places: Sequence[tuple[str, str]]) -> str:
-    return " and ".join(f"{name} on {pool}" for pool, name in places)
-
-
-def _about(
-    claim: ClaimRow, code: str, severity: Literal["warning", "error"], text: str, choices: Sequence[Remedy]
-) -> Finding:
-    return finding(code, severity, text, choices, claim.pool, claim.volume_id, claim.backend_name)

@@ -419,7 +419,10 @@ def test_a_volume_whose_claim_was_lost_is_found_again_in_two_steps(shell):
 
 def test_every_kind_of_finding_has_a_case_here_and_a_row_in_the_manual():
     root = Path(__file__).parents[2]
-    source = "".join((root / "capacity" / name).read_text() for name in ("recovery/auditor.py", "ledger/checks.py"))
+    source = "".join(
+        (root / "capacity" / name).read_text()
+        for name in ("recovery/auditor.py", "recovery/stalled_work.py", "ledger/checks.py")
+    )
     found = set(re.findall(r'(?:finding\(|_about\(\s*claim,|Damage\()\s*"(\w+)"', source))
     manual = (root / "docs/operations.md").read_text()
     assert found == {code for _, code, _ in CASES.values()}
