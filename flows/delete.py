@@ -110,7 +110,7 @@ class Delete:
                 self._clean_up_leftovers(run, volume_id)
 
     def _clean_up_leftovers(self, run: Run, volume_id: str) -> None:
-        """One whose create may still land is left until its lease has run out."""
+        """What failed attempts left. A copy whose create may still land stays until its lease has run out."""
         for claim in self._db.read(claims.of_volume, volume_id):
             if claim.state is ClaimState.CLEANUP and claim.expired:
                 with suppress(Superseded, BackendBusy):
@@ -142,7 +142,8 @@ class DeleteResumer(Resumer):
         if claim.disputed and (found or not self._storage.supports(calls.LIST, claim)):
             raise BackendError(f"the delete of volume {claim.volume_id} may have been called off; see `capacity audit`")
         if not found and self._db.read(volumes.snapshots_of, str(claim.volume_id)):
-            # A cascade takes the volume last. So it was refused, perhaps, and a revert has renamed the volume since.
+            # A cascade deletes the volume after its snapshots, so this delete never got that far. It may have been
+            # refused, and a revert may have given the volume another name since.
             self._scanner.require_nowhere_else(claim)
         self.release(str(claim.volume_id), claim, self.delete_or_restore(claim, owner))
         return None

@@ -165,7 +165,7 @@ class ExtendResumer(Resumer):
         return failures
 
     def tell_guests_and_confirm(self, growth: ClaimRow, parent: ClaimRow, owner: Owner) -> Volume:
-        """In this order, so that no later extend can get in between and be cut back to this size."""
+        """The guests come first. Once it is confirmed a later extend could run, which telling them would undo."""
         size_bytes = parent.size_bytes + growth.size_bytes
 
         def tell(vm: Vm, info: Info) -> None:

@@ -97,7 +97,7 @@ class Handover:
                 incomplete = incomplete or self._was_never_filled(source, target)
                 if how.force or not incomplete:
                     if incomplete and live_moves.has_vm(target):
-                        # Or after a crash, `reconcile` would go by the tag and remove what the VM is defined on.
+                        # Otherwise, after a crash, `reconcile` would go by the tag and remove the VM's own disk.
                         self._db.write(claims.swap, target, target.state, run.owner.lease_s, disputed=True)
                     self._point_vm_at(run, target, old=source, new=target)
             checked = True
@@ -161,7 +161,7 @@ class Handover:
         self._storage.locate(copy).require_unused(how.assume_idle or self._vm_is_known(target))
 
     def _vm_is_known(self, target: ClaimRow) -> bool:
-        """One that its hypervisor doesn't have may be running on another host."""
+        """A VM that the hypervisor doesn't have may be running on another host."""
         if live_moves.has_vm(target):
             with suppress(VmNotRunning), self._live.vm_of(target):
                 return True
@@ -183,7 +183,7 @@ class Handover:
                 vm.redefine(old_info, new_info)
 
     def _retry_removal(self, run: Run, target: ClaimRow, how: Ending) -> None:
-        """Of the copy that an earlier commit or abort gave up, and failed to remove."""
+        """Remove the copy that an earlier commit or abort gave up, and failed to remove."""
         for claim in self._db.read(claims.of_volume, str(target.volume_id)):
             replaced = claim.state is ClaimState.RETIRING and claim.mark == target.id
             if claim.expired and (replaced or (claim.id, claim.state) == (target.id, ClaimState.CLEANUP)):

@@ -55,7 +55,7 @@ class Mover:
                 while waiting:
                     results.append(self._member(run, waiting.pop(0), first=not results))
             except Exception as error:
-                # Not its own error, which for a timeout would leave each of these claimed for a lease.
+                # Not the error itself: if that is a timeout, the cleanup would keep each target claimed for a lease.
                 cause = Conflict(f"its group's move was given up: {describe(error)}")
                 for each in waiting:
                     self._targets.give_up(run, each.placed, cause)

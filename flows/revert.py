@@ -113,7 +113,7 @@ class Revert:
             self._storage.locate(claim).require_unused()
             return claim, source
         found = self._storage.listed(claim)
-        # A copy takes long, and one who has been taken over meanwhile must not replace a later revert's mark.
+        # The copy may have outlasted the lease. An owner that was taken over must not replace a later revert's mark.
         self._db.write(claims.swap, claim, claim.state, run.owner.lease_s)
         self._storage.mark(claim, found, {REVERT_TAG: claim.mark})
         self._db.write(reverts.permit, claim, source, run.owner)

@@ -90,7 +90,7 @@ class Transfers:
         return volume
 
     def _tag_as_on_record(self, transfer: Transfer, rows: list[VolumeRow]) -> None:
-        """Whoever has won, a rival with the same key may have written its own since."""
+        """Put the ledger's tenant back in the tags. A rival with the same key may have written its own meanwhile."""
         with engine.best_effort(f"the tags of {transfer.volume_id}"):
             for claim in self._copies(rows):
                 self._tag(claim)

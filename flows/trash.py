@@ -126,13 +126,13 @@ class Trash:
         return self._db.write(trash.begin_undelete, volume_id, run.owner)
 
     def _back_to_the_trash(self, result: ClaimRow | None, error: Exception) -> None:
-        """Or a backend that refuses the tags, as a full one does, would stop its purge too."""
+        """A full backend may refuse new tags. If the undelete then stayed open, the volume couldn't be purged."""
         if result and isinstance(error, BackendError):
             with engine.best_effort(f"the failed undelete of {result.volume_id}"):
                 self._db.write(trash.cancel_undelete, result)
 
     def purge(self, row: VolumeRow) -> None:
-        """Asked for by name, so it needs no mark."""
+        """The caller has asked for it, so it needs no mark on the backend."""
         if (claim := self._db.read(claims.get, row.claim_id)) is None or claim.mark is None:
             raise volumes.not_found(row.volume.id, Among.TRASH)
         self._delete.run(row, Deletion(cascade=True, trashed_by=claim.mark))
@@ -177,7 +177,7 @@ class TrashResumer(Resumer, Chore):
             self._storage.mark(claim, found, {TRASHED_TAG: None})
 
     def purge(self, claim: ClaimRow, owner: Owner) -> None:
-        """Unasked, and so only if the backend shows that this very delete still stands."""
+        """Nobody has asked for this purge, so it needs the backend to show that this very delete still stands."""
         if not self._is_marked(claim, self._storage.listed(claim)):
             raise BackendError(
                 f"{claim.backend_name} on {claim.pool} lacks its trash mark, and is kept; see `capacity audit`"

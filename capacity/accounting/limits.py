@@ -102,7 +102,7 @@ def _uncertain_bytes(member: Member) -> int:
 
 
 def _ceiling(members: Sequence[Member], seen: int, previous: TotalBound | None) -> TotalBound | None:
-    # One that holds nothing has no figures that could have gone stale.
+    # An empty pool has no figures that could have gone stale, so its silence doesn't matter.
     silent = {m.name for m in members if not m.answered and (m.hi or held_bytes(m.figures))}
     if not silent:
         return None

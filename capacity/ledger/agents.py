@@ -29,7 +29,7 @@ class AgentRow(NamedTuple):
     broker_fault: str | None = None
     started_us: int = 0
     beat_us: int = 0
-    #: Of its heartbeat.
+    #: The time since its last heartbeat.
     age_us: int = 0
 
     @property
@@ -86,7 +86,7 @@ def heartbeat(tx: sa.Connection, me: AgentRow, first: bool) -> AgentRow | None:
 
 
 def withdraw(tx: sa.Connection, me: AgentRow) -> None:
-    """For one that has had to give way to another."""
+    """Remove the record of an agent that has found a rival serving its backends."""
     tx.execute(sa.delete(agents).where(agents.c.id == me.id, agents.c.process == me.process))
 
 

@@ -1,4 +1,4 @@
-"""Budgets and the legs that claims have on them. Totals change nowhere else, but in `recount.py`."""
+"""Budgets and the legs that claims have on them. Only this file and `recount.py` change a budget's total."""
 
 import functools
 import itertools

@@ -77,7 +77,7 @@ class ClaimRow(NamedTuple):
 
     @property
     def is_busy(self) -> bool:
-        """That, or it is the target of a move that only its caller may end."""
+        """Whether it is in progress, or is the target of a move that only its caller may end."""
         return self.in_progress or self.state is ClaimState.HANDED_OVER
 
     @property
@@ -225,7 +225,7 @@ def take_over_with_set(tx: sa.Connection, claim: ClaimRow, owner: Owner) -> Clai
 
 
 def record_location(tx: sa.Connection, claim: ClaimRow) -> None:
-    """Unless it has one."""
+    """A location that the claim has already is kept."""
     this = (claims.c.id == claim.id) & claims.c.location.is_(None)
     tx.execute(sa.update(claims).where(this).values(location=claim.location))
 
@@ -261,12 +261,12 @@ def choice_of(tx: sa.Connection, claim_id: str | sa.ScalarSelect[str]) -> Choice
 
 
 def of_volume(tx: sa.Connection, volume_id: str) -> list[ClaimRow]:
-    """Those that count."""
+    """The volume's claims that count against the budgets."""
     return [claim for claim in map(_claim, tx.execute(_OF_VOLUME, {"volume": volume_id})) if claim.state.rule.counted]
 
 
 def copies_of(tx: sa.Connection, volume_id: str, with_growth: bool = False) -> list[ClaimRow]:
-    """Those under whose names the volume's data may be: not what a failed attempt left."""
+    """The claims under whose names the volume's data may be. What a failed attempt left is not among them."""
     contents = (Content.DATA, Content.PARENT_DATA) if with_growth else (Content.DATA,)
     return [c for c in of_volume(tx, volume_id) if c.state.rule.content in contents]
 
@@ -277,7 +277,7 @@ def readers_of(tx: sa.Connection, claim_id: str | None) -> list[ClaimRow]:
 
 
 def owners_at_work_on(tx: sa.Connection, claim: ClaimRow) -> set[str]:
-    """Of the operations under way on its volume, or that read it."""
+    """The tokens of the operations that are under way on its volume, or that are reading it."""
     related = (*of_volume(tx, str(claim.volume_id)), *readers_of(tx, claim.id))
     return {each.owner for each in related if each.owner and each.in_progress}
 
@@ -322,7 +322,7 @@ def released_since(tx: sa.Connection, pool_id: int, round_number: int) -> set[st
 
 
 def unfinished(tx: sa.Connection) -> list[ClaimRow]:
-    """Those with a lease, run out or not."""
+    """The claims that have a lease, whether or not it has run out."""
     return in_states(tx, LEASED)
 
 

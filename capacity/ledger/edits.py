@@ -17,7 +17,7 @@ def edit(tx: sa.Connection, seen: Volume, values: Mapping[str, Any], metadata: M
     if values.get("protected") and volume.status in (Status.REVERTING, Status.DELETING, Status.TRASHED):
         raise volumes.busy(volume, "protected")
     if values.get("readonly", bool(volume.readonly)) != bool(volume.readonly):
-        # A holder has been told the one, and would go on with it.
+        # A holder learns of this flag only when it connects, and would go on with the old value.
         volumes.require_detached(volume, "made read-only" if values["readonly"] else "made writable")
     merged = {**volume.metadata, **metadata}
     kept = {key: value for key, value in merged.items() if value is not None}
@@ -31,7 +31,7 @@ def edit(tx: sa.Connection, seen: Volume, values: Mapping[str, Any], metadata: M
 
 
 def _changes(old: Volume, new: Volume) -> Iterator[str]:
-    """Without the values of its description or metadata, which the history would keep after they were removed."""
+    """What changed, in words. It has no description or metadata value: the history would outlast its removal."""
     if new.name != old.name:
         yield f"renamed from {old.name}" if old.name else "named"
     if new.protected != old.protected:

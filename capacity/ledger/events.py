@@ -33,13 +33,13 @@ IS_LAST = events.c.is_last == sa.true()
 
 
 def finished(tx: sa.Connection, row: VolumeRow, action: str, detail: str | None = None, last: bool = False) -> Volume:
-    """For the end of the volume's operation, which is put down to the one who asked for that."""
+    """Record the end of the volume's operation. Its actor is whoever asked for the operation, not who finished it."""
     _record(tx, row.volume, action, row.actor, detail, last)
     return row.volume
 
 
 def done(tx: sa.Connection, volume: Volume, action: str, detail: str | None = None, last: bool = False) -> None:
-    """For what is done in one transaction. With `last`, the volume leaves the books."""
+    """Record work that takes one transaction, with the caller as its actor. With `last`, the volume has gone."""
     _record(tx, volume, action, actors.current(), detail, last)
 
 
@@ -53,7 +53,7 @@ def _record(tx: sa.Connection, volume: Volume, action: str, actor: str | None, d
         detail = f"{named}: {detail}" if detail else named
     values = (subject.id, action, to_text(actor), subject.name, volume.tenant, subject.pool, subject.size_bytes)
     _INSERT.run(tx, dict(zip(_GIVEN, (*values, to_text(detail and detail[:1000]), last), strict=True)))
-    # These come once, and are on the path of every create and delete.
+    # A volume has only one of each, so there are no older ones to drop.
     if last or action == "create":
         return
     alike = {"volume": subject.id, "action": action, "kept": KEPT_OF_AN_ACTION}
@@ -104,6 +104,6 @@ def prune(tx: sa.Connection) -> None:
         return
     ends = sa.select(events.c.volume_id, events.c.id).where(IS_LAST, events.c.id <= newest - KEPT_AFTER_THE_END)
     if rows := tx.execute(ends.order_by(events.c.id).limit(_PRUNED_AT_ONCE)).all():
-        # Its id may have come back since.
+        # Only up to its last event: a new volume may have been given the same id since.
         until_then = sa.delete(events).where(_ITS, events.c.id <= sa.bindparam("last"))
         tx.execute(until_then, [{"volume": volume_id, "last": last} for volume_id, last in rows])

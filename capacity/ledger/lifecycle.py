@@ -54,7 +54,7 @@ def confirm_create(tx: sa.Connection, claim: ClaimRow) -> Volume:
 
 
 def confirm_filled(tx: sa.Connection, filled: Sequence[ClaimRow]) -> list[Volume]:
-    """All of a set, or none."""
+    """The members of a set are confirmed in one transaction, so that it is all of them or none."""
     return [_confirm_one(tx, claim) for claim in filled]
 
 
@@ -76,7 +76,8 @@ def mark_for_cleanup(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: st
     # An agent may have set it since the claim was read.
     values |= {"tombstone": True} if claim.tombstone or may_land else {}
     if claims.swap(tx, claim, ClaimState.CLEANUP, owner.lease_s, **values):
-        # The tenant pays for the next attempt's space instead. The volume counts as one of its own even in error.
+        # The tenant will pay for the next attempt's space instead. The volume still counts as one of the tenant's
+        # volumes, even if it ends in error.
         budgets.hand_over_count(tx, claim.id, str(claim.volume_id))
         budgets.give_back(tx, claim.id, TENANT_RESOURCES)
         row = volumes.lock(tx, str(claim.volume_id))
@@ -92,7 +93,7 @@ def mark_for_cleanup(tx: sa.Connection, claim: ClaimRow, owner: Owner, cause: st
 def mark_all_for_cleanup(
     tx: sa.Connection, made: Sequence[ClaimRow], owner: Owner, cause: str, may_land: str | None
 ) -> list[ClaimRow]:
-    """In one transaction, or a crash could leave only the finished members of a set, to be taken for all of it."""
+    """In one transaction. Otherwise a crash could leave only a set's finished members, which would pass for the set."""
     marked = []
     for claim in made:
         if claim.location is not None:

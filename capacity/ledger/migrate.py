@@ -49,7 +49,7 @@ def upgrade(db: Database, to: str = schema.VERSION) -> tuple[str | None, str]:
 
 
 def require_no_old_agents(db: Database) -> None:
-    """Those of ledger version 0001 look at the version only when they start, and would go on with the new tables."""
+    """Agents of ledger version 0001 check the version only when they start, so they'd go on with the new tables."""
 
     def served(tx: sa.Connection) -> list[str]:
         columns = sa.inspect(tx).get_columns("backends") if version(tx) == "0001" else []

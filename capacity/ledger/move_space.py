@@ -56,12 +56,12 @@ def record_sending(tx: sa.Connection, target: ClaimRow, sent_bytes: int) -> None
 
 
 def record_copied(tx: sa.Connection, target: ClaimRow, data_bytes: int) -> None:
-    """All is durable, so the reports that begin from now on hold it."""
+    """All the data is on disk, so every report that begins from now on includes it."""
     _note(tx, target, sa.true(), sent_bytes=data_bytes, copied_round=order.newest_round(tx))
 
 
 def _note(tx: sa.Connection, target: ClaimRow, only_if: sa.ColumnElement[bool], **values: int) -> None:
-    """It renews no lease, or an agent's copy would keep that of an owner that has died."""
+    """This renews no lease. If it did, a copy that runs on an agent would keep a dead manager's lease alive."""
     unchanged = (table.c.id == target.id) & (table.c.state == target.state) & (table.c.owner == target.owner)
     if not tx.execute(sa.update(table).where(unchanged, only_if).values(values)).rowcount:
         raise Superseded

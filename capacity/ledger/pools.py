@@ -50,7 +50,7 @@ class BackendRow(NamedTuple):
 
 
 def backend_rows(tx: sa.Connection, names: Collection[str] | None = None) -> dict[str, BackendRow]:
-    """Of these backends at least, or of all."""
+    """By name. With many `names` or none, every backend's row is read."""
     query = _BACKENDS.where(backends.c.name.in_(names)) if names is not None and len(names) < 500 else _BACKENDS
     return {row[0]: BackendRow(*row) for row in tx.execute(query)}
 

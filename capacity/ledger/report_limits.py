@@ -121,7 +121,7 @@ def _ceilings(tx: sa.Connection, store_ids: Sequence[int]) -> dict[int, accounti
 def _standing_ceiling(
     members: Sequence[PoolRecord], stored: accounting.TotalBound | None, joined: set[str]
 ) -> accounting.TotalBound | None:
-    """With none stored, the last round measured every member, and its total is the ceiling."""
+    """The bound on the store's total. If none is stored, the last round measured every pool, and its total serves."""
     if len(members) == 1 or members[0].state.budgets[Resource.DISK].limit is None:
         return None
     ceiling = stored or accounting.TotalBound(members[0].state.store_total_bytes)

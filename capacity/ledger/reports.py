@@ -276,7 +276,7 @@ class _PoolChanges:
             pools.rewrite_legs(tx, before)
 
     def _add(self, answer: BackendReport, newest: PoolSettings, key: str, said: PoolReport | str, window: int) -> None:
-        # One that is down from the start is on record all the same, so that its reason is shown.
+        # A pool that is down in its first report is recorded all the same, so that its reason can be shown.
         report, fault = (PoolReport(Figures()), said) if isinstance(said, str) else (said, None)
         names = {"name": pool_name(answer.backend, key), "backend": answer.backend, "driver_key": key}
         row = self._row(

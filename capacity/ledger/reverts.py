@@ -15,7 +15,7 @@ _NOT_SPACE = [resource for resource in Resource if resource not in budgets.MEASU
 
 
 def begin(tx: sa.Connection, volume_id: str, snapshot: VolumeRow, owner: Owner, needs_mark: bool) -> ClaimRow:
-    """One that needs a mark is disputed, and so would be called off, until that is known to be on the backend."""
+    """With `needs_mark`, the claim is disputed until its mark is on the backend, so `reconcile` would call it off."""
     row = volumes.lock(tx, volume_id)
     if claim := lifecycle.begun_by(tx, row, owner):
         return claim

@@ -81,7 +81,7 @@ def delete_type(tx: sa.Connection, reference: str) -> None:
 
 
 def _require_unused(tx: sa.Connection, kind: VolumeType, verb: str) -> None:
-    """Write its row first: that waits for the claims that are being taken with this type."""
+    """The caller must have written the type's row, which waits for any claim that is being taken with this type."""
     # Unused claims and moves' targets are checked before volumes, since one can turn into a volume meanwhile.
     held = sa.select(claims.c.spec).where(claims.c.state.in_([ClaimState.HELD, *MOVE_TARGETS]))
     if any(spec.get("volume_type") == kind.name for spec in tx.execute(held).scalars().all()):

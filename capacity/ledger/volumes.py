@@ -90,7 +90,7 @@ class VolumeRow(NamedTuple):
     claim_id: str | None
     spec: Mapping[str, Any]
     fingerprint: str | None
-    #: Of its create, and whether that one's lease has run out.
+    #: The owner of its create, and whether that owner's lease has run out.
     owner: str | None
     expired: bool
     #: Who asked for its last operation.

@@ -69,7 +69,8 @@ class Services:
 
     def __init__(self, config: Config, use_agents: bool = False, threads: int | None = None) -> None:
         placement_rules.check(config)
-        # Those that call no agent are mostly agents, and fifty of them must fit in a database's default limit.
+        # A process that calls no agent is mostly an agent itself, and fifty must fit in a server's default limit of
+        # connections.
         self.db = db = Database(config, one_connection=not use_agents)
         try:
             self.ledger_id = ledger_id = migrate.open_ledger(db)
@@ -96,7 +97,7 @@ class Services:
 
 
 class Operations(Services):
-    """Those, and all that a manager does with them."""
+    """The services, and every operation that a manager builds on them."""
 
     def __init__(self, config: Config, threads: int | None) -> None:
         vms = Vms(config)

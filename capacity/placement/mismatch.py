@@ -12,7 +12,7 @@ _NAMED_POOLS = 3
 
 
 def why_none_match(pools: Collection[PoolState], specs: Mapping[str, str], policy: Policy) -> str | None:
-    """Whatever their state and their room. None if one matches, or may once it has reported."""
+    """Why no pool matches the specs, whatever its state and room. None if one does, or may once it has reported."""
     lasting = {key: text for key, text in specs.items() if key.removeprefix("capabilities:") not in facts.USAGE}
     request, reasons = Request(MIB, extra_specs=lasting), []
     checks: list[Filter] = [filters.AvailabilityZoneFilter(), filters.ProvisioningFilter()]

@@ -123,7 +123,7 @@ class Placer:
             found = replace(found, suggestions=(*found.suggestions, hint))
         found = self.quotas.applied_to(replace(found, verdicts=tuple(asked.with_own_reasons(verdicts))), asked.request)
         if 0 < found.largest_gb < to_gb(asked.least_bytes) and not found.pool:
-            # The first suggestion is of a size that its source wouldn't fit in.
+            # The first suggestion is a smaller size, which would be too small for its source.
             return replace(found, suggestions=found.suggestions[1:])
         return found
 

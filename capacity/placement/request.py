@@ -60,7 +60,7 @@ class ClaimRequest(NamedTuple):
 
     @property
     def operation(self) -> str:
-        """As the trace calls it."""
+        """The name that the trace gives to this kind of request."""
         if self.state is ClaimState.SCRATCH:
             return "scratch"
         if self.source:
@@ -74,7 +74,7 @@ class ClaimRequest(NamedTuple):
 
     @property
     def least_bytes(self) -> int:
-        """The size of what it must hold."""
+        """The size of its source or image, which it must be able to hold."""
         return self.source.claim.size_bytes if self.source else self.image.size_bytes if self.image else 0
 
     def with_own_reasons(self, verdicts: Verdicts) -> Verdicts:

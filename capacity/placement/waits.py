@@ -19,7 +19,7 @@ class MustWait(Exception):
 
 
 class BackendWaits:
-    """One request's. Making it asks for the reports that are due."""
+    """What one request may have to wait for. Making it begins the reports that are due."""
 
     def __init__(
         self, config: Config, cache: PoolCache, reporter: Reporter, requests: Iterable[Request], slot: Slot | None
@@ -42,7 +42,7 @@ class BackendWaits:
         )
 
     def _zones(self, backend: str, own: BackendConfig) -> set[str | None]:
-        """Its next report decides whether this process's settings or the stored ones count."""
+        """The configured zone and the stored ones, since only its next report shows which settings are newer."""
         return {own.settings.availability_zone, *(p.settings.availability_zone for p in self._cache.pools_of(backend))}
 
     def _binding_zone(self, request: Request) -> str | None:

@@ -39,7 +39,7 @@ class Reporter:
         self._due_s = -math.inf
 
     def ask_due(self) -> dict[str, Round]:
-        """Begin asking those that this process has never asked, or not within their `report_interval`."""
+        """Begin asking the backends that this process has not asked within their `report_interval`."""
         now_s = time.monotonic()
         if now_s < self._due_s:
             return {}
@@ -60,7 +60,7 @@ class Reporter:
         self._wait_if_free(self._rounds.request(never_asked))
 
     def refresh(self, backends: Collection[str] | None = None) -> None:
-        """Ask now, and give even one that has hung its full time."""
+        """Ask these backends, or all, for a report now. Even one that has hung gets its whole `report_timeout`."""
         asked = self._rounds.request(dict.fromkeys(self._pollers(backends), time.monotonic()), patient=True)
         (self._wait_if_free if backends is None else self.wait)(asked)
 
@@ -88,7 +88,7 @@ class Reporter:
         return {name: each for name, each in due.items() if not each.done.done()}
 
     def before_refusal(self, backends: Collection[str]) -> None:
-        """Ask these again, but for those that have just answered and have had nothing deleted since."""
+        """Ask these backends again. One that has just answered is spared, unless space on its store was freed since."""
         pollers = self._pollers(backends)
         if restarting := [name for name in backends if self.outage(name) == RESTARTING]:
             for name in restarting:

@@ -35,7 +35,7 @@ class Round:
     """One report from each of the backends that share stores. A store's arithmetic needs their figures together."""
 
     pollers: Sequence[BackendPoller]
-    #: Give even one that has hung its full time.
+    #: Even a backend that has hung gets its whole `report_timeout`.
     patient: bool
     requested_s: float = field(default_factory=time.monotonic)
     began_s: float = math.inf
@@ -204,7 +204,7 @@ class Rounds:
         storing_s = time.monotonic()
         rejected = self._db.write(reports.save_round, began, answers, self._cache.known_record) if answers else {}
         for poller, outcome in outcomes.items():
-            # One that has been seen to be another storage stays out until it is seen to be the right one again.
+            # A backend that answered as another storage stays unverified until it answers as the right one.
             good = outcome.answer and outcome.answer.good
             poller.verified = poller.name not in rejected and bool(poller.verified or good)
         with self._cache.locked():
@@ -219,7 +219,7 @@ class Rounds:
                 share = len(outcome.answer.pools) / pool_count if outcome.answer else 0
                 poller.cost_s = outcome.cost_s + share * (ended_s - storing_s)
                 poller.asked_s, poller.asked_round, poller.ended_s = each.began_s, began.number, ended_s
-        # Here, since every kind of process takes reports, and it is their windows that keep ended claims.
+        # Ended claims are kept only for the reports' sake, and every kind of process takes reports, so they go here.
         if prunes := ended_s > self._pruned_s + _PRUNE_EVERY_S:
             self._pruned_s = ended_s
             self._db.write(claims.prune)

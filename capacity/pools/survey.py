@@ -46,7 +46,6 @@ class Survey:
         return {pool.store: self._as_their_hosts_say(states)}
 
     def describe(self, states: Sequence[PoolState]) -> list[Pool]:
-        """In that order."""
         rows = self._db.read(pools.backend_rows, {pool.backend for pool in states})
         known = self._db.read(agents.everyone) if any(pool.host and pool.reason for pool in states) else []
         when = functools.cache(_when)

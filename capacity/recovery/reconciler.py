@@ -275,7 +275,7 @@ class Reconciler:
 
     def _sweep(self, claim: ClaimRow, report_on: ReportOn) -> str:
         """Delete again a name under which a create may have landed late."""
-        # A sweep has no lease that would keep a second one off a name on which the first hangs.
+        # A sweep takes no lease, so nothing else would stop a second sweep of a name while the first one hangs.
         with self._lock:
             if claim.id in self._sweeping:
                 return ""
@@ -297,7 +297,10 @@ class Reconciler:
 
 
 def _is_quick(claim: ClaimRow) -> bool:
-    """One with a digest would have to be read whole, and a disputed one, unless a revert, waits for an operator."""
+    """Whether a refusal may wait for its repair.
+
+    A copy with a digest would have to be read whole. A disputed one waits for an operator, unless it is a revert's.
+    """
     return not (claim.digest or claim.disputed) or claim.state is ClaimState.REVERTING
 
 

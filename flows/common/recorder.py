@@ -138,7 +138,7 @@ class Recorder:
         return volume
 
     def _tag_for_winner(self, pool_id: int, name: str) -> None:
-        """Again if another has taken the winner's place meanwhile."""
+        """Write the tags of the claim that has this name now, and again if another replaces that one meanwhile."""
         written: set[str] = set()
         while winners := [
             each

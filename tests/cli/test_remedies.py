@@ -423,7 +423,7 @@ def test_every_kind_of_finding_has_a_case_here_and_a_row_in_the_manual():
         (root / "capacity" / name).read_text()
         for name in ("recovery/auditor.py", "recovery/stalled_work.py", "ledger/checks.py")
     )
-    found = set(re.findall(r'(?:finding\(|_about\(\s*claim,|Damage\()\s*"(\w+)"', source))
+    found = set(re.findall(r'(?:finding\(|about\(\s*claim,|Damage\()\s*"(\w+)"', source))
     manual = (root / "docs/operations.md").read_text()
     assert found == {code for _, code, _ in CASES.values()}
     assert [code for code in found if f"`{code}`" not in manual] == []

@@ -9,7 +9,7 @@ import pytest
 from capacity import CapacityInfo, errors
 from capacity.hooks import Point
 from capacity.manager import admin
-from capacity.pools import reporter
+from capacity.pools import follow_ups, reporter
 from capacity.testing import SimulatedDriver
 from tests.support import drivers
 from tests.support.faults import skipping
@@ -279,3 +279,15 @@ def test_pools_can_be_listed_while_a_report_hangs(site):
     assert manager.list_pools(wait=False)[0].room_gb == 100
     with in_mid_call(site.storage("a"), "get_capacity_info", "before", manager.refresh) as report:
         assert (manager.list_pools(wait=False)[0].room_gb, report.done()) == (100, False)
+
+
+def test_operations_that_overlap_share_paced_reports_and_the_figures_still_catch_up(site):
+    manager = site.start(a=100)
+    manager.list_pools()
+    with ThreadPoolExecutor(1) as threads, site.storage("a").pause("get_capacity_info", "after") as gate:
+        with mock.patch.object(follow_ups, "_QUICK_S", 60), mock.patch.object(follow_ups, "_PATIENCE_S", 600):
+            first = threads.submit(manager.create_volume, 10)
+            eventually(lambda: gate.reached)
+            manager.create_volume(20)
+            assert not first.done()
+    assert manager.get_pool("a").provisioned_gb == 30
