@@ -81,6 +81,10 @@ class BaseDriver(abc.ABC):
         """Every finished volume in the pool, ours or not, with its size, location and tags."""
         raise NotImplementedError
 
+    def find_volume(self, pool: str, name: str) -> BackendVolume | None:
+        """What `list_volumes` would give under this name, or None. Without this, the core lists the whole pool."""
+        raise NotImplementedError
+
     def measure_volumes(self, pool: str, name: str | None) -> Mapping[str, int]:
         """The physical bytes that this volume takes, or each in the pool, by name. For where a listing can't say."""
         raise NotImplementedError

@@ -67,6 +67,8 @@ class Dispatcher:
                 return endpoint.report()
             case "list_volumes":
                 return endpoint.list_volumes(**arguments)
+            case "find_volume":
+                return endpoint.find_volume(**arguments)
             case "measure_volumes":
                 return endpoint.measure_volumes(**arguments)
             case "on_volume":

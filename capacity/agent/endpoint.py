@@ -37,6 +37,11 @@ class Endpoint:
         backend, _ = self._reporter.backend_for(pool_name(self._backend.name, pool))
         return [to_wire(volume) for volume in backend.call(calls.LIST, pool)]
 
+    def find_volume(self, pool: str, name: str) -> dict[str, Any] | None:
+        backend, _ = self._reporter.backend_for(pool_name(self._backend.name, pool))
+        found = backend.find(pool, name)
+        return to_wire(found) if found else None
+
     def measure_volumes(self, pool: str, name: str | None) -> Mapping[str, int]:
         backend, _ = self._reporter.backend_for(pool_name(self._backend.name, pool))
         return backend.call(calls.MEASURE, pool, name)

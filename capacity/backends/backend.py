@@ -61,6 +61,14 @@ class Backend(abc.ABC):
             hooks.reached(Point.DRIVER_ANSWERED, call.name)
             return result
 
+    def find(self, pool: str, name: str) -> BackendVolume | None:
+        """What its driver lists under that name. None if nothing, or if it can't list."""
+        if not self.supports(calls.LIST):
+            return None
+        if self.supports(calls.FIND):
+            return self.call(calls.FIND, pool, name)
+        return next((each for each in self.call(calls.LIST, pool) if each.backend_name == name), None)
+
     def call_within(self, limit_s: float, call: Call[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """For a call that changes nothing, and so can be left behind if it hangs."""
         done = background.start(f"{call.name} {self.name}", lambda: self.call(call, *args, **kwargs))

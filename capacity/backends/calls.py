@@ -41,6 +41,12 @@ def _listing(result: Iterable[object]) -> list[object]:
     return listed
 
 
+def _found(result: object) -> object:
+    if not isinstance(result, BackendVolume | None):
+        raise BackendError(f"find_volume must give a BackendVolume record or None, not {result!r:.60}")
+    return result
+
+
 def _sizes(result: Mapping[str, object]) -> dict[str, object]:
     for size_bytes in result.values():
         if type(size_bytes) is not int or size_bytes < 0:
@@ -61,6 +67,7 @@ CONNECT = Call(BaseDriver.connect_volume, dict, repeatable=False)
 DISCONNECT = Call(BaseDriver.disconnect_volume, repeatable=False)
 PREALLOCATE = Call(BaseDriver.preallocate_volume)
 LIST = Call(BaseDriver.list_volumes, _listing)
+FIND = Call(BaseDriver.find_volume, _found)
 MEASURE = Call(BaseDriver.measure_volumes, _sizes)
 OPEN = Call(BaseDriver.open_volume)
 FENCE = Call(BaseDriver.fence_volume)

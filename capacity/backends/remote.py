@@ -82,6 +82,9 @@ class RemoteBackend(Backend):
             raise BackendError(f"{call.name} doesn't travel over the message bus: this is a bug")
         if call is calls.LIST:
             return [BackendVolume(**fields) for fields in self._call(call.name, call.repeatable, pool=args[0])]
+        if call is calls.FIND:
+            found = self._call(call.name, call.repeatable, pool=args[0], name=args[1])
+            return found and BackendVolume(**found)
         if call is calls.MEASURE:
             return self._call(call.name, call.repeatable, pool=args[0], name=args[1])
         if call in (calls.CONNECT, calls.DISCONNECT):

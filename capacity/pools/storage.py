@@ -107,7 +107,7 @@ class Storage:
     def listed(self, claim: ClaimRow) -> BackendVolume | None:
         """What the backend lists under that name. None if nothing, or if it can't list."""
         backend, volume = self.locate(claim)
-        return listing(backend, volume.pool).get(claim.backend_name)
+        return backend.find(volume.pool, claim.backend_name)
 
     def searched(self, claim: ClaimRow) -> BackendVolume | None:
         """As `listed`, where a miss would cost data. It looks twice, since a listing can miss what is being renamed."""

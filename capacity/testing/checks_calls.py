@@ -169,7 +169,7 @@ def adopt_changes_only_the_tags(trial: Trial) -> None:
             must_succeed(partial(trial.driver.adopt_volume, adopted), what, "it replaces the tags of any volume")
     finally:
         # A careful driver deletes a volume only under the tags that it has now.
-        listed = trial.listed(volume)
+        listed = trial.in_listing(volume)
         trial.track(replace(volume, tags=listed.tags) if listed else volume)
     expect(
         listed and listed.tags == adopted.tags,

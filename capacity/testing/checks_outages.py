@@ -72,6 +72,7 @@ def _successes(trial: Trial, driver: BaseDriver, volume: BackendVolume) -> list[
     calls: dict[str, Callable[[], object]] = {
         "get_capacity_info": report,
         "list_volumes": lambda: list(driver.list_volumes(trial.pool)),
+        "find_volume": lambda: driver.find_volume(trial.pool, volume.backend_name),
         "is_in_use": lambda: driver.is_in_use(volume) is False,
         "open_volume": read,
         "fence_volume": fence,

@@ -111,6 +111,11 @@ def listing_keeps_to_its_pool(trial: Trial) -> None:
                 guest.volume.backend_name not in names,
                 f"a volume of this pool is listed in {other.label} too; list_volumes gives only the pool asked for",
             )
+            if other.driver.supports("find_volume"):
+                expect(
+                    other.driver.find_volume(other.pool, guest.volume.backend_name) is None,
+                    f"a volume of this pool is found in {other.label} too; find_volume keeps to the pool asked for",
+                )
 
 
 def shared_space_is_one_store(trial: Trial) -> None:

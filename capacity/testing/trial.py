@@ -114,6 +114,16 @@ class Trial:
         self._to_remove.pop(volume.backend_name, None)
 
     def listed(self, volume: BackendVolume) -> BackendVolume | None:
+        """Its entry in the listing. Whenever a check looks there, `find_volume` must agree."""
+        listed = self.in_listing(volume)
+        if self.driver.supports("find_volume"):
+            found = self.driver.find_volume(self.pool, volume.backend_name)
+            # Physical use may change between the two calls.
+            ours, theirs = (each and replace(each, allocated_bytes=None) for each in (found, listed))
+            expect(ours == theirs, f"find_volume gave {found!r}; it must give what list_volumes does: {listed!r}")
+        return listed
+
+    def in_listing(self, volume: BackendVolume) -> BackendVolume | None:
         found = [each for each in self.driver.list_volumes(self.pool) if each.backend_name == volume.backend_name]
         expect(len(found) <= 1, f"list_volumes gave {volume.backend_name} {len(found)} times; each is listed once")
         return found[0] if found else None

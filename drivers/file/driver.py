@@ -4,6 +4,7 @@ import fcntl
 import grp
 import os
 import socket
+import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
@@ -221,6 +222,11 @@ class FileDriver(BaseDriver):
         with self._pool() as folder:
             listed = (_listed(folder, pool, name, found) for name, found in folder.files() if is_volume_name(name))
             return [volume for volume in listed if volume]
+
+    def find_volume(self, pool: str, name: str) -> BackendVolume | None:
+        with self._pool() as folder:
+            found = folder.stat(name) if is_volume_name(name) else None
+            return _listed(folder, pool, name, found) if found and stat.S_ISREG(found.st_mode) else None
 
     def adopt_volume(self, volume: BackendVolume) -> str:
         name = volume.backend_name

@@ -247,6 +247,20 @@ def test_links_and_folders_are_not_volumes(tmp_path):
         driver.adopt_volume(volume("link"))
 
 
+@pytest.mark.usefixtures("either_tags")
+def test_look_up_gives_what_the_listing_has_and_nothing_else(tmp_path):
+    driver = start(pool := tmp_path / "pool")
+    os.link(driver.create_volume(volume("a")), tmp_path / "outside")
+    (pool / "vm.qcow2").write_bytes(qcow2(GIB))
+    (pool / ".capacity-partial-0").touch()
+    (pool / "link").symlink_to("a")
+    (pool / "folder").mkdir()
+    listed = {each.backend_name: each for each in driver.list_volumes("")}
+    assert set(listed) == {"a", "vm.qcow2"}
+    for name in (*os.listdir(pool), "missing", "../outside", ""):
+        assert driver.find_volume("", name) == listed.get(name)
+
+
 def test_qcow2_image_counts_at_its_virtual_size_and_is_not_adopted_as_raw(driver, tmp_path):
     for name in ("vm.qcow2", "vm.img"):
         (tmp_path / name).write_bytes(qcow2(10 * GIB))

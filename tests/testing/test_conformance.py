@@ -102,6 +102,11 @@ class MergesTags(SimulatedDriver):
         return super().adopt_volume(replace(volume, tags={**old.tags, **volume.tags}))
 
 
+class FindsWithoutTags(SimulatedDriver):
+    def find_volume(self, pool, name):
+        return next((replace(each, tags={}) for each in self.list_volumes(pool) if each.backend_name == name), None)
+
+
 class NotThreadSafe(SimulatedDriver):
     busy = False
 
@@ -169,6 +174,7 @@ WRONG = {
     "tags lost": (DropsTags, False, "listing_has_size_location_and_tags", "tags"),
     "silent delete": (SkipsForeignVolumes, False, "delete_never_pretends", "remove it or raise"),
     "tags merged": (MergesTags, False, "adopt_changes_only_the_tags", "replace them all"),
+    "look-up differs": (FindsWithoutTags, False, "adopt_changes_only_the_tags", "what list_volumes does"),
     "not thread-safe": (NotThreadSafe, False, "twins_can_overlap", "calls may overlap, duplicates too"),
     "infinite": (reporting(available_gb=lambda *_: float("inf")), False, "report_is_valid", "not a size"),
 }
