@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
@@ -20,6 +21,7 @@ from capacity.agent.passes import Passes
 from capacity.backends.bus import Bus
 from capacity.backends.remote import to_wire
 from capacity.backends.transfer import Network
+from capacity.drivers.file import FileDriver
 from capacity.hooks import Point
 from capacity.manager import admin
 from capacity.manager.wiring import Services
@@ -204,6 +206,16 @@ def test_a_fence_whose_check_hangs_holds_up_no_other_call(site):
         assert len(agent.answer("a", "list_volumes", {"pool": ""}, False)["result"]) == 1
         assert "gave the copy up" in agent.answer("a", "poll", {"job_id": "1"}, False)["detail"]
         released.set()
+
+
+def test_an_agent_looks_up_one_name_without_listing_the_pool(site):
+    manager = site.start(a=site.files("a"))
+    name = os.path.basename(manager.create_volume(0.001).location)
+    with dispatcher(manager) as agent:
+        (listed,) = agent.answer("a", "list_volumes", {"pool": ""}, False)["result"]
+        with mock.patch.object(FileDriver, "list_volumes", side_effect=errors.BackendError("no listing")):
+            found = [agent.answer("a", "find_volume", {"pool": "", "name": each}, False) for each in (name, "other")]
+    assert found == [{"result": listed}, {"result": None}]
 
 
 def start(agent, call, volume, job_id="1", **options):
