@@ -187,7 +187,7 @@ class MoveResumer(Resumer):
                 if self._is_resized(source, found):
                     unchanged = False
                 elif source.digest:
-                    unchanged = passes.digest(self._storage.locate(source)) == source.digest
+                    unchanged = passes.digest(self._storage.locate(source), like=source.digest) == source.digest
                 else:
                     # Ledger version 0001 dropped the digest once a delete had begun.
                     unchanged = self._is_copy(source, target, finished=True)

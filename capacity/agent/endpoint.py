@@ -107,7 +107,8 @@ class Endpoint:
             # Ledger version 0001 dropped it once a delete had begun, so only the caller can compare.
             return lost_fence is None
         with copying.fenced(copy) as intact:
-            return copying.digest(copy, lambda *_: None, exact=True) == source.digest and (not intact or intact())
+            digest = copying.digest(copy, lambda *_: None, exact=True, like=source.digest)
+            return digest == source.digest and (not intact or intact())
 
     def _revert(self, claim: ClaimRow) -> bool:
         """A duplicate could find the volume opened by the first, and its refusal would call a running revert off."""

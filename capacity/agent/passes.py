@@ -106,7 +106,7 @@ class Passes:
         copy, tick = self._storage.locate(claim), copying.paced(job.on_offset, options["rate_mb"])
         if call == "count":
             return copying.data_bytes(copy, tick, options["step_bytes"])
-        return copying.digest(copy, tick, options["exact"])
+        return copying.digest(copy, tick, options["exact"], options.get("like"))
 
     def _with_source(self, job: Job, call: str, claim: ClaimRow, beside: ClaimRow | None, options: Options) -> Any:
         if call == "compare":

@@ -1,16 +1,16 @@
 """Streams a volume's bytes to another, keeping holes, and checksums them. All of it happens in this process."""
 
 import errno
-import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
 from capacity import hooks
 from capacity.backends import calls
 from capacity.backends.backend import Copy
+from capacity.backends.checksum import Checksum
 from capacity.errors import BackendError
 from capacity.hooks import Point
 from capacity.units import MIB, round_up
@@ -49,25 +49,24 @@ def read(copy: Copy, tick: Tick, exact: bool) -> Iterator[Chunks]:
 
 def write(chunks: Chunks, target: Copy, before_write: Callable[[int], object]) -> str:
     """Returns the digest of the chunks. `before_write` is told the bytes sent so far, the next chunk included."""
-    checksum, sent = hashlib.sha256(), 0
-    with opened(target, "wb") as writer:
+    sent = 0
+    with Checksum() as checksum, opened(target, "wb") as writer:
         for offset, chunk in chunks:
-            _add(checksum, offset, chunk)
+            checksum.add(offset, chunk)
             before_write(sent := sent + len(chunk))
             for start, end in runs(chunk):
                 with target.backend.translated():
                     writer.seek(offset + start)
                     _write_all(writer, chunk[start:end])
-    return checksum.hexdigest()
+    return checksum.digest()
 
 
-def digest(copy: Copy, tick: Tick, exact: bool) -> str:
-    """Of the first `size_bytes`; the same whether zeros are stored or are holes."""
-    checksum = hashlib.sha256()
-    with opened(copy) as reader:
+def digest(copy: Copy, tick: Tick, exact: bool, like: str | None = None) -> str:
+    """Of the first `size_bytes`; the same whether zeros are stored or are holes. `like` is a stored one to match."""
+    with Checksum(like) as checksum, opened(copy) as reader:
         for offset, chunk in _chunks(copy, reader, tick, exact):
-            _add(checksum, offset, chunk)
-    return checksum.hexdigest()
+            checksum.add(offset, chunk)
+    return checksum.digest()
 
 
 def data_bytes(source: Copy, tick: Tick, step_bytes: int) -> int:
@@ -137,11 +136,6 @@ def throttle(rate_mb: float | None) -> Callable[[int], None]:
     return wait
 
 
-def _add(checksum: Any, offset: int, chunk: bytes) -> None:
-    checksum.update(offset.to_bytes(8))
-    checksum.update(chunk)
-
-
 def _chunks(copy: Copy, stream: IO[bytes], tick: Tick, exact: bool) -> Chunks:
     backend, size, offset = copy.backend, copy.volume.size_bytes, 0
     with backend.translated():
@@ -194,7 +188,8 @@ def runs(chunk: bytes) -> Iterator[tuple[int, int]]:
     """The stretches of pages that aren't all zeros."""
     start = None
     for at in range(0, len(chunk), _PAGE):
-        if _ZERO_PAGE.startswith(chunk[at : at + _PAGE]):
+        # The first byte settles it for most pages, without a copy of the page.
+        if not chunk[at] and _ZERO_PAGE.startswith(chunk[at : at + _PAGE]):
             if start is not None:
                 yield start, at
             start = None

@@ -71,10 +71,10 @@ def data_bytes(copy: Copy, pace: Pace, step_bytes: int) -> int:
     return copying.data_bytes(copy, pace.tick(), step_bytes)
 
 
-def digest(copy: Copy, pace: Pace = _UNWATCHED, exact: bool = False) -> str:
+def digest(copy: Copy, pace: Pace = _UNWATCHED, exact: bool = False, like: str | None = None) -> str:
     if isinstance(copy.backend, RemoteBackend):
-        return str(_by_agent("digest", copy, pace, rate_mb=pace.rate_mb, exact=exact))
-    return copying.digest(copy, pace.tick(), exact)
+        return str(_by_agent("digest", copy, pace, rate_mb=pace.rate_mb, exact=exact, like=like))
+    return copying.digest(copy, pace.tick(), exact, like)
 
 
 def is_copy(part: Copy, whole: Copy, finished: bool) -> bool:

@@ -1,4 +1,5 @@
 import contextlib
+import hashlib
 import os
 import random
 import resource
@@ -11,10 +12,11 @@ import pytest
 
 from capacity import errors
 from capacity.backends import copying
+from capacity.backends.checksum import Checksum
 from capacity.drivers.file import FileDriver
 from capacity.testing import SimulatedDriver
 from capacity.units import MIB
-from tests.support.site import at_once, claimed, eventually, in_mid_call
+from tests.support.site import at_once, claimed, eventually, in_mid_call, sql
 
 DATA = random.Random(1).randbytes(10_000)
 
@@ -156,6 +158,31 @@ def test_a_source_that_was_written_to_after_the_switch_is_kept(any_site, two, er
     a.remove(volume.backend_name)
     manager.reconcile()
     assert (claimed(manager), manager.audit()) == ({"a": 0, "b": 40}, [])
+
+
+@pytest.mark.parametrize("written_since", [False, True])
+def test_a_source_is_compared_with_a_digest_of_the_older_form_too(site, written_since):
+    manager, storage, data = site.start(a=1, b=1), site.storage("a"), random.randbytes(2 * MIB)
+    volume = manager.create_volume(8 / 1024, pools=["a"])
+    storage.write_data(volume.backend_name, data, MIB)
+    storage.fail("delete_volume")
+    manager.move_volume(volume, "b")
+    older = hashlib.sha256(MIB.to_bytes(8) + data[:MIB] + (2 * MIB).to_bytes(8) + data[MIB:]).hexdigest()
+    sql(manager, f"UPDATE claims SET digest = '{older}' WHERE state = 'retiring'")
+    if written_since:
+        storage.write_data(volume.backend_name, b"late")
+    manager.reconcile()
+    assert len(storage.volumes()) == written_since
+
+
+def test_a_digest_stays_as_ledgers_have_stored_it():
+    chunks = [(number * MIB, bytes([number + 1]) * 10) for number in range(6)]
+    with Checksum() as checksum:
+        for each in chunks:
+            checksum.add(*each)
+    lanes = (b"".join(offset.to_bytes(8) + chunk for offset, chunk in chunks[lane::4]) for lane in range(4))
+    whole = hashlib.sha256(b"".join(hashlib.sha256(each).digest() for each in lanes))
+    assert checksum.digest() == "4x:" + whole.hexdigest()[:61]
 
 
 def test_the_source_is_kept_if_the_target_has_vanished(any_site, two):
