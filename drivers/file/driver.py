@@ -13,12 +13,19 @@ from typing import IO, Any, Literal
 from oslo_config import cfg
 
 from capacity.drivers.base import BaseDriver, PathOpt
-from capacity.drivers.file import btrfs, files, locks, qcow2, reflinks, reverting, space, tagging
+from capacity.drivers.file import btrfs, files, locks, qcow2, reflinks, reverting, space, streams, tagging
 from capacity.drivers.file.disk import Store, store_of
 from capacity.drivers.file.folder import Folder, is_volume_name, partial_name
+from capacity.drivers.file.overlays import Overlays
 from capacity.errors import AccessDenied, BackendError, ConfigError, CopyInstead, InvalidRequest, VolumeInUse
 from capacity.model import VOLUME_TAG, BackendVolume, CapacityInfo
-from capacity.model.backend import GROWTH_NEEDS_TWICE, SHARING_MARGIN, SPARSE_MIRRORS, is_for_another_name
+from capacity.model.backend import (
+    GROWTH_NEEDS_TWICE,
+    SHARING_MARGIN,
+    SPARSE_MIRRORS,
+    UNFINISHED_TAG,
+    is_for_another_name,
+)
 from capacity.units import MIB, show_gb, to_gb
 
 _MAX_CREATE_ROUNDS = 100
@@ -48,6 +55,10 @@ class FileDriver(BaseDriver):
         ),
     ]
 
+    def __init__(self, name: str, conf: Any) -> None:
+        super().__init__(name, conf)
+        self._overlays = Overlays()
+
     def check(self) -> None:
         self._group_id()
         with self._errors(), closing(Folder(self.conf.path)) as folder:
@@ -57,6 +68,9 @@ class FileDriver(BaseDriver):
         if self.first_contact:
             with self._errors(), closing(Folder(self.conf.path)) as folder:
                 folder.mark()
+
+    def close(self) -> None:
+        self._overlays.close()
 
     def supports(self, method: str) -> bool:
         return super().supports(method) and (method not in ("snapshot_volume", "clone_volume") or self._has_reflinks)
@@ -117,7 +131,7 @@ class FileDriver(BaseDriver):
 
     def revert_volume(self, volume: BackendVolume, source: BackendVolume) -> bool:
         with self._pool(volume) as folder:
-            return reverting.revert(folder, volume, source, thick=not self._is_thin(folder))
+            return reverting.revert(folder, volume, source, self._overlays, thick=not self._is_thin(folder))
 
     def _create(self, volume: BackendVolume, source: BackendVolume | None) -> str:
         name = volume.backend_name
@@ -210,6 +224,7 @@ class FileDriver(BaseDriver):
             # A concurrent delete may get there first.
             with suppress(FileNotFoundError):
                 if folder.has_file(name) and tagging.is_own(tagging.read(folder, name), volume):
+                    self._overlays.require_none(folder, name)
                     shared = files.remove(folder, name)
             if folder.stat(name):
                 raise files.not_own(folder, name)
@@ -246,7 +261,7 @@ class FileDriver(BaseDriver):
         name = volume.backend_name
         with self._pool(volume) as folder:
             files.require_file(folder, name)
-            if qcow2.overlay_of(folder, name):
+            if self._overlays.find(folder, name):
                 return True
             try:
                 with locks.open_unused(folder, name, os.O_RDONLY, fcntl.F_WRLCK) as (_, leased):
@@ -258,15 +273,14 @@ class FileDriver(BaseDriver):
     def open_volume(self, volume: BackendVolume, mode: Literal["rb", "wb"]) -> Iterator[IO[bytes]]:
         with self._pool(volume) as folder:
             files.require_own(folder, volume)
+            # A source is read two or three times. An unfinished copy is read only once, to verify it.
+            keep_cached = UNFINISHED_TAG not in (tagging.read(folder, volume.backend_name) or {})
             fd = folder.open(volume.backend_name, os.O_WRONLY if mode == "wb" else os.O_RDONLY)
-        with open(fd, mode) as file:
+        with streams.Writer(fd) if mode == "wb" else streams.Reader(fd, keep_cached) as file:
             yield file
-            if mode == "wb":
+            if isinstance(file, streams.Writer):
                 with self._errors():
-                    file.flush()
-                    os.fsync(fd)
-                    # So that the copy is verified from the disk, and not from memory.
-                    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+                    file.sync()
 
     @contextmanager
     def fence_volume(self, volume: BackendVolume) -> Iterator[Callable[[], bool]]:

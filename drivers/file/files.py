@@ -6,9 +6,9 @@ import fcntl
 import os
 from contextlib import suppress
 
-from capacity.drivers.file import locks, qcow2, reflinks, tagging
+from capacity.drivers.file import locks, reflinks, tagging
 from capacity.drivers.file.folder import Folder, partial_name
-from capacity.errors import BackendError, VolumeInUse
+from capacity.errors import BackendError
 from capacity.model import BackendVolume
 from capacity.units import GIB, MIB
 
@@ -78,8 +78,6 @@ def remove_partial(folder: Folder, name: str) -> None:
 
 def remove(folder: Folder, name: str) -> bool:
     """Returns whether it may have shared blocks."""
-    if overlay := qcow2.overlay_of(folder, name):
-        raise VolumeInUse(f"{folder.location(name)} is the backing file of {overlay!r}")
     with locks.open_unused(folder, name, os.O_RDWR, fcntl.F_WRLCK) as (fd, leased):
         # Without a lease, someone may still have it open, so it is unlinked but not truncated.
         return unlink(folder, name, fd, may_truncate=leased)

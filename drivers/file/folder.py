@@ -112,6 +112,10 @@ class Folder:
                     return beneath.open(name, flags)
         return self.open(name, flags)
 
+    def names(self) -> set[str]:
+        # Opened anew, since btrfs lists only what was there when a folder was opened.
+        return set(os.listdir(self.at(".")))
+
     def files(self) -> list[tuple[str, os.stat_result]]:
         """The regular files that hold data."""
         found = []

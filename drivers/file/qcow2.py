@@ -23,8 +23,11 @@ class Image(NamedTuple):
 
 def probe(folder: Folder, name: str) -> Image | None:
     """None unless it is a qcow2 image. A tagged file is raw, whatever header its guest has written."""
-    if tagging.read(folder, name) is not None:
-        return None
+    return read_header(folder, name) if tagging.read(folder, name) is None else None
+
+
+def read_header(folder: Folder, name: str) -> Image | None:
+    """For a file that lacks tags."""
     with open(folder.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
         header = os.pread(file.fileno(), _HEADER.size, 0).ljust(_HEADER.size, b"\0")
         magic, _, offset, length, _, size_bytes = _HEADER.unpack(header)
@@ -42,14 +45,3 @@ def nominal_bytes(folder: Folder, name: str, found: os.stat_result) -> int:
             if image := probe(folder, name):
                 return max(image.size_bytes, found.st_size)
     return found.st_size
-
-
-def overlay_of(folder: Folder, name: str) -> str | None:
-    """An image in the folder that has this file as its backing file."""
-    for other in tagging.untagged(folder):
-        # What has vanished or can't be read is no evidence.
-        with suppress(OSError):
-            image = probe(folder, other) if other != name and folder.has_file(other) else None
-            if image and image.backing_file and os.path.samefile(folder.location(image.backing_file), folder.at(name)):
-                return other
-    return None

@@ -85,8 +85,7 @@ def unmark(folder: Folder, fd: int, families: Mapping[int, int] | None = None) -
 
 
 def _families(folder: Folder) -> dict[int, int]:
-    # Opened anew, since btrfs lists only what was there when a folder was opened.
-    names = os.listdir(folder.at(".")) if folder.mount.kind in KINDS else ()
+    names = folder.names() if folder.mount.kind in KINDS else ()
     markers = (_MARKER_NAME.fullmatch(name) for name in names if name.startswith(_MARKER))
     return {int(marker[1]): int(marker[2]) for marker in markers if marker}
 

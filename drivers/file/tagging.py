@@ -4,13 +4,14 @@ import errno
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 
 from capacity.drivers.file.folder import Folder, is_volume_name
 from capacity.model import BackendVolume
 
 _ATTRIBUTE = "user.capacity"
+_TAGS_FILE = ".capacity-tags-"
 
 
 def is_own(stored: Mapping[str, str] | None, volume: BackendVolume) -> bool:
@@ -36,9 +37,8 @@ def read(folder: Folder, name: str) -> dict[str, str] | None:
     return tags if isinstance(tags, dict) else None
 
 
-def untagged(folder: Folder) -> list[str]:
-    """The names that lack tags, found without reading any."""
-    names = set(os.listdir(folder.fd))
+def untagged(folder: Folder, names: Set[str]) -> list[str]:
+    """Of all the folder's names, those that lack tags, found without reading any."""
     found = []
     for name in filter(is_volume_name, names):
         try:
@@ -67,6 +67,10 @@ def remove(folder: Folder, name: str) -> None:
             os.unlink(folder.at(_beside(name)))
 
 
+def is_tags_file(name: str) -> bool:
+    return name.startswith(_TAGS_FILE)
+
+
 def _beside(name: str) -> str:
     # Hashed, since an adopted name may leave no room for a prefix.
-    return f".capacity-tags-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}"
+    return _TAGS_FILE + hashlib.sha256(os.fsencode(name)).hexdigest()[:32]

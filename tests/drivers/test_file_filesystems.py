@@ -1,8 +1,10 @@
 """The file driver on real filesystems, each with its own ways of counting space."""
 
 import os
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import mock
@@ -49,6 +51,41 @@ def test_all_that_is_reported_fits_and_fits_again_right_after_a_delete(disk):
         assert free_mb(driver) == 0
         driver.delete_volume(volume(name, size_mb))
         assert free_mb(driver) >= size_mb - 1
+
+
+@on("ext4", "xfs")
+def test_reading_a_thick_volume_skips_what_was_never_written(disk):
+    driver, data = start(disk / "pool"), os.urandom(8 * MIB)
+    driver.create_volume(volume("a", 256))
+    with driver.open_volume(volume("a"), "wb") as stream:
+        for offset in (0, 128 * MIB):
+            stream.seek(offset)
+            stream.write(data)
+    # The second pass finds in the page cache what the first has read ahead.
+    for _ in range(2):
+        with driver.open_volume(volume("a"), "rb") as stream:
+            read = []
+            with suppress(OSError):
+                while True:
+                    stream.seek(stream.tell(), os.SEEK_DATA)
+                    read.append(stream.read(MIB))
+        assert (len(read), b"".join(read) == 2 * data) == (16, True)
+
+
+@on("ext4", "xfs", "btrfs")
+def test_a_written_volume_is_read_back_from_the_disk(disk):
+    def disk_bytes():
+        return 512 * resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+
+    driver = start(disk / "pool")
+    driver.create_volume(volume("a", 40))
+    with driver.open_volume(volume("a"), "wb") as stream:
+        for _ in range(40):
+            stream.write(os.urandom(MIB))
+    before = disk_bytes()
+    with driver.open_volume(volume("a"), "rb") as stream:
+        stream.read()
+    assert disk_bytes() - before >= 40 * MIB
 
 
 def test_space_of_a_fragmented_volume_is_back_when_delete_returns(disk):
