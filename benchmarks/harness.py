@@ -34,6 +34,7 @@ class Scale:
     files: int = 10_000
     written_mb: int = 10240
     mirrored_mb: int = 2048
+    moved_mb: int = 4096
     clients: int = 64
     agents: int = 50
     idle_s: float = 120
@@ -53,6 +54,7 @@ QUICK = Scale(
     files=1000,
     written_mb=256,
     mirrored_mb=256,
+    moved_mb=512,
     agents=10,
     idle_s=10,
     series=200,

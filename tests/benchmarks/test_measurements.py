@@ -22,6 +22,7 @@ TINY = Scale(
     files=10,
     written_mb=4,
     mirrored_mb=4,
+    moved_mb=4,
     clients=2,
     agents=2,
     idle_s=0.1,
