@@ -12,7 +12,7 @@ from capacity.backends.agents import LATER
 from capacity.errors import BackendError, CapacityError, LedgerError, OutcomeUnknown
 from capacity.model import BackendVolume
 
-#: So that one which hangs leaves threads for the others, and for the heartbeat.
+#: A limit, so that a backend which hangs leaves threads for the other backends and for the heartbeat.
 CALLS_PER_BACKEND = 64
 
 

@@ -23,9 +23,9 @@ Work = Callable[["Job"], AbstractContextManager[Any]]
 
 class Needs(NamedTuple):
     backend: str
-    #: Of the copies that it has open.
+    #: The claims of the copies that the job has open.
     claim_ids: set[str]
-    #: It ends once none of these is at work.
+    #: The operations that need the job. It ends once none of them is still running.
     owners: set[str]
     is_fence: bool
 
@@ -70,7 +70,7 @@ class Job:
                     self.check()
             except CapacityError as error:
                 self._error = self._error or error
-        # Read last, since a check means nothing once the job has begun to let go.
+        # Read after the check: one that passed means nothing if the job was already being stopped.
         if self._error:
             raise self._error
 
@@ -123,14 +123,14 @@ class Jobs:
             self.end(job_id)
 
     def stop_readers(self, fence: Job, error: CapacityError) -> None:
-        """Before a copy's last fence is lifted, since they may be reading through its descriptor."""
+        """Stop a fence. If it is its copy's last, stop the copy's readers too, which may be using its descriptor."""
         fence.stop(error)
         same = [job for job in self._jobs.copy().values() if job.needs.claim_ids & fence.needs.claim_ids]
         if all(job.is_stopped for job in same if job.needs.is_fence):
             _stop([job for job in same if not job.needs.is_fence], error)
 
     def end_abandoned(self, backend: str | None = None) -> None:
-        """Their owners' leases have run out or, with the ledger away, must have."""
+        """End the jobs whose owners' leases have run out. Once the ledger has been away for a whole lease, all have."""
         if jobs := {key: job for key, job in self._jobs.copy().items() if backend in (None, job.needs.backend)}:
             try:
                 at_work = self._db.read(claims.still_at_work, {it for job in jobs.values() for it in job.needs.owners})

@@ -47,7 +47,7 @@ class Passes:
     def start(self, backend: str, call: str, job_id: str, volume: Options, options: Options) -> dict[str, Any]:
         claim, owners = self._at_work(backend, volume)
         source = options.get("source", {})
-        # One that this agent reads itself must be part of the same operation.
+        # A source that this agent reads itself must belong to the same operation as the target.
         beside = self._at_work(source["backend"], source["volume"]) if "backend" in source else None
         if not (owners := owners & beside[1] if beside else owners):
             raise _unbacked(claim.backend_name)
@@ -85,7 +85,7 @@ class Passes:
                 if not (intact and intact()):
                     raise opened
 
-            # Once it fails, the fence is lifted, so that whoever has come doesn't wait.
+            # Once this check fails, the fence is lifted, so that the writer who has come doesn't wait.
             job.check = require_intact
             try:
                 yield

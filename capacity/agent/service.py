@@ -86,7 +86,7 @@ class _Agent:
         self._ended: futures.Future[None] = futures.Future()
 
     def may_start(self) -> bool:
-        """Before its first report, which would be taken for a rival's."""
+        """False while a rival or a predecessor may be running. A report made then would be taken for theirs."""
         known = self._services.db.read(agents.everyone)
         agent_status.require_same_protocol(each for each in known if each.id != self._me.id)
         if self._rivals.any_among(known, self._me, self._is_same_storage):
@@ -99,7 +99,7 @@ class _Agent:
         return False
 
     def _may_be_alive(self, other: AgentRow) -> bool:
-        """The queue of one that was killed goes at once, and its record only later."""
+        """A killed agent's record looks alive for a while. Its queue goes at once, so the broker is asked."""
         with suppress(BrokerUnavailable):
             return other.is_running and (other.queue is None or self._bus.ping(other.queue))
         return True
@@ -135,7 +135,7 @@ class _Agent:
         self._listening.close()
 
     def _report(self) -> None:
-        # One whose login is refused must leave no pools on record.
+        # An agent whose login the broker refuses must leave no pools on record.
         if self._me.is_started:
             self._services.reporter.ask_due()
 

@@ -52,12 +52,12 @@ class Agents:
         self._shares = shares
         #: By backend, its agents as they were last read.
         self._known: dict[str, list[AgentRow]] = {}
-        #: By id, the last heartbeat of an agent that has been waited for in vain. It isn't again before its next.
+        #: By id, the last heartbeat of an agent that was waited for in vain. Nobody waits for it until its next one.
         self._given_up: dict[str, int] = {}
         self._methods: dict[str, Sequence[str]] = {}
 
     def outages(self, but: Collection[str]) -> dict[str, Outage | None]:
-        """For each backend that has ever had an agent, but for these."""
+        """For each backend that has ever had an agent, except those in `but`."""
         self._read_all()
         found = {name: self._outage(name, self._known[name]) for name in self._known.keys() - but}
         if any(not (each and each.has_no_agent) for each in found.values()) and (fault := self.bus.fault()):
@@ -68,7 +68,7 @@ class Agents:
         return self._known.get(backend, ())
 
     def methods(self, backend: str) -> Sequence[str]:
-        """Those that its driver has."""
+        """The methods of the contract that the backend's driver has."""
         if backend not in self._methods:
             self.choose(Call(backend, "", {}))
         return self._methods[backend]
@@ -93,7 +93,7 @@ class Agents:
         raise lost[0]
 
     def choose(self, call: Call, avoid: str | None = None, until_s: float | None = None) -> AgentRow:
-        """Raises the reason if there is none."""
+        """An agent that can take the call. Raises the reason if there is none."""
         until_s = until_s or time.monotonic() + self.bus.timeout_s
         while True:
             if fault := self.bus.fault():
@@ -167,7 +167,7 @@ class Agents:
         return agent_status.of_backend((it for it in known if self._given_up.get(it.id) != it.beat_us), backend)
 
     def _read(self, backend: str) -> Sequence[AgentRow]:
-        """Its own agents anew. All are read only if none of those will do, since a new one may have come."""
+        """The backend's known agents, read anew. If none can be called, all are read, in case a new one has come."""
         found = self._db.read(agents.by_ids, [each.id for each in self.of(backend)])
         if self._outage(backend, found):
             self._read_all()

@@ -98,7 +98,7 @@ class Backend(abc.ABC):
         try:
             yield
         except (errors.LedgerError, errors.BackendBusy):
-            # On the way to an agent, and no fault of the backend's.
+            # These arise on the way to an agent, and are no fault of the backend's.
             raise
         except Exception as error:
             kind = next((kind for kind in DRIVER_ERRORS if isinstance(error, kind)), None)
@@ -153,7 +153,7 @@ class LocalBackend(Backend):
             LOG.warning("%s did not close: %s", self.name, self.describe(error))
 
     def methods(self) -> list[str] | None:
-        """Those of the contract that its driver has, if it is set up. This never waits."""
+        """The methods of the contract that its driver has, or None if that is not set up. This never waits."""
         driver = self._driver
         return None if driver is None else [name for name in calls.BY_NAME if driver.supports(name)]
 

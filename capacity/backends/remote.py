@@ -32,7 +32,7 @@ class RemoteBackend(Backend):
 
     @property
     def address(self) -> str | None:
-        """That of one of its agents."""
+        """The network address of one of its agents."""
         return next((each.address for each in self._agents.of(self.name) if each.is_recent), None)
 
     def is_beside(self, other: Backend) -> bool:
@@ -40,12 +40,12 @@ class RemoteBackend(Backend):
         return all(other.name in each.backends for each in self._agents.of(self.name))
 
     def require_agent(self) -> None:
-        """Wait for one that is restarting, and raise the reason if there is none."""
+        """Wait for an agent that is restarting, and raise the reason if there is none."""
         self._agents.choose(agents.Call(self.name, "", {}))
 
     def report(self) -> None:
         """The agent has the pools' settings and store-mates, so it puts the report into the ledger itself."""
-        # One that restarts reports anyway.
+        # An agent that is restarting is not waited for, since it reports as it starts.
         self._agents.call(agents.Call(self.name, "report", {}, repeatable=True, patient=False))
 
     def inspect(self, what: str, volume: BackendVolume, **arguments: Any) -> Any:
@@ -55,7 +55,7 @@ class RemoteBackend(Backend):
 
     @contextmanager
     def job(self, what: str, volume: BackendVolume, tick: Callable[[int], object], **arguments: Any) -> Iterator["Job"]:
-        """Work on a volume's data, once it has its result. The agent holds what it has opened until the block ends."""
+        """Have the agent work on a volume's data, and wait for the result. It keeps it open until the block ends."""
         job_id = uuid.uuid4().hex
         start = {"call": what, "job_id": job_id, "volume": to_wire(volume), "options": arguments}
         with self.translated():

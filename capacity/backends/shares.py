@@ -105,7 +105,7 @@ class ThreadShares:
         self._request.has_left = True
 
     def expect_progress(self, backend: str) -> None:
-        """Its threads wait for something that ends soon, so those in its queue should wait on too."""
+        """The backend's threads wait for something that ends soon, so callers in its queue should not give up."""
         with self._lock:
             self._uses[backend].moved_s = time.monotonic()
 

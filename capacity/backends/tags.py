@@ -113,9 +113,8 @@ def without_tenant(found: BackendVolume) -> BackendVolume:
 
 def delete_was_cancelled(tags: Mapping[str, str], claim: ClaimRow) -> bool:
     """Whether the last delete that the ledger knows of was called off."""
-    return bool(claim.delete_ids) and str(claim.delete_ids).split(".")[-1] in str(
-        tags.get(CANCELLED_DELETES, "")
-    ).split(".")
+    cancelled = str(tags.get(CANCELLED_DELETES, "")).split(".")
+    return bool(claim.delete_ids) and str(claim.delete_ids).split(".")[-1] in cancelled
 
 
 def _encoded(tenant: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from capacity.backends import calls, copying, passes
@@ -25,7 +26,7 @@ from capacity.units import MIB, show_gb
 
 #: Called with a volume's id, the bytes done, and the bytes in all. Each pass over the data is an equal part.
 Progress = Callable[[str, int, int], object]
-#: Tries all that could free room on these backends, or for these tenants.
+#: Before a refusal: finishes interrupted work and takes new reports, for these backends and these tenants.
 LookAgain = Callable[[Collection[str], Collection[str]], object]
 
 # A copy to a thin pool tells the ledger how far it has got in at most so many steps, of at least 4 MiB.
@@ -35,6 +36,15 @@ _NO_OPEN = "its driver has no open_volume"
 
 class NoRoomForData(NoValidPool):
     """The target was chosen by the volume's size, and has turned out to have too little physical space."""
+
+
+class Pass(IntEnum):
+    """Over the data, in order. Only a thin target needs the first, and only a source that may change the last."""
+
+    COUNT = 0
+    COPY = 1
+    VERIFY_TARGET = 2
+    VERIFY_SOURCE = 3
 
 
 class Reading(NamedTuple):
@@ -61,18 +71,19 @@ class Reading(NamedTuple):
         if self.intact and not self.intact():
             raise VolumeInUse(f"{self.subject} was opened while it was being copied, so the copy was given up")
 
-    def pace(self, step: int) -> Pace:
-        """For one pass over the data: 0 counts it, 1 copies it, and 2 and 3 read the target and the source again."""
-        size, count = self.source.volume.size_bytes, 2 + self.claims_data + self.may_change
-        before, watched = step - (not self.claims_data), self
+    def pace(self, current: Pass) -> Pace:
+        """Watches the fence, shows the progress and limits the rate."""
+        size_bytes, all_passes = self.source.volume.size_bytes, 2 + self.claims_data + self.may_change
+        passes_done, watched = current - (not self.claims_data), self
         if self.intact and isinstance(self.source.backend, RemoteBackend):
-            # Each look is a call. Its agent watches too, and the look before the switch is never skipped.
+            # Each check of the fence is a message, so fewer are made. That is safe: the agent watches the fence too,
+            # and the check before the switch is never skipped.
             watched = self._replace(intact=paced(self.intact, burst_s=0))
 
         def on_offset(offset: int) -> None:
             watched.require_no_writer()
             if self.progress:
-                self.progress(str(self.target.volume_id), (before * size + offset) // count, size)
+                self.progress(str(self.target.volume_id), (passes_done * size_bytes + offset) // all_passes, size_bytes)
 
         return Pace(on_offset, self.rate_limit_mb)
 
@@ -122,7 +133,7 @@ class Copier:
         """Returns the physical space that the copy may take on a thin target."""
         if not reading.claims_data:
             return 0
-        data_bytes = passes.data_bytes(reading.source, reading.pace(0), reading.pool.figures.step_bytes)
+        data_bytes = passes.data_bytes(reading.source, reading.pace(Pass.COUNT), reading.pool.figures.step_bytes)
         return self.claim_bytes(reading.target, data_bytes, owner, look_again)
 
     def claim_bytes(self, target: ClaimRow, data_bytes: int, owner: Owner, look_again: LookAgain) -> int:
@@ -143,7 +154,7 @@ class Copier:
 
     def copy(self, reading: Reading, target: ClaimRow, data_bytes: int) -> str:
         """Returns the digest of what was read."""
-        source, copy, pace = reading.source, self._storage.locate(target), reading.pace(1)
+        source, copy, pace = reading.source, self._storage.locate(target), reading.pace(Pass.COPY)
         limit = data_bytes if reading.claims_data else None
         if isinstance(copy.backend, RemoteBackend):
             options = {"owner": target.owner, "data_bytes": limit, "subject": reading.subject}
@@ -171,12 +182,12 @@ class Copier:
 
     def verify(self, reading: Reading, target: ClaimRow, digest: str) -> None:
         copied_part = self._storage.locate(target._replace(size_bytes=reading.source.volume.size_bytes))
-        if passes.digest(copied_part, reading.pace(2)) != digest:
+        if passes.digest(copied_part, reading.pace(Pass.VERIFY_TARGET)) != digest:
             raise BackendError(f"{target.pool}: the copy's checksum differs from the source's")
         if not reading.may_change:
             return
         # No fence stops every writer, on every host.
-        if passes.digest(reading.source, reading.pace(3), exact=True) != digest:
+        if passes.digest(reading.source, reading.pace(Pass.VERIFY_SOURCE), exact=True) != digest:
             raise _written_to(reading.subject)
         if reading.intact is None:
             reading.source.require_unused()

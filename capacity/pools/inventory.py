@@ -58,7 +58,7 @@ class Stray(NamedTuple):
 @dataclass
 class PoolInventory:
     pool: PoolRecord
-    #: Whether the ledger has any record of a name on it, and whether of a volume.
+    #: Whether the ledger has any claim on the pool, and whether it has an active one.
     has_claims: bool
     has_volumes: bool
     #: Why it was not listed. With neither this nor `listed`, its driver can't list.
@@ -168,34 +168,13 @@ class Scanner:
             result.down &= not (isinstance(error, BrokerUnavailable) or (outage and outage.storage_may_be_well))
             return result
         result.listed, result.can_mark = True, backend.supports(calls.ADOPT)
-        listed: dict[str, BackendVolume] = {each.backend_name: each for each in listing}
+        listed = {each.backend_name: each for each in listing}
         after = self.db.read(claims.on_pool, record.id)
         # These may have been listed and then deleted.
         gone = self.db.read(claims.released_since, record.id, began)
         growing = {claim.backend_name for claim in (*before, *after) if claim.state.rule.content is Content.PARENT_DATA}
-        unchanged = {(claim.id, claim.state, claim.size_bytes, claim.owner) for claim in before}
-        for claim in after:
-            if (claim.id, claim.state, claim.size_bytes, claim.owner) not in unchanged or not _is_idle(claim):
-                continue
-            if (found := listed.get(claim.backend_name)) is None:
-                result.absent += [claim] if claim.state.rule.counted else []
-            elif self.storage.is_mistagged(claim, found):
-                transferred = self.storage.is_another_tenants(claim, found)
-                if transferred and claim.state is ClaimState.ACTIVE:
-                    result.wrong_tenant.append((claim, found))
-                # `reconcile` calls that delete off, and no other remedy applies until then.
-                elif not (transferred and claim.state is ClaimState.DELETING):
-                    result.mistagged.append((claim, found))
-            elif claim.state is ClaimState.RELEASED:
-                result.late.append(claim)
-            elif UNFINISHED_TAG in found.tags:
-                result.unfinished.append(claim)
-            elif claim.state is ClaimState.ACTIVE and claim.backend_name not in growing:
-                result.resized += [(claim, found)] if is_resized(claim, found, record) else []
-                if tags.trashed_by(found.tags) != claim.mark and result.can_mark:
-                    result.wrong_trash_mark.append(claim)
-                if REVERT_TAG in found.tags:
-                    result.marked_for_revert.append(claim)
+        for claim in _idle_throughout(before, after):
+            self._compare(result, claim, listed.get(claim.backend_name), claim.backend_name in growing)
         known = {claim.backend_name: claim for claim in (*before, *after)}
         for name, found in listed.items():
             last = known.get(name)
@@ -203,6 +182,28 @@ class Scanner:
                 forgotten = last is not None and not self._was_adopted_since(last, found)
                 result.strays.append(Stray(record, found, tags.match(found, record.identity, pool_digests), forgotten))
         return result
+
+    def _compare(self, result: PoolInventory, claim: ClaimRow, found: BackendVolume | None, growing: bool) -> None:
+        """Note in the result how the claim differs from what is listed under its name."""
+        if found is None:
+            result.absent += [claim] if claim.state.rule.counted else []
+        elif self.storage.is_mistagged(claim, found):
+            transferred = self.storage.is_another_tenants(claim, found)
+            if transferred and claim.state is ClaimState.ACTIVE:
+                result.wrong_tenant.append((claim, found))
+            # `reconcile` calls that delete off, and no other remedy applies until then.
+            elif not (transferred and claim.state is ClaimState.DELETING):
+                result.mistagged.append((claim, found))
+        elif claim.state is ClaimState.RELEASED:
+            result.late.append(claim)
+        elif UNFINISHED_TAG in found.tags:
+            result.unfinished.append(claim)
+        elif claim.state is ClaimState.ACTIVE and not growing:
+            result.resized += [(claim, found)] if is_resized(claim, found, result.pool) else []
+            if tags.trashed_by(found.tags) != claim.mark and result.can_mark:
+                result.wrong_trash_mark.append(claim)
+            if REVERT_TAG in found.tags:
+                result.marked_for_revert.append(claim)
 
     def _was_adopted_since(self, forgotten: ClaimRow, found: BackendVolume) -> bool:
         """In a ledger from a backup, a volume that was forgotten may have come back onto the books."""
@@ -214,6 +215,12 @@ def is_resized(claim: ClaimRow, found: BackendVolume, pool: PoolRecord) -> bool:
     return not 0 <= found.size_bytes - claim.size_bytes < pool.state.figures.step_bytes
 
 
+def _idle_throughout(before: Iterable[ClaimRow], after: Iterable[ClaimRow]) -> list[ClaimRow]:
+    """Only a claim that was the same before and after a listing can be compared with it."""
+    was = {(claim.id, claim.state, claim.size_bytes, claim.owner) for claim in before}
+    return [each for each in after if (each.id, each.state, each.size_bytes, each.owner) in was and _is_idle(each)]
+
+
 def _is_idle(claim: ClaimRow) -> bool:
-    """Whether it answers for its name, and nobody is at work on it."""
+    """Whether it stands for a copy on the backend, and nobody is at work on it."""
     return claim.state.rule.content in (Content.DATA, Content.GARBAGE) and not claim.in_progress

@@ -59,13 +59,13 @@ class Storage:
             )
         else:
             copy = self.locate(claim)
-        return claim._replace(location=self.call(calls.CREATE, claim, _as_begun(claim, copy)))
+        return claim._replace(location=self.call(calls.CREATE, claim, _with_unfinished_tag(claim, copy)))
 
     def share(self, claim: ClaimRow, source: ClaimRow) -> ClaimRow:
         """Make a snapshot or clone by the backend's own means. Returns the claim with its location."""
         call: Call[..., str | None] = calls.SNAPSHOT if claim.kind == ClaimKind.SNAPSHOT else calls.CLONE
         _require_allowed(call, claim)
-        backend, volume = _as_begun(claim, self.locate(claim))
+        backend, volume = _with_unfinished_tag(claim, self.locate(claim))
         return claim._replace(location=backend.call(call, volume, self._beside(source)))
 
     def revert(self, claim: ClaimRow, source: ClaimRow) -> bool:
@@ -75,7 +75,7 @@ class Storage:
         return backend.call(calls.REVERT, volume, self._beside(source))
 
     def _beside(self, claim: ClaimRow) -> BackendVolume:
-        """For a call's second volume, whose pool has just been checked."""
+        """A call's second volume. It is in the same pool as the first, which `locate` has just checked."""
         return self.backend_volume(claim, self._cache.cached_record(claim.pool))
 
     def can_mark(self, claim: ClaimRow) -> bool:
@@ -134,7 +134,7 @@ class Storage:
             )
 
     def _can_retag(self, claim: ClaimRow) -> bool:
-        """Where a driver can't, an adopted volume keeps the tags that it had."""
+        """Where a driver can't change tags, an adopted volume keeps its old ones, so they prove nothing."""
         return self._registry[claim.backend].supports(calls.ADOPT)
 
 
@@ -149,7 +149,7 @@ def _require_allowed(call: Call[Any, Any], claim: ClaimRow) -> None:
         raise LedgerError(f"a claim that is {claim.state} allows no {call.name}: this is a bug")
 
 
-def _as_begun(claim: ClaimRow, copy: Copy) -> Copy:
+def _with_unfinished_tag(claim: ClaimRow, copy: Copy) -> Copy:
     # Only a driver that can change tags can take this mark off again.
     unfinished = claim.state.rule.unfinished and copy.backend.supports(calls.ADOPT)
     return _with_tags(copy, {UNFINISHED_TAG: "1"}) if unfinished else copy

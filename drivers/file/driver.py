@@ -13,20 +13,16 @@ from typing import IO, Any, Literal
 from oslo_config import cfg
 
 from capacity.drivers.base import BaseDriver, PathOpt
-from capacity.drivers.file import btrfs, files, locks, qcow2, reflinks, reverting, space, streams, tagging
-from capacity.drivers.file.disk import Store, store_of
+from capacity.drivers.file import btrfs, files, locks, qcow2, reflinks, report, reverting, space, streams, tagging
 from capacity.drivers.file.folder import Folder, is_volume_name, partial_name
 from capacity.drivers.file.overlays import Overlays
 from capacity.errors import AccessDenied, BackendError, ConfigError, CopyInstead, InvalidRequest, VolumeInUse
 from capacity.model import VOLUME_TAG, BackendVolume, CapacityInfo
 from capacity.model.backend import (
-    GROWTH_NEEDS_TWICE,
-    SHARING_MARGIN,
-    SPARSE_MIRRORS,
     UNFINISHED_TAG,
     is_for_another_name,
 )
-from capacity.units import MIB, show_gb, to_gb
+from capacity.units import show_gb
 
 _MAX_CREATE_ROUNDS = 100
 
@@ -83,37 +79,8 @@ class FileDriver(BaseDriver):
     def get_capacity_info(self) -> CapacityInfo:
         with self._pool() as folder:
             space.require_writable(folder)
-            thin, (provisioned, allocated, margin) = self._is_thin(folder), space.use(folder)
-            free = self._free(folder)
-            disk_bytes = free.disk.f_blocks * free.disk.f_frsize
-            # Other people's reflinks each count their shared blocks, which would make the disk seem larger than it is.
-            allocated = min(allocated, max(0, disk_bytes - free.disk.f_bfree * free.disk.f_frsize))
-            available = max(0, free.shared_bytes - space.SLACK_BYTES)
-            copied_on_write = 0 if thin else space.rewrite_bytes(folder)
-            rewrites = 0 if thin else copied_on_write + margin
-            # A hole that a guest's trim leaves in a thick file is still promised. So is a shared block.
-            unbacked = 0 if thin else min(available, provisioned - allocated + rewrites)
-            quota = None if free.own_bytes is None else allocated + free.own_bytes - rewrites - space.SLACK_BYTES
-            traits = {"shared": folder.mount.traits.shared, GROWTH_NEEDS_TWICE: copied_on_write > 0}
-            traits[SPARSE_MIRRORS] = thin and folder.mount.traits.punches
-            margins = {} if thin or not reflinks.possible(folder) else {SHARING_MARGIN: reflinks.margin_percent(folder)}
-            named = self.conf.filesystem_name
-            store = Store(f"file:{named.lower()}") if named else store_of(folder.disk, folder.pool_id, disk_bytes)
-            return CapacityInfo(
-                provisioned_gb=to_gb(provisioned),
-                allocated_gb=to_gb(allocated),
-                available_gb=to_gb(available - unbacked),
-                unbacked_gb=to_gb(unbacked),
-                # In whole MiB, so that the filesystem's own records don't move it at each report.
-                quota_gb=None if quota is None else to_gb(max(0, quota) // MIB * MIB),
-                thin=thin,
-                pool_id=folder.pool_id,
-                store_id=store.id,
-                store_aliases=store.aliases,
-                store_resembles=store.resembles,
-                full_because=space.full_because(folder, free.disk),
-                capabilities={name: True for name, present in traits.items() if present} | margins,
-            )
+            used, free = space.use(folder), self._free(folder)
+            return report.capacity_info(folder, used, free, self._is_thin(folder), self.conf.filesystem_name)
 
     def create_volume(self, volume: BackendVolume) -> str:
         return self._create(volume, None)
@@ -190,22 +157,22 @@ class FileDriver(BaseDriver):
 
     def _grow(self, folder: Folder, fd: int, size_bytes: int) -> None:
         """Bring a locked file to at least this size, or leave it as it was."""
-        before = os.fstat(fd).st_size
-        growth = size_bytes - before
-        if growth > 0 and self._is_thin(folder):
+        before_bytes = os.fstat(fd).st_size
+        growth_bytes = size_bytes - before_bytes
+        if growth_bytes > 0 and self._is_thin(folder):
             os.ftruncate(fd, size_bytes)
-        elif growth > 0:
+        elif growth_bytes > 0:
             # ENOSPC comes too late: it knows nothing of the ledger, and ext4 lets root take the reserved blocks.
-            free = self._free(folder).usable_bytes
-            if growth > free:
-                raise BackendError(f"{folder.path}: needs {show_gb(growth)} GB, has {show_gb(free)} free")
+            free_bytes = self._free(folder).usable_bytes
+            if growth_bytes > free_bytes:
+                raise BackendError(f"{folder.path}: needs {show_gb(growth_bytes)} GB, has {show_gb(free_bytes)} free")
             if folder.needs_nocow and not btrfs.is_nocow(fd):
-                _require_room_to_rewrite(folder, growth, free)
+                _require_room_to_rewrite(folder, growth_bytes, free_bytes)
             try:
-                os.posix_fallocate(fd, before, growth)
+                os.posix_fallocate(fd, before_bytes, growth_bytes)
             except OSError:
                 # ext4 keeps what it got before it ran out.
-                os.ftruncate(fd, before)
+                os.ftruncate(fd, before_bytes)
                 space.flush(folder)
                 raise
         os.fsync(fd)
@@ -343,14 +310,14 @@ class FileDriver(BaseDriver):
             raise BackendError(f"{subject}: {error.strerror}") from error
 
 
-def _require_room_to_rewrite(folder: Folder, growth: int, free: int) -> None:
+def _require_room_to_rewrite(folder: Folder, growth_bytes: int, free_bytes: int) -> None:
     """The ledger has claimed the growth once, and a file that is copied on write needs it twice."""
-    provisioned, allocated, margin = space.use(folder)
-    needed = 2 * growth + space.rewrite_bytes(folder) + margin + provisioned - allocated
-    if needed > free:
+    provisioned_bytes, allocated_bytes, margin_bytes = space.use(folder)
+    needed_bytes = 2 * growth_bytes + space.rewrite_bytes(folder) + margin_bytes + provisioned_bytes - allocated_bytes
+    if needed_bytes > free_bytes:
         raise BackendError(
-            f"{folder.path}: the volume is copied on write, so it needs {show_gb(needed)} GB, and {show_gb(free)} are "
-            "free; a move to another pool and back ends that"
+            f"{folder.path}: the volume is copied on write, so it needs {show_gb(needed_bytes)} GB, and "
+            f"{show_gb(free_bytes)} are free; a move to another pool and back ends that"
         )
 
 
