@@ -61,13 +61,19 @@ def _is_alone(folder: Folder, is_top: Callable[[Path], bool]) -> bool:
     visible = (path for path in (here, *here.parents) if path.is_relative_to(folder.mount.point))
     if not (top := next(filter(is_top, visible), None)):
         return False
-    device, tree = os.fstat(folder.fd).st_dev, os.walk(top)
+    device, tree = os.fstat(folder.fd).st_dev, os.walk(top, onerror=_raise)
     try:
         for path, subfolders, files in itertools.islice(tree, _MAX_FOLDERS_SEARCHED):
             if MARKER in files and Path(path) != here:
                 return False
             # Mounts and other subvolumes are not under this quota.
             subfolders[:] = [name for name in subfolders if os.lstat(Path(path, name)).st_dev == device]
+        return next(tree, None) is None
     except OSError:
         return False
-    return next(tree, None) is None
+
+
+def _raise(error: OSError) -> None:
+    """By default `os.walk` passes over a folder that it can't read, and that may be another pool."""
+    if not isinstance(error, FileNotFoundError):
+        raise error

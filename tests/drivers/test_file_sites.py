@@ -245,6 +245,21 @@ class TestBtrfs:
             os.fsync(guest)
         assert room_mb(manager, "a") == 0
 
+    def test_a_limit_counts_as_shared_if_a_folder_under_it_cannot_be_read(self, disk):
+        self.subvolume(disk, "limited", "100M")
+        driver, scandir = start(disk / "limited/a"), os.scandir
+        (disk / "limited/private").mkdir()
+        assert driver.get_capacity_info().quota_gb is not None
+
+        def refusing(path):
+            if str(path).endswith("private"):
+                raise PermissionError
+            return scandir(path)
+
+        with mock.patch("os.scandir", refusing):
+            info = driver.get_capacity_info()
+        assert (info.quota_gb, info.available_gb < 100 / 1024) == (None, True)
+
     def test_two_pools_under_one_limit_promise_it_once(self, site, disk):
         self.subvolume(disk, "limited", "100M")
         manager = site.start(**{name: site.files(f"disk/limited/{name}", **THIN) for name in "ab"})
