@@ -180,7 +180,8 @@ def _read_all(stream: IO[bytes], count: int) -> bytes:
 
 def _write_all(stream: IO[bytes], data: bytes) -> None:
     while data:
-        count = stream.write(data)
+        if (count := stream.write(data)) == 0:
+            raise BackendError("the stream of open_volume took no bytes of a write")
         data = b"" if count is None else data[count:]
 
 

@@ -13,7 +13,7 @@ import pytest
 from capacity import errors
 from capacity.backends import copying
 from capacity.backends.checksum import Checksum
-from capacity.drivers.file import FileDriver
+from capacity.drivers.file import FileDriver, streams
 from capacity.testing import SimulatedDriver
 from capacity.units import MIB
 from tests.support.site import at_once, claimed, eventually, in_mid_call, sql
@@ -102,6 +102,14 @@ def test_a_write_that_no_fence_sees_is_caught_by_the_checksum(site):
         with pytest.raises(errors.VolumeInUse, match="written to"):
             manager.move_volume(volume, "b", progress=write_once)
     assert claimed(manager) == {"a": 1, "b": 0}
+
+
+def test_a_target_that_takes_no_bytes_fails_the_move(files):
+    manager, volume = files
+    stuck = mock.patch.object(streams.Writer, "write", side_effect=[0, 0, AssertionError("it goes on trying")])
+    with stuck, pytest.raises(errors.BackendError, match="took no bytes"):
+        manager.move_volume(volume, "b")
+    assert claimed(manager)["b"] == 0
 
 
 def test_a_corrupt_copy_is_thrown_away(site):
