@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
@@ -18,6 +17,7 @@ from capacity.agent.dispatcher import Dispatcher
 from capacity.agent.endpoint import Endpoint
 from capacity.agent.jobs import Jobs
 from capacity.agent.passes import Passes
+from capacity.backends import calls
 from capacity.backends.bus import Bus
 from capacity.backends.remote import to_wire
 from capacity.backends.transfer import Network
@@ -209,13 +209,16 @@ def test_a_fence_whose_check_hangs_holds_up_no_other_call(site):
 
 
 def test_an_agent_looks_up_one_name_without_listing_the_pool(site):
-    manager = site.start(a=site.files("a"))
-    name = os.path.basename(manager.create_volume(0.001).location)
-    with dispatcher(manager) as agent:
-        (listed,) = agent.answer("a", "list_volumes", {"pool": ""}, False)["result"]
-        with mock.patch.object(FileDriver, "list_volumes", side_effect=errors.BackendError("no listing")):
-            found = [agent.answer("a", "find_volume", {"pool": "", "name": each}, False) for each in (name, "other")]
-    assert found == [{"result": listed}, {"result": None}]
+    no_listing = mock.patch.object(FileDriver, "list_volumes", side_effect=errors.BackendError("no listing"))
+    with (
+        through_agents(site, a=site.files("a")) as manager,
+        closing(Services(manager.config, use_agents=True)) as caller,
+    ):
+        volume = manager.create_volume(0.001)
+        backend, _ = caller.reporter.backend_for(volume.pool)
+        (listed,) = backend.call(calls.LIST, "")
+        with no_listing:
+            assert (backend.find("", volume.backend_name), backend.find("", "other")) == (listed, None)
 
 
 def start(agent, call, volume, job_id="1", **options):
