@@ -127,6 +127,15 @@ class Process:
         self._await(self._stdout, select.POLLIN)
         return os.read(self._stdout.fileno(), most_bytes)
 
+    def fill(self, buffer: memoryview) -> None:
+        """Read exactly as much of its output as the buffer holds."""
+        while buffer:
+            self._await(self._stdout, select.POLLIN)
+            if not (count := os.readv(self._stdout.fileno(), [buffer])):
+                self.finish()
+                raise BackendError(f"`{self._shown}` ended before it had given all its output")
+            buffer = buffer[count:]
+
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:

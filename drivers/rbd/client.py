@@ -9,6 +9,9 @@ from typing import Any, Self
 from capacity.drivers.command import CommandFailed, Process, Runner
 from capacity.errors import AccessDenied, BackendError, OutcomeUnknown
 
+#: For a pool, a namespace or an image. `rbd` reads / and @ in a name as a pool and a snapshot.
+NAME = r"[^/@\x00-\x1f]+"
+COMMANDS_AT_ONCE = 8
 #: Mere warnings, as of a socket that this user can't make.
 NOISE = re.compile(r"asok|admin_socket|log file")
 _DENIED = re.compile(r"permission denied|operation not permitted|access denied|unable to find a keyring", re.I)
@@ -40,6 +43,10 @@ class Client:
     def spec(self, name: str = "") -> str:
         return "/".join(part for part in (self.pool, self.namespace, name) if part)
 
+    def scope(self) -> list[str]:
+        """The arguments that lead a command to our pool and namespace."""
+        return [f"--pool={self.pool}", *([f"--namespace={self.namespace}"] if self.namespace else []), *self.access]
+
     def destination(self, name: str) -> list[str]:
         """The arguments that name a command's second image."""
         namespace = [f"--dest-namespace={self.namespace}"] if self.namespace else []
@@ -50,7 +57,7 @@ class Client:
         return json.loads(_STRING_OR_NOT_A_NUMBER.sub(lambda found: found[1] or "null", text))
 
     def rbd(self, *args: str) -> str:
-        return self._run("rbd", *args, *self._scope())
+        return self._run("rbd", *args, *self.scope())
 
     def rbd_json(self, *args: str) -> Any:
         return json.loads(self.rbd(*args, "--format=json") or "{}")
@@ -65,7 +72,7 @@ class Client:
             raise
 
     def start_rbd(self, *args: str) -> AbstractContextManager[Process]:
-        return self.runner.start("rbd", *args, *self._scope())
+        return self.runner.start("rbd", *args, *self.scope())
 
     def find_pool(self, osd_map: Any) -> Any:
         for pool in osd_map["pools"]:
@@ -85,17 +92,17 @@ class Client:
     def watchers_of(self, name: str) -> str:
         return self._on_object("listwatchers", name) or ""
 
-    def image_meta(self, image_id: str, key: str) -> str:
-        """Read from the image's header, since `rbd image-meta` becomes a watcher, and hangs on a full pool."""
+    def omap_value(self, name: str, key: str) -> str:
+        """Empty if the object has no such key."""
         try:
-            return self.rados("getomapval", f"rbd_header.{image_id}", f"metadata_{key}", "-")
+            return self.rados("getomapval", name, key, "-")
         except CommandFailed as error:
             if "No such key" in error.stdout + error.stderr:
                 return ""
             raise
 
     def rados(self, *args: str) -> str:
-        return self._run("rados", *args, *self._scope())
+        return self._run("rados", *args, *self.scope())
 
     def keys_of(self, name: str) -> list[str]:
         return (self._on_object("listomapkeys", name) or "").split()
@@ -123,9 +130,6 @@ class Client:
             if is_absent(error):
                 return None
             raise
-
-    def _scope(self) -> list[str]:
-        return [f"--pool={self.pool}", *([f"--namespace={self.namespace}"] if self.namespace else []), *self.access]
 
     def _run(self, *argv: str) -> str:
         try:

@@ -1,23 +1,21 @@
 """The RBD driver's calls."""
 
-import io
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import IO, Any, Literal, cast
+from typing import IO, Any, Literal
 
 import tenacity
 from oslo_config import cfg
 
 from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.drivers.command import COMMAND_OPTIONS, CommandFailed, Runner, paced
-from capacity.drivers.rbd import images, removal, report, snapshots, stream, users
-from capacity.drivers.rbd.client import NOISE, Client, is_absent
+from capacity.drivers.rbd import images, listing, removal, report, snapshots, stream, users
+from capacity.drivers.rbd.client import NAME, NOISE, Client
 from capacity.drivers.rbd.images import CREATING, Image
 from capacity.errors import (
     AccessDenied,
@@ -31,9 +29,6 @@ from capacity.errors import (
 from capacity.model import REVERT_TAG, BackendVolume, CapacityInfo
 
 _PACKAGES = dict.fromkeys(("rbd", "ceph", "rados"), "ceph-common")
-#: `rbd` reads / and @ in a name as a pool and a snapshot.
-_NAME = r"[^/@\x00-\x1f]+"
-_LISTING_THREADS = 8
 #: A site's debug log must not mix with the output, or with the errors that we read.
 _QUIET = ("--log-to-file=false", "--log-to-stderr=false", "--err-to-stderr=true")
 
@@ -50,8 +45,8 @@ class RbdDriver(BaseDriver):
     """RBD images in a Ceph pool, or in one of its namespaces."""
 
     options = [
-        cfg.StrOpt("rbd_pool", default="rbd", regex=f"^{_NAME}$", help="The replicated pool. It must exist."),
-        cfg.StrOpt("rbd_namespace", regex=f"^{_NAME}$", help="A namespace of that pool. It must exist."),
+        cfg.StrOpt("rbd_pool", default="rbd", regex=f"^{NAME}$", help="The replicated pool. It must exist."),
+        cfg.StrOpt("rbd_namespace", regex=f"^{NAME}$", help="A namespace of that pool. It must exist."),
         cfg.StrOpt("rbd_user", help="The cephx user, without `client.`. By default Ceph's own: admin."),
         PathOpt("rbd_ceph_conf", help="The cluster's ceph.conf. By default Ceph looks in its usual places."),
         PathOpt("rbd_keyring_conf", help="The user's keyring. By default the one that ceph.conf leads to."),
@@ -211,24 +206,11 @@ class RbdDriver(BaseDriver):
 
     def list_volumes(self, pool: str) -> list[BackendVolume]:
         self._verify()
+        return listing.everything(self._client, pool)
 
-        def listed(row: Any) -> BackendVolume | None:
-            name = row["image"]
-            try:
-                if "snapshot" in row:
-                    return _listed_snapshot(client, pool, row)
-                tags, unfinished = images.owner(self._client, name, row.get("id", ""))
-            except CommandFailed as error:
-                if is_absent(error):
-                    return None
-                raise
-            return None if unfinished else BackendVolume(name, pool, row["size"], client.spec(name), tags=tags or {})
-
-        client = self._client
-        rows = client.rbd_json_all_images("list", "--long")
-        named = [row for row in rows if re.fullmatch(_NAME, row["image"])]
-        with ThreadPoolExecutor(_LISTING_THREADS) as threads:
-            return [volume for volume in threads.map(listed, named) if volume]
+    def find_volume(self, pool: str, name: str) -> BackendVolume | None:
+        self._verify()
+        return listing.find(self._client, pool, name)
 
     def measure_volumes(self, pool: str, name: str | None) -> dict[str, int]:
         """An image's snapshots count with it, since Ceph gives each only what changed since the one before."""
@@ -270,22 +252,11 @@ class RbdDriver(BaseDriver):
         self._verify(volume)
         snapshot = snapshots.own(self._client, volume) if volume.is_snapshot else None
         image = snapshot.image if snapshot else images.own(self._client, volume)
-        args = (
-            "--no-progress",
-            f"--image={image.name}",
-            *([f"--snap={snapshot.name}"] if snapshot else []),
-            "--path=-",
-        )
-        if mode == "rb":
-            with self._client.start_rbd("export", *args) as export:
-                yield io.BufferedReader(stream.Reader(export, (snapshot or image).size_bytes))
-        else:
-            # Without the cache, a write that failed shows in the command's status.
-            uncached = ("--rbd-cache=false", "--rbd-persistent-cache-mode=disabled")
-            with self._client.start_rbd("import-diff", *uncached, *args) as importer:
-                writer = stream.Writer(importer, image.size_bytes)
-                yield cast(IO[bytes], writer)
-                writer.finish()
+        if snapshot and mode == "wb":
+            raise InvalidRequest("a snapshot can't be written")
+        client = self._client
+        with stream.reading(client, image, snapshot) if mode == "rb" else stream.writing(client, image) as opened:
+            yield opened
 
     @contextmanager
     def fence_volume(self, volume: BackendVolume) -> Iterator[Callable[[], bool]]:
@@ -365,7 +336,7 @@ class RbdDriver(BaseDriver):
 
     def _verify(self, volume: BackendVolume | None = None) -> Any:
         """Ceph's record of the pool, after checking that it is the volume's pool and that the cluster is running."""
-        if volume and not re.fullmatch(_NAME, volume.backend_name):
+        if volume and not re.fullmatch(NAME, volume.backend_name):
             raise InvalidRequest(f"{volume.backend_name!r} is not the name of an image")
         osd_map = self._client.within(self.conf.report_timeout).ceph("osd", "dump")
         found = self._client.pool_id(osd_map)
@@ -373,14 +344,6 @@ class RbdDriver(BaseDriver):
             raise BackendError(f"{self._client.spec()} is pool {found}, not {volume.pool_id}")
         report.require_running(osd_map)
         return self._client.find_pool(osd_map)
-
-
-def _listed_snapshot(client: Client, pool: str, row: Any) -> BackendVolume | None:
-    if not (name := snapshots.core_name(row["snapshot"])):
-        return None
-    tags = images.read_tags(client, row.get("id", ""), snapshots.PREFIX + name) or {}
-    found = BackendVolume(name, pool, row["size"], tags=tags, origin=row["image"])
-    return replace(found, location=snapshots.location(client, found))
 
 
 def _require_room(pool: Any) -> None:

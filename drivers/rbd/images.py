@@ -10,7 +10,7 @@ from capacity.errors import BackendError
 from capacity.model import BackendVolume
 
 #: The key in an image's metadata. Its value names the image, since clones and copies inherit it.
-_META_KEY = "capacity"
+META_KEY = "capacity"
 #: An image can't be made and tagged in one step. This flag, with its name, marks it as ours in between.
 CREATING = "capacity.creating."
 
@@ -67,9 +67,17 @@ def owner(client: Client, name: str, image_id: str) -> tuple[dict[str, str] | No
     return read_tags(client, image_id), False
 
 
-def read_tags(client: Client, image_id: str, key: str = _META_KEY) -> dict[str, str] | None:
+def read_tags(client: Client, image_id: str, key: str = META_KEY) -> dict[str, str] | None:
     # An image of the old format has neither id nor metadata.
-    text = image_id and client.image_meta(image_id, key)
+    return parse_tags(image_id and client.omap_value(*tags_place(image_id, key)), image_id)
+
+
+def tags_place(image_id: str, key: str) -> tuple[str, str]:
+    """The object and the omap key. Tags are read from there, since `rbd image-meta` hangs on a full pool."""
+    return f"rbd_header.{image_id}", f"metadata_{key}"
+
+
+def parse_tags(text: str, image_id: str) -> dict[str, str] | None:
     try:
         stored = json.loads(text)
         return dict(stored["tags"]) if stored["image_id"] == image_id else None
@@ -77,6 +85,6 @@ def read_tags(client: Client, image_id: str, key: str = _META_KEY) -> dict[str, 
         return None
 
 
-def write_tags(client: Client, image: Image, tags: Mapping[str, str], key: str = _META_KEY) -> None:
+def write_tags(client: Client, image: Image, tags: Mapping[str, str], key: str = META_KEY) -> None:
     stored = json.dumps({"image_id": image.id, "tags": dict(tags)})
     client.rbd("image-meta", "set", f"--image={image.name}", key, stored)

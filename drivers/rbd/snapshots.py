@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from capacity.drivers.command import CommandFailed
 from capacity.drivers.rbd import images
-from capacity.drivers.rbd.client import Client, is_absent
+from capacity.drivers.rbd.client import COMMANDS_AT_ONCE, Client, is_absent
 from capacity.drivers.rbd.images import Image
 from capacity.errors import AccessDenied, BackendError, VolumeInUse
 from capacity.model import BackendVolume
@@ -22,7 +22,6 @@ FOR_CLONE = "capacity-clone."
 #: An object with a key IMAGE_ID.SNAPSHOT_ID for each that was deleted with clones. No listing of a pool shows those.
 _KEPT = "capacity.kept"
 _NAME = re.compile(rf"{re.escape(PREFIX)}([a-z0-9-]+)(?:\.[0-9a-f]+)?")
-_THREADS = 8
 
 
 class Snapshot(NamedTuple):
@@ -148,7 +147,7 @@ def kept_bytes(client: Client) -> int:
         return sum(row["size"] for row in hidden if f"{image_id}.{row['id']}" in keys)
 
     keys = set(client.keys_of(_KEPT))
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with ThreadPoolExecutor(COMMANDS_AT_ONCE) as threads:
         return sum(threads.map(of_image, {key.partition(".")[0] for key in keys}))
 
 

@@ -254,11 +254,16 @@ def test_a_volume_whose_writers_cant_be_seen_is_not_fenced(cluster, driver, volu
         pass
 
 
-def test_a_read_that_breaks_off_is_an_error_and_not_the_end(driver, volume):
-    with driver.open_volume(volume, "rb") as stream:
-        stream.read(MIB)
-        stream.raw._export._child.kill()
+@pytest.mark.parametrize("root_helper", ["", "env"], ids=["bindings", "commands"])
+def test_a_read_that_breaks_off_is_an_error_and_not_the_end(cluster, driver, volume, root_helper):
+    write(driver, volume, b"x" * (8 * MIB))
+    reader = make_driver(RbdDriver, **cluster.options("a", root_helper=root_helper))
+    with reader.open_volume(volume, "rb") as stream:
+        assert stream.read(MIB) == b"x" * MIB
+        stream._sender._child.kill()
         with pytest.raises(OutcomeUnknown):
+            stream.read()
+        with pytest.raises(OSError, match="only forwards"):
             stream.read()
 
 
