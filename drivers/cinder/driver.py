@@ -95,6 +95,10 @@ class CinderDriver(BaseDriver):
         with self._session(changes=False) as session:
             return inventory.listing(session, pool)
 
+    def find_volume(self, pool: str, name: str) -> BackendVolume | None:
+        with self._session(changes=False) as session:
+            return inventory.find(session, pool, name)
+
     def adopt_volume(self, volume: BackendVolume) -> str:
         with self._session(volume) as session:
             return inventory.adopt(session, volume)

@@ -12,10 +12,22 @@ from capacity.units import GIB
 
 
 def listing(session: Session, pool: str) -> list[BackendVolume]:
-    return [
-        BackendVolume(each.name, pool, size_bytes, each.location, tags=each.tags, origin=each.origin)
-        for each, size_bytes in _everything(session, pool)
-    ]
+    return [_volume(record, size_bytes) for record, size_bytes in _everything(session, pool)]
+
+
+def find(session: Session, pool: str, name: str) -> BackendVolume | None:
+    """One look settles it for a finished volume that is on record and on the storage. All else takes a listing."""
+    record = session.records.get(name)
+    if session.sees_all and record and record.state == "ready" and record.pool == pool:
+        seen = session.look(record)
+        # It may have been retagged or deleted meanwhile.
+        if seen and seen["size_bytes"] and session.records.get(name) == record:
+            return _volume(record, seen["size_bytes"])
+    return next((each for each in listing(session, pool) if each.backend_name == name), None)
+
+
+def _volume(record: Record, size_bytes: int) -> BackendVolume:
+    return BackendVolume(record.name, record.pool, size_bytes, record.location, tags=record.tags, origin=record.origin)
 
 
 def _everything(session: Session, pool: str) -> Iterator[tuple[Record, int]]:
