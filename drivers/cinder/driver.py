@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from capacity.drivers.base import BaseDriver, Report
-from capacity.drivers.cinder import export, inventory, mappings, report, volumes
+from capacity.drivers.cinder import export, inventory, lock, mappings, report, volumes
 from capacity.drivers.cinder.names import Names
 from capacity.drivers.cinder.options import OPTIONS
 from capacity.drivers.cinder.process import Children
@@ -32,7 +32,7 @@ class CinderDriver(BaseDriver):
 
     def setup(self) -> None:
         if not self.first_contact:
-            # It raises if they are lost. New ones would make every volume look deleted.
+            # This raises if the records are lost. New ones would make every volume look deleted.
             self._records.note("id")
         self._records.make()
         try:
@@ -107,10 +107,7 @@ class CinderDriver(BaseDriver):
         with self._session(volume, changes=False) as session:
             record = self._records.get(volume.backend_name) or session.planned(volume)
             seen = session.look(record)
-            if record.leaving is not None and record.connectors == [record.leaving] and not session.sees_all:
-                # A vendor's listing calls it busy for the very mapping that is to be removed.
-                return None
-            if volumes.use(record, seen, self._records.all(), for_delete=False):
+            if volumes.use(session, record, seen, for_delete=False):
                 return True
             return False if seen and session.sees_all else None
 
@@ -134,7 +131,8 @@ class CinderDriver(BaseDriver):
     ) -> Iterator[Session]:
         timeout_s = timeout_s or self.conf.command_timeout
         wait_s, children = max(timeout_s, _LEAST_WAIT_S), self._children
-        with self._records.locked(wait_s) if changes else nullcontext() as lock_fd, children.one(wait_s) as child:
+        locked = lock.held(self._records.lock_path, wait_s) if changes else nullcontext()
+        with locked as lock_fd, children.one(wait_s) as child:
             self._records.notice_restore()
             names, sees_all = Names(children.facts["templates"]), children.facts["kind"] != "other"
             session = Session(self._records, child, names, sees_all, timeout_s, self.conf.cinder_settle_time, lock_fd)

@@ -84,5 +84,6 @@ def take_rows(session: Session, rows: list[Record]) -> None:
         if (record := known.get(row.location)) is None:
             taken.append(row)
         elif record.size_in_doubt:
-            taken.append(replace(record, size_gb=max(record.size_gb, row.size_gb), size_in_doubt=False))
+            record.raise_size(row.size_gb)
+            taken.append(record)
     session.records.put(*taken)

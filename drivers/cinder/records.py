@@ -1,10 +1,8 @@
 """What Cinder would keep in its database, and what its drivers can't store: sizes, tags and mappings."""
 
-import fcntl
 import json
 import os
 import sqlite3
-import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -51,12 +49,20 @@ class Record:
     reserved: bool = False
     #: The connector whose disconnect has begun and not ended.
     leaving: dict[str, Any] | None = field(default=None, repr=False)
-    #: It comes from a backup, so the volume may have mappings that it lacks, and have grown.
+    #: The record comes from a backup, so the volume may have mappings that it lacks.
     restored: bool = False
+    #: The volume may have grown since that backup.
     size_in_doubt: bool = False
 
+    def raise_size(self, size_gb: int) -> None:
+        """Take in a size that the storage or Cinder has shown. A record's size never falls."""
+        self.size_gb, self.size_in_doubt = max(self.size_gb, size_gb), False
+
     def from_a_backup(self) -> "Record":
-        """It may have been undeleted or finished since, or not. What has no tags is left to the operator."""
+        """The volume may have been undeleted or finished since, so nothing here may let it pass for garbage.
+
+        It loses the trash's mark. An unfinished one loses all its tags, which leaves it to the operator.
+        """
         tags = {key: value for key, value in self.tags.items() if key != TRASHED_TAG}
         state = self.state
         if state == "making" or UNFINISHED_TAG in tags:
@@ -67,22 +73,27 @@ class Record:
 class Records:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.lock_path = folder / "lock"
         self._path = folder / "records.sqlite"
         #: Its length is the number of changes, which the records count too. Restored ones have counted fewer.
         self._changes = folder / "changes"
 
     def make(self) -> None:
         """Where there are records already, they stay as they are."""
-        for path in (self._path, self._changes, self.folder / "lock"):
+        for path in (self._path, self._changes, self.lock_path):
             _make_private(path, is_folder=False)
         with self._open() as db:
             db.executescript(_TABLES)
             db.execute("INSERT OR IGNORE INTO notes VALUES ('id', ?)", [json.dumps(uuid.uuid4().hex)])
 
     def notice_restore(self) -> None:
-        """A folder that was restored as a whole has another `lock`, which nothing of ours ever changes."""
+        """Mark all records as doubtful if they have come from a backup.
+
+        Records that were restored alone have counted too few changes. In a folder that was restored as a whole, the
+        lock's file has another ctime, since nothing of ours ever changes that file.
+        """
         with self._open() as db:
-            changes, lock_ns = self._changes.stat().st_size, (self.folder / "lock").stat().st_ctime_ns
+            changes, lock_ns = self._changes.stat().st_size, self.lock_path.stat().st_ctime_ns
 
             def is_restored() -> bool:
                 return bool(_note(db, "changes", 0) < changes or _note(db, "lock_ns", None) != lock_ns)
@@ -97,7 +108,7 @@ class Records:
 
     @contextmanager
     def _changing(self) -> Iterator[sqlite3.Connection]:
-        """The file follows the commit, so a crash between the two doesn't pass for a restore."""
+        """The file of changes grows only after the commit, so a crash between the two doesn't pass for a restore."""
         with self._open() as db:
             yield db
             _set_note(db, "changes", changes := _note(db, "changes", 0) + 1)
@@ -142,28 +153,6 @@ class Records:
         with self._changing() as db:
             db.execute("DELETE FROM volumes WHERE name = ?", [name])
 
-    @contextmanager
-    def locked(self, wait_s: float) -> Iterator[int]:
-        """One change at a time among all processes, since a driver guards its storage only against its own threads.
-
-        It is closed and never unlocked, so that it lasts while a child's keeper still has a copy.
-        """
-        try:
-            fd = os.open(self.folder / "lock", os.O_RDWR | os.O_NOFOLLOW)
-        except OSError as error:
-            raise BackendError(f"{self.folder / 'lock'} can't be opened: {error.strerror}") from error
-        try:
-            deadline = time.monotonic() + wait_s
-            while not _try_lock(fd):
-                if time.monotonic() > deadline:
-                    raise BackendError(
-                        f"another call, or a command of one, has held {self.folder}/lock for {wait_s:g} s"
-                    )
-                time.sleep(0.02)
-            yield fd
-        finally:
-            os.close(fd)
-
 
 def _note(db: sqlite3.Connection, name: str, default: Any) -> Any:
     row = db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone()
@@ -181,14 +170,6 @@ def _all(db: sqlite3.Connection) -> list[Record]:
 def _put(db: sqlite3.Connection, records: Iterable[Record]) -> None:
     rows = [(each.name, json.dumps(vars(each))) for each in records]
     db.executemany("INSERT OR REPLACE INTO volumes VALUES (?, ?)", rows)
-
-
-def _try_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _make_private(path: Path, is_folder: bool) -> None:

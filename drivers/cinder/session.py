@@ -90,10 +90,10 @@ class Session:
         return record, seen
 
     def measure(self, record: Record) -> Any:
-        """As `look`, and the record gets a size that has grown, since drivers copy and wipe only that much."""
+        """As `look`. If the volume has grown, so does its record, since drivers copy and wipe only that much."""
         seen = self.look(record)
         if seen and not record.origin and (seen["size_bytes"] // GIB > record.size_gb or record.size_in_doubt):
-            record.size_gb, record.size_in_doubt = max(record.size_gb, seen["size_bytes"] // GIB), False
+            record.raise_size(seen["size_bytes"] // GIB)
             if self.lock_fd is not None:
                 self.records.put(record)
         return seen

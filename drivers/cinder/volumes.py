@@ -23,7 +23,7 @@ def make(session: Session, volume: BackendVolume, source: BackendVolume | None, 
         if not is_snapshot:
             grow(session, record, seen, volume.size_bytes)
         return record.location
-    original = _whole(session, source) if source else None
+    original = _source_record(session, source) if source else None
     if record:
         _remove_unfinished(session, record)
     planned = _plan(session, volume, original, is_snapshot)
@@ -53,11 +53,13 @@ def make(session: Session, volume: BackendVolume, source: BackendVolume | None, 
     return planned.location
 
 
-def _whole(session: Session, source: BackendVolume) -> Record:
-    """Its record, with a size that takes in all its data."""
+def _source_record(session: Session, source: BackendVolume) -> Record:
+    """A stored record has only the whole GB that the volume fills. A copy needs the part of one beyond those too."""
     record, seen = session.require(source)
     _require_known_size(record)
-    return replace(record, size_gb=max(record.size_gb, whole_gb(seen["size_bytes"]))) if session.sees_all else record
+    if session.sees_all:
+        record.raise_size(whole_gb(seen["size_bytes"]))
+    return record
 
 
 def _require_known_size(record: Record) -> None:
@@ -155,22 +157,25 @@ def delete(session: Session, volume: BackendVolume) -> bool:
 
 
 def _remove(session: Session, record: Record) -> bool:
-    others = session.records.all()
-    if how := use(record, session.measure(record), others, for_delete=True):
+    if how := use(session, record, session.measure(record), for_delete=True):
         raise VolumeInUse(f"{record.location} {how}")
-    kept = session.change("delete", record, ours=[each.location for each in others if each.state != "offered"])
+    ours = [each.location for each in session.records.all() if each.state != "offered"]
+    kept = session.change("delete", record, ours=ours)
     if session.look(record):
         raise BackendError(f"Cinder's driver reported success, but {record.location} is still on the storage")
     return bool(kept)
 
 
-def use(record: Record, seen: Any, others: list[Record], for_delete: bool) -> str | None:
+def use(session: Session, record: Record, seen: Any, for_delete: bool) -> str | None:
     """How it is in use. For a delete, our own snapshots and a mapping that is half removed count too."""
     if connectors := [each for each in record.connectors if for_delete or each != record.leaving]:
         return f"is mapped to {connectors[0].get('host') or 'a host'}, say its records"
+    if record.connectors and not session.sees_all:
+        # Only the mapping that is being removed is left, and a vendor's listing calls the volume busy for that one.
+        return None
     if seen and seen["busy"]:
         return str(seen["busy"])
-    recorded = [each for each in others if each.origin == record.name]
+    recorded = [each for each in session.records.all() if each.origin == record.name]
     snapshots = set(seen["snapshots"] if seen and "snapshots" in seen else (each.location for each in recorded))
     if not for_delete:
         snapshots -= {each.location for each in recorded if each.state != "offered"}

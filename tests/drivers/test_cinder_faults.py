@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from capacity import errors
+from capacity.drivers.cinder import lock
 from capacity.drivers.cinder.records import Records
 from capacity.units import GIB
 from tests.support import cinder
@@ -120,12 +121,12 @@ def test_a_killed_caller_keeps_the_lock_until_its_commands_have_ended(shelf, dri
         os.kill(keeper, signal.SIGSTOP)
         caller.kill()
     try:
-        with pytest.raises(errors.BackendError, match="has held"), records.locked(0.1):
+        with pytest.raises(errors.BackendError, match="has held"), lock.held(records.lock_path, 0.1):
             pass
         assert runs(pid)
     finally:
         os.kill(keeper, signal.SIGCONT)
-    with records.locked(60):
+    with lock.held(records.lock_path, 60):
         assert not runs(pid)
     driver.extend_volume(sized(volume, 2))
     assert file(shelf, volume).stat().st_size == 3 * GIB
