@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
 SECRET_NAME = re.compile(r"(?i)(?!.*(uuid|_file|_path|_conf)$).*(passw|pass$|passphrase|pwd|secret|token|key$|keyring)")
@@ -16,7 +16,8 @@ _PATTERNS = [
     (re.compile(r"\b(Basic|Bearer) [\w+/=.-]{8,}"), r"\1 ***"),
 ]
 _configured: set[str] = set()
-_passing: set[str] = set()
+#: Those that came with a call, the most recently seen last.
+_passing: dict[str, None] = {}
 
 
 def hide(value: object, for_good: bool = False) -> None:
@@ -26,10 +27,20 @@ def hide(value: object, for_good: bool = False) -> None:
         for each in value:
             hide(each, for_good)
     elif isinstance(value, str) and value:
-        if len(_passing) > _MAX_SECRETS:
-            _passing.clear()
         spellings = (value, repr(value)[1:-1], quote(value, safe=""), base64.b64encode(value.encode()).decode())
-        (_configured if for_good else _passing).update(spellings)
+        if for_good:
+            _configured.update(spellings)
+        else:
+            _remember(spellings)
+
+
+def _remember(spellings: Iterable[str]) -> None:
+    """Only the oldest make room, since the call that is under way may yet raise an error with any of its own."""
+    for spelling in spellings:
+        _passing.pop(spelling, None)
+        _passing[spelling] = None
+    while len(_passing) > _MAX_SECRETS:
+        del _passing[next(iter(_passing))]
 
 
 def hide_named(values: Mapping[str, object], for_good: bool = True) -> None:
@@ -45,7 +56,7 @@ def has_option(text: str) -> bool:
 
 
 def masked(text: str) -> str:
-    for secret in sorted(_configured | _passing, key=len, reverse=True):
+    for secret in sorted({*_configured, *_passing}, key=len, reverse=True):
         text = text.replace(secret, "***")
     for pattern, replacement in _PATTERNS:
         text = pattern.sub(replacement, text)
