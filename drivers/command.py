@@ -53,7 +53,7 @@ class Runner:
     #: Matches the lines of stderr that would only hide the cause of a failure.
     noise: re.Pattern[str] | None = None
     #: By `time.monotonic`. No command runs past it.
-    deadline: float = float("inf")
+    deadline_s: float = float("inf")
 
     @classmethod
     def from_conf(cls, conf: Any, packages: Mapping[str, str], env: Mapping[str, str] | None = None) -> Self:
@@ -66,7 +66,7 @@ class Runner:
 
     def within(self, total_s: float) -> Self:
         """A runner whose commands together end within this time from now."""
-        return replace(self, deadline=time.monotonic() + total_s)
+        return replace(self, deadline_s=time.monotonic() + total_s)
 
     def check(self) -> None:
         for program in self.packages:
@@ -148,7 +148,7 @@ class Process:
 
     def is_silent(self) -> bool:
         """Whether it still runs, and has printed nothing since the last read."""
-        return not _ready(self._stdout, select.POLLIN, 0)
+        return not is_ready(self._stdout, select.POLLIN, 0)
 
     def stderr_text(self) -> str:
         """What it has written to stderr so far."""
@@ -196,11 +196,11 @@ class Process:
 
     def _await(self, pipe: IO[bytes], event: int) -> None:
         wait_s = self._wait_s()
-        if not _ready(pipe, event, wait_s):
+        if not is_ready(pipe, event, wait_s):
             raise self._timed_out(wait_s)
 
     def _wait_s(self) -> float:
-        return max(0, min(self._runner.timeout_s, self._runner.deadline - time.monotonic()))
+        return max(0, min(self._runner.timeout_s, self._runner.deadline_s - time.monotonic()))
 
     def _timed_out(self, wait_s: float) -> OutcomeUnknown:
         return OutcomeUnknown(f"`{self._shown}` did not answer within {wait_s:.1f} s")
@@ -211,15 +211,15 @@ def paced(check: Callable[[], bool], burst_s: float = 1) -> Callable[[], bool]:
 
     A call that is skipped repeats the last answer. Once the answer is false, it stays false.
     """
-    due = time.monotonic() - 10 * burst_s
+    due_s = time.monotonic() - 10 * burst_s
     answer = True
 
     def call() -> bool:
-        nonlocal due, answer
-        began = time.monotonic()
-        if answer and began >= due:
+        nonlocal due_s, answer
+        began_s = time.monotonic()
+        if answer and began_s >= due_s:
             answer = check()
-            due += 10 * (time.monotonic() - began)
+            due_s += 10 * (time.monotonic() - began_s)
         return answer
 
     return call
@@ -233,7 +233,8 @@ def _find(program: str, remedy: str) -> str:
     return found
 
 
-def _ready(pipe: IO[bytes], event: int, wait_s: float) -> bool:
+def is_ready(pipe: IO[bytes], event: int, wait_s: float) -> bool:
+    """Wait at most this long for one of `select.poll`'s events."""
     poller = select.poll()
     poller.register(pipe, event)
-    return bool(poller.poll(wait_s * 1000))
+    return bool(poller.poll(max(0, wait_s) * 1000))

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from capacity.drivers import command
 from capacity.errors import AccessDenied, BackendError, ConfigError, InvalidRequest, OutcomeUnknown, VolumeInUse
 
 LOG = logging.getLogger(__name__)
@@ -53,11 +54,11 @@ class Child:
         self._lifeline, theirs = socket.socketpair()
         package = Path(__file__).with_name("child") / "__init__.py"
         # Isolated, so that neither PYTHONPATH nor the working folder can lead it to our package.
-        command = [python, "-I", "-c", _PROGRAM, str(package), str(theirs.fileno())]
+        argv = [python, "-I", "-c", _PROGRAM, str(package), str(theirs.fileno())]
         with theirs:
             try:
                 self._process = subprocess.Popen(
-                    command,
+                    argv,
                     bufsize=0,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
@@ -79,7 +80,7 @@ class Child:
         return AccessDenied(f"{self._python} can't run Cinder ({reason}); set cinder_python to one that has it")
 
     def is_ready(self) -> bool:
-        return not self._answers.closed and not _wait(self._answers.fileno(), select.POLLIN, 0)
+        return not self._answers.closed and not command.is_ready(self._answers, select.POLLIN, 0)
 
     def call(self, method: str, arguments: Mapping[str, Any], timeout_s: float, lock_fd: int | None = None) -> Any:
         request = json.dumps({"method": method, "arguments": arguments}).encode() + b"\n"
@@ -105,15 +106,15 @@ class Child:
             raise _ERRORS[answer["error"]](answer["message"])
         return answer["result"]
 
-    def _exchange(self, request: bytes, deadline: float) -> bytearray:
+    def _exchange(self, request: bytes, deadline_s: float) -> bytearray:
         rest, answer = memoryview(request), bytearray()
         while not answer.endswith(b"\n"):
-            fd, event = (self._requests.fileno(), select.POLLOUT) if rest else (self._answers.fileno(), select.POLLIN)
-            if not _wait(fd, event, deadline - time.monotonic()):
+            pipe, event = (self._requests, select.POLLOUT) if rest else (self._answers, select.POLLIN)
+            if not command.is_ready(pipe, event, deadline_s - time.monotonic()):
                 raise TimeoutError
             if rest:
-                rest = rest[os.write(fd, rest) :]
-            elif more := os.read(fd, 1 << 20):
+                rest = rest[os.write(pipe.fileno(), rest) :]
+            elif more := os.read(pipe.fileno(), 1 << 20):
                 answer += more
             else:
                 raise EOFError
@@ -187,9 +188,3 @@ class Children:
         with suppress(IndexError):
             while True:
                 self._idle.pop().stop()
-
-
-def _wait(fd: int, event: int, wait_s: float) -> bool:
-    poller = select.poll()
-    poller.register(fd, event)
-    return bool(poller.poll(max(0, wait_s) * 1000))

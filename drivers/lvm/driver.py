@@ -98,14 +98,14 @@ class LvmDriver(BaseDriver):
         return self._client.device(pool.own(volume))
 
     def snapshot_volume(self, snapshot: BackendVolume, volume: BackendVolume) -> str:
-        self._share(snapshot, volume)
+        self._take_thin_snapshot(snapshot, volume)
         return self._client.path(snapshot.backend_name)
 
     def clone_volume(self, volume: BackendVolume, source: BackendVolume) -> str:
-        self._share(volume, source)
+        self._take_thin_snapshot(volume, source)
         return self.create_volume(volume)
 
-    def _share(self, new: BackendVolume, source: BackendVolume) -> None:
+    def _take_thin_snapshot(self, new: BackendVolume, source: BackendVolume) -> None:
         pool = self._client.read(new)
         if new.backend_name in pool.group.volumes:
             pool.own(new)

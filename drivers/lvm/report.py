@@ -91,12 +91,16 @@ class LogicalVolume(NamedTuple):
 
 class Extents(NamedTuple):
     disk: str
-    #: In bytes, on the disk.
-    start: int
-    end: int
+    #: From the start of the disk.
+    start_bytes: int
+    end_bytes: int
     #: The numbers of the extents.
     first: int
     last: int
+
+    @property
+    def size_bytes(self) -> int:
+        return self.end_bytes - self.start_bytes
 
     @property
     def argument(self) -> str:
@@ -165,11 +169,11 @@ class Group:
         disks = {each.disk for each in own} & {pv["pv_name"] for pv in self._rows["pv"] if pv["pv_allocatable"] == "1"}
         free, stripe_bytes = [each for each in self._extents_of("") if each.disk in disks], size_bytes // stripes
         last = {word for part in (data, *images) for word in re.split("[ ,]", self.segment(part)["seg_pe_ranges"])}
-        ends = {(each.disk, each.end) for each in own if each.argument in last}
-        behind = {f.disk: f for f in free if (f.disk, f.start) in ends and f.end - f.start >= stripe_bytes}
+        ends = {(each.disk, each.end_bytes) for each in own if each.argument in last}
+        behind = {f.disk: f for f in free if (f.disk, f.start_bytes) in ends and f.size_bytes >= stripe_bytes}
         if len(behind) >= stripes:
             return list(behind.values())
-        by_disk = [sum(each.end - each.start for each in free if each.disk == disk) for disk in disks]
+        by_disk = [sum(each.size_bytes for each in free if each.disk == disk) for disk in disks]
         enough = (
             sum(by_disk) >= size_bytes if stripes == 1 else sum(each >= stripe_bytes for each in by_disk) >= stripes
         )

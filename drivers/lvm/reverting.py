@@ -22,7 +22,11 @@ class Reverting:
         self._new = f"capacity-reverted-{digest}" if source.is_snapshot else source.backend_name
 
     def run(self, pool: Pool, delete: Callable[[BackendVolume], object]) -> bool:
-        """A late rename can catch the reverted volume. So each goes to a name of its own, and is then checked."""
+        """Put the old volume aside, give the new one its name, and delete the old one.
+
+        A late duplicate's rename can put the reverted volume aside instead. So each rename goes to a name of its own,
+        and what it has caught is put back unless it has this revert's mark.
+        """
         if self._is_marked(lv := pool.volumes.get(self._name)) and lv:
             pool.require_unused(self._name)
             self._prepare(pool, lv)
@@ -58,7 +62,9 @@ class Reverting:
         if self._new not in pool.volumes:
             source = pool.own(self._source)
             self._client.snapshot(pool, source, self._new, self._kept_tags(lv), writable=True)
-        if pool.volumes.get(self._new, pool.volumes.get(self._source.backend_name, lv)).size_bytes < size_bytes:
+        # A snapshot that was taken just now is not in this reading, and has its source's size.
+        new = pool.volumes.get(self._new) or pool.volumes.get(self._source.backend_name, lv)
+        if new.size_bytes < size_bytes:
             if not pool.thin:
                 raise BackendError(f"{self._client.spec(self._name)} is larger than the ledger says")
             self._client.run("lvextend", "--size", pool.size_arg(size_bytes), self._client.spec(self._new))

@@ -17,6 +17,7 @@ from capacity.drivers.lvm.report import Extents, LogicalVolume, Pool
 from capacity.errors import BackendError, OutcomeUnknown, VolumeInUse
 from capacity.model import BackendVolume
 
+#: The prefixes of the scratch volumes' names.
 _MAKING, _GROWING, _CLEARING = SCRATCH = ("capacity-making-", "capacity-growing-", "capacity-clearing-")
 #: How often a step is retried when a concurrent change to the group may explain its failure.
 _MAX_RETRIES = 12
@@ -159,7 +160,7 @@ class Zeroing:
                 # No volume has a device, so the disks are written directly.
                 # While a disk is open exclusively, no volume on it can be active.
                 with self._locked(scratch, extents.disk) as fd:
-                    self._zero(scratch, fd, extents.start, extents.end)
+                    self._zero(scratch, fd, extents.start_bytes, extents.end_bytes)
             self._zeroed.add(scratch.uuid)
             yield
             return

@@ -14,19 +14,18 @@ from oslo_config import cfg
 
 from capacity.drivers.base import BaseDriver, PathOpt
 from capacity.drivers.command import COMMAND_OPTIONS, CommandFailed, Runner, paced
-from capacity.drivers.rbd import images, listing, removal, report, snapshots, stream, users
+from capacity.drivers.rbd import creation, images, listing, removal, report, reverting, snapshots, stream, users
 from capacity.drivers.rbd.client import NAME, NOISE, Client
-from capacity.drivers.rbd.images import CREATING, Image
+from capacity.drivers.rbd.images import CREATING
 from capacity.errors import (
     AccessDenied,
     BackendError,
     ConfigError,
-    CopyInstead,
     InvalidRequest,
     OutcomeUnknown,
     VolumeInUse,
 )
-from capacity.model import REVERT_TAG, BackendVolume, CapacityInfo
+from capacity.model import BackendVolume, CapacityInfo
 
 _PACKAGES = dict.fromkeys(("rbd", "ceph", "rados"), "ceph-common")
 #: A site's debug log must not mix with the output, or with the errors that we read.
@@ -88,54 +87,23 @@ class RbdDriver(BaseDriver):
         return report.measure(self._client.within(self.conf.report_timeout), self.conf.rbd_stats_lag)
 
     def create_volume(self, volume: BackendVolume) -> str:
-        self._create(volume, self._verify(volume))
+        self._create(volume)
         return self._client.spec(volume.backend_name)
 
     def clone_volume(self, volume: BackendVolume, source: BackendVolume) -> str:
-        self._create(volume, self._verify(volume), source)
+        self._create(volume, source)
         if not source.is_snapshot:
             snapshots.drop(self._client, source.backend_name, snapshots.FOR_CLONE + volume.backend_name)
         return self._client.spec(volume.backend_name)
 
-    @_retry_on_race
-    def _create(self, volume: BackendVolume, pool: Any, source: BackendVolume | None = None) -> None:
-        client, name = self._client, volume.backend_name
-        if images.find(self._client, name):
-            image = images.own(self._client, volume)
-            finished = images.read_tags(self._client, image.id) is not None
-        else:
-            _require_room(pool)
-            # A default data pool from ceph.conf would take the data to where we don't measure.
-            layout = f"--data-pool={client.pool}"
-            if source:
-                parent = self._parent_for(name, source)
-                client.set_flag(CREATING + name)
-                # The second format needs no protected snapshot, and lets its parent be removed.
-                client.rbd("clone", "--rbd-default-clone-format=2", *parent, *client.destination(name), layout)
-            else:
-                client.set_flag(CREATING + name)
-                client.rbd("create", f"--image={name}", f"--size={volume.size_bytes}B", "--image-format=2", layout)
-            image, finished = images.existing(self._client, name), False
-        if not finished:
-            images.write_tags(self._client, image, volume.tags)
-        client.clear_flag(CREATING + name)
-        self._grow(image, volume.size_bytes, pool)
-
-    def _parent_for(self, name: str, source: BackendVolume) -> tuple[str, str]:
-        """The arguments that name the snapshot to clone."""
-        snapshot = snapshots.own(self._client, source) if source.is_snapshot else None
-        image, most = snapshot.image if snapshot else images.own(self._client, source), self.conf.rbd_max_clone_depth
-        # A flatten would write the data unseen. The core's copy claims the space for it first.
-        if "layering" not in image.features or snapshots.depth(self._client, image, most) >= most:
-            raise CopyInstead(f"{self._client.spec(image.name)} can have no more clones beneath it")
-        if snapshot is None:
-            snapshots.take(self._client, image, snapshots.FOR_CLONE + name)
-        return f"--image={image.name}", f"--snap={snapshot.name if snapshot else snapshots.FOR_CLONE + name}"
+    def _create(self, volume: BackendVolume, source: BackendVolume | None = None) -> None:
+        pool = self._verify(volume)
+        _retry_on_race(creation.create)(self._client, pool, volume, source, self.conf.rbd_max_clone_depth)
 
     def snapshot_volume(self, snapshot: BackendVolume, volume: BackendVolume) -> str:
-        _require_room(self._verify(volume))
+        report.require_room(self._verify(volume))
         image = images.own(self._client, volume)
-        if elsewhere := self._other_data_pool(image):
+        if elsewhere := images.data_elsewhere(self._client, image):
             raise BackendError(elsewhere)
         if not (image.info["snapshot_count"] and snapshots.on_image(self._client, image, snapshot.backend_name)):
             snapshots.tag(self._client, image, snapshot.backend_name, snapshot.tags)
@@ -143,50 +111,11 @@ class RbdDriver(BaseDriver):
         return snapshots.location(self._client, snapshot)
 
     def revert_volume(self, volume: BackendVolume, source: BackendVolume) -> bool:
-        """The rollback names the snapshot by a name that is this call's alone, which any later call takes away."""
-        client, pool = self._client, self._verify(volume)
-        if not source.is_snapshot:
-            raise InvalidRequest("an image can be reverted only to one of its own snapshots")
-        image = images.existing(client, volume.backend_name)
-        acted = False
-        if self._marked_tags(image, volume):
-            if how := users.use(client, image, snapshots_count=False):
-                raise VolumeInUse(f"{client.spec(image.name)} {how}")
-            if report.is_full(pool):
-                raise InvalidRequest(str(report.full_because(pool)))
-            snapshot = snapshots.rename(client, snapshots.own(client, source), source.backend_name, single_use=True)
-            # Once more, now that whoever finishes this revert must first take that name away.
-            if tags := self._marked_tags(image, volume):
-                client.rbd("snap", "rollback", "--no-progress", f"--image={image.name}", f"--snap={snapshot.name}")
-                # It has brought back the old size.
-                self._grow(images.existing(client, image.name), max(image.size_bytes, volume.size_bytes), pool)
-                images.write_tags(client, image, {key: value for key, value in tags.items() if key != REVERT_TAG})
-                acted = True
-        if left := snapshots.on_image(client, image, source.backend_name):
-            snapshots.rename(client, left, source.backend_name, single_use=False)
-        return acted
-
-    def _marked_tags(self, image: Image, volume: BackendVolume) -> dict[str, str] | None:
-        """Its tags, if they permit this revert."""
-        tags = images.read_tags(self._client, image.id) or {}
-        return tags if tags.get(REVERT_TAG) == volume.tags[REVERT_TAG] and volume.owns(tags) else None
+        return reverting.revert(self._client, self._verify(volume), volume, source)
 
     def extend_volume(self, volume: BackendVolume) -> None:
         pool = self._verify(volume)
-        self._grow(images.own(self._client, volume), volume.size_bytes, pool)
-
-    def _grow(self, image: Image, size_bytes: int, pool: Any) -> None:
-        if image.size_bytes >= size_bytes:
-            return
-        _require_room(pool)
-        if elsewhere := self._other_data_pool(image):
-            raise BackendError(elsewhere)
-        try:
-            self._client.rbd("resize", "--no-progress", f"--image={image.name}", f"--size={size_bytes}B")
-        except CommandFailed:
-            # It refuses to shrink what a concurrent call has grown meanwhile.
-            if images.existing(self._client, image.name).size_bytes < size_bytes:
-                raise
+        creation.grow(self._client, pool, images.own(self._client, volume), volume.size_bytes)
 
     def delete_volume(self, volume: BackendVolume) -> bool:
         full = report.is_full(self._verify(volume))
@@ -221,7 +150,7 @@ class RbdDriver(BaseDriver):
         return dict(used)
 
     def adopt_volume(self, volume: BackendVolume) -> str:
-        _require_room(self._verify(volume))
+        report.require_room(self._verify(volume))
         if volume.is_snapshot:
             snapshots.tag(
                 self._client, snapshots.existing(self._client, volume).image, volume.backend_name, volume.tags
@@ -229,15 +158,11 @@ class RbdDriver(BaseDriver):
             return snapshots.location(self._client, volume)
         image = images.existing(self._client, volume.backend_name)
         # An image that is already one of our volumes is let through, so that its tags can be replaced.
-        if (elsewhere := self._other_data_pool(image)) and images.read_tags(self._client, image.id) is None:
+        elsewhere = images.data_elsewhere(self._client, image)
+        if elsewhere and images.read_tags(self._client, image.id) is None:
             raise InvalidRequest(elsewhere)
         images.write_tags(self._client, image, volume.tags)
         return self._client.spec(volume.backend_name)
-
-    def _other_data_pool(self, image: Image) -> str | None:
-        if (pool := image.info.get("data_pool", self._client.pool)) == self._client.pool:
-            return None
-        return f"{self._client.spec(image.name)} keeps its data in pool {pool}, which this backend doesn't measure"
 
     def is_in_use(self, volume: BackendVolume) -> bool:
         self._verify(volume)
@@ -344,9 +269,3 @@ class RbdDriver(BaseDriver):
             raise BackendError(f"{self._client.spec()} is pool {found}, not {volume.pool_id}")
         report.require_running(osd_map)
         return self._client.find_pool(osd_map)
-
-
-def _require_room(pool: Any) -> None:
-    # Ceph doesn't refuse a write to a full pool: it lets it wait.
-    if report.is_full(pool):
-        raise BackendError(str(report.full_because(pool)))

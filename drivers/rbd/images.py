@@ -43,6 +43,13 @@ def existing(client: Client, name: str) -> Image:
     raise BackendError(f"there is no image {client.spec(name)}")
 
 
+def data_elsewhere(client: Client, image: Image) -> str | None:
+    """A message, if its data is in another pool."""
+    if (pool := image.info.get("data_pool", client.pool)) == client.pool:
+        return None
+    return f"{client.spec(image.name)} keeps its data in pool {pool}, which this backend doesn't measure"
+
+
 def own(client: Client, volume: BackendVolume) -> Image:
     image = existing(client, volume.backend_name)
     require_own(client, image.id, volume)

@@ -30,18 +30,22 @@ def remove(client: Client, volume: BackendVolume, pool_is_full: bool) -> bool:
             raise
     if image and not pool_is_full:
         if image.info["snapshot_count"]:
-            # In the trash it counts as a whole, and can no longer grow.
+            # In the trash its whole size is provisioned, and nothing rewrites it. So its snapshots need no count.
             snapshots.forget_freed(client, image.id, all_of_them=True)
         if parent := image.info.get("parent"):
             snapshots.forget_freed(client, parent["id"])
-    kept = False
+    return _remove_from_trash(client, volume)
+
+
+def _remove_from_trash(client: Client, volume: BackendVolume) -> bool:
+    """The pool's own setting outranks our option, and may have put it there. Returns whether clones keep it."""
+    name, kept = volume.backend_name, False
     for entry in client.rbd_json("trash", "list", "--all", "--long"):
         # What mirroring or a migration put there is not ours to remove.
         if entry["name"] == name and entry["source"].startswith("USER") and _is_own(client, entry["id"], volume):
             if any(row["namespace"]["type"] == "trash" for row in snapshots.rows(client, entry["id"])):
                 kept = True
             else:
-                # The pool's own setting outranks our option.
                 client.rbd("trash", "remove", "--no-progress", "--force", f"--image-id={entry['id']}")
     return kept
 
@@ -55,8 +59,8 @@ def _drop_unused(client: Client, image: Image, prefix: str) -> list[str]:
 
 
 def _require_no_snapshots(client: Client, image: Image) -> None:
-    for name in filter(snapshots.core_name, _drop_unused(client, image, snapshots.FOR_CLONE)):
-        raise VolumeInUse(f"{client.spec(image.name)} has the snapshot {name}, which is not on record")
+    if ours := [name for name in _drop_unused(client, image, snapshots.FOR_CLONE) if snapshots.core_name(name)]:
+        raise VolumeInUse(f"{client.spec(image.name)} has the snapshot {ours[0]}, which is not on record")
 
 
 def _has_header(client: Client, image_id: str) -> bool:

@@ -28,6 +28,12 @@ def is_full(pool: Any) -> bool:
     return not {"full", "full_quota"}.isdisjoint(pool["flags_names"].split(","))
 
 
+def require_room(pool: Any) -> None:
+    # Ceph doesn't refuse a write to a full pool: it lets it wait.
+    if is_full(pool):
+        raise BackendError(str(full_because(pool)))
+
+
 def require_running(osd_map: Any) -> None:
     if {"pauserd", "pausewr"} & set(osd_map["flags"].split(",")):
         raise BackendError("the Ceph cluster is paused, and every call would wait for `ceph osd unpause`")
@@ -101,7 +107,7 @@ def _require_manager(client: Client) -> None:
         raise OutcomeUnknown(f"no Ceph manager answers, so the cluster's figures are old: {error}") from error
 
 
-def _share(client: Client, stats: Any, provisioned: int) -> _Share:
+def _share(client: Client, stats: Any, provisioned_bytes: int) -> _Share:
     """Ceph measures what is stored only by pool, and what is provisioned only by namespace."""
     stored_bytes = stats["stored"]
     try:
@@ -109,15 +115,15 @@ def _share(client: Client, stats: Any, provisioned: int) -> _Share:
         others = {name: size for name in sorted(names) if (size := _provisioned_bytes(client.at(name)))}
     except AccessDenied:
         # This user sees only its own namespace.
-        allocated = _stored_bytes(client, stats)
-        return _Share(provisioned, allocated, stored_bytes - allocated)
+        allocated_bytes = _stored_bytes(client, stats)
+        return _Share(provisioned_bytes, allocated_bytes, stored_bytes - allocated_bytes)
     if client.namespace:
-        allocated = _stored_bytes(client, stats) if others else stored_bytes
+        allocated_bytes = _stored_bytes(client, stats) if others else stored_bytes
     else:
         for name in [name for name in others if not client.at(name).has_object(BACKEND_FLAG)]:
-            provisioned += others.pop(name)
-        allocated = max(0, stored_bytes - sum(_stored_bytes(client.at(name), stats) for name in others))
-    return _Share(provisioned, allocated, max(sum(others.values()), stored_bytes - allocated))
+            provisioned_bytes += others.pop(name)
+        allocated_bytes = max(0, stored_bytes - sum(_stored_bytes(client.at(name), stats) for name in others))
+    return _Share(provisioned_bytes, allocated_bytes, max(sum(others.values()), stored_bytes - allocated_bytes))
 
 
 def _provisioned_bytes(client: Client) -> int:

@@ -26,7 +26,7 @@ _NAME = re.compile(rf"{re.escape(PREFIX)}([a-z0-9-]+)(?:\.[0-9a-f]+)?")
 
 class Snapshot(NamedTuple):
     image: Image
-    #: In RBD.
+    #: Its name in RBD, and not the core's.
     name: str
     id: int
     size_bytes: int
@@ -84,7 +84,7 @@ def tag(client: Client, image: Image, backend_name: str, tags: Mapping[str, str]
 
 
 def take(client: Client, image: Image, name: str) -> None:
-    """Unless it exists."""
+    """One that exists already stays as it is."""
     try:
         client.rbd("snap", "create", f"--image={image.name}", f"--snap={name}")
     except CommandFailed as error:
@@ -93,7 +93,7 @@ def take(client: Client, image: Image, name: str) -> None:
 
 
 def drop(client: Client, image_name: str, name: str) -> None:
-    """Unless it has gone. With clones, it only goes out of sight."""
+    """One that has gone already is no error. One that has clones only moves to the image's trash namespace."""
     try:
         client.rbd("snap", "remove", "--no-progress", f"--image={image_name}", f"--snap={name}")
     except CommandFailed as error:
@@ -126,6 +126,7 @@ def remove(client: Client, snapshot: BackendVolume, pool_is_full: bool) -> bool:
         raise BackendError(f"{location(client, snapshot)} was renamed by a revert while it was being removed")
     if not pool_is_full:
         forget_freed(client, image.id)
+        # A repeat finds no such key. One that stays does no harm, since no snapshot gets that name again.
         with suppress(CommandFailed):
             client.rbd("image-meta", "remove", f"--image={image.name}", PREFIX + snapshot.backend_name)
     return any(core_name(row["namespace"].get("original_name", "")) == snapshot.backend_name for row in left)

@@ -59,6 +59,7 @@ def require_no_lost_writer(client: Client, image: Image) -> None:
     cache = client.rbd_json("status", f"--image={image.name}").get("persistent_cache", {})
     if "dirty-cache" in image.features or cache.get("clean") is False:
         raise VolumeInUse(f"{spec} has writes in a client's cache: run `rbd persistent-cache flush` on that client")
-    for lock in _locks(client, image):
+    if locks := _locks(client, image):
+        lock = locks[0]
         remedy = shlex.join(["rbd", "lock", "remove", spec, lock["id"], lock["locker"]])
         raise VolumeInUse(f"{spec} is locked by {lock['address']}; if that client is dead, run `{remedy}`")

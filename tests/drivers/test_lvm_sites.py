@@ -42,7 +42,8 @@ def starts_of_extents(lvm, name):
     found = []
     for extents in group.extents(group.volumes[name]):
         with open(extents.disk, "rb", buffering=0) as disk:
-            found += [os.pread(disk.fileno(), len(SECRET), at) for at in range(extents.start, extents.end, 4 * MIB)]
+            offsets = range(extents.start_bytes, extents.end_bytes, 4 * MIB)
+            found += [os.pread(disk.fileno(), len(SECRET), at) for at in offsets]
     return found
 
 

@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-#: How long an idle worker gets to end by itself, in twentieths of a second.
-_GRACE_STEPS = 10
+#: How long an idle worker gets to end by itself.
+_GRACE_S = 0.5
 
 
 def fork_worker(lifeline_fd: int) -> None:
@@ -49,10 +49,10 @@ def _watch(worker: int, lifeline: socket.socket) -> int | None:
             for fd in held:
                 os.close(fd)
             held = locks
-    for _ in range(_GRACE_STEPS):
-        if status is None:
-            time.sleep(0.05)
-            status = _reap(worker)
+    deadline_s = time.monotonic() + _GRACE_S
+    while status is None and time.monotonic() < deadline_s:
+        time.sleep(0.05)
+        status = _reap(worker)
     return status
 
 
