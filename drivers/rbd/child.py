@@ -9,6 +9,7 @@ import collections
 import errno
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -33,10 +34,12 @@ def main() -> None:
     # Nothing that a library prints may get among an image's bytes.
     os.dup2(2, 1)
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    for option in ("--pool", "--namespace", "--conf", "--cluster", "--id"):
-        parser.add_argument(option, default="")
+    # With the other spellings that a site's CEPH_ARGS may have.
+    for spellings in ("--pool", "--namespace", "--conf -c", "--cluster", "--id --user -i --name -n"):
+        parser.add_argument(*spellings.split(), default="")
     given, settings = parser.parse_known_args()
-    cluster = rados.Rados(rados_id=given.id or None, clustername=given.cluster or "ceph", conffile=given.conf)
+    user = re.sub(r"^client\.", "", given.id) or None
+    cluster = rados.Rados(rados_id=user, clustername=given.cluster or "ceph", conffile=given.conf)
     cluster.conf_parse_env()
     cluster.conf_parse_argv(settings)
     with cluster, _open_pool(cluster, given.pool, given.namespace) as pool:

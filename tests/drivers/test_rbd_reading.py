@@ -135,6 +135,8 @@ def test_a_listing_runs_no_command_per_image_and_agrees_with_the_commands(cluste
     assert [driver.find_volume("", each.backend_name) for each in found] == found
     assert [driver.find_volume("", name) for name in ("none", "a@b")] == [None, None]
 
+    with mock.patch.dict(os.environ, CEPH_ARGS=f"-c {cluster.conf} --name client.admin"):
+        assert listed(make_driver(RbdDriver, rbd_pool=scratch)) == (found, commands)
     assert make_driver(RbdDriver, **cluster.options(scratch, root_helper="env")).list_volumes("") == found
     (broken := tmp_path / "child.py").write_text("import no_bindings")
     with mock.patch.object(bindings, "_PROGRAM", broken):
