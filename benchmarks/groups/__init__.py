@@ -1,6 +1,7 @@
 """The measurements. Each group is a function from a bench to its rows and the raw figures behind them."""
 
 from benchmarks.groups import (
+    ceph,
     file_moves,
     footprint,
     history,
@@ -31,6 +32,7 @@ GROUPS = {
     "many-files": ("Deleting and moving among many files", file_moves.among_many_files),
     "move": ("A move between file pools", file_moves.beside_qemu_img),
     "snapshots": ("Snapshots and clones", snapshots.on_xfs),
+    "rbd": ("Ceph RBD", ceph.on_rbd),
     "live-move": ("A live move", live_moves.beside_libvirt),
     "hosts": ("Many hosts", hosts.with_agents),
     "forecast": ("The forecast", history.forecast),
