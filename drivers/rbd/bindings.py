@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,10 +49,8 @@ class Child:
 def started(client: Client) -> Iterator[Child]:
     if client.runner.root_helper:
         raise Unavailable("root_helper is there to run Ceph's commands, and nothing else")
-    # The commands take a user or a configuration file from CEPH_ARGS too, but the library doesn't.
-    arguments = [*shlex.split(os.environ.get("CEPH_ARGS", "")), *client.scope()]
     # Isolated, so that nothing in our own environment or in the program's folder hides the bindings.
-    with client.runner.start(python_of_ceph(), "-I", str(_PROGRAM), unshown=arguments) as process:
+    with client.runner.start(python_of_ceph(), "-I", str(_PROGRAM), unshown=client.scope()) as process:
         yield Child(process)
 
 

@@ -34,10 +34,10 @@ def main() -> None:
     # Nothing that a library prints may get among an image's bytes.
     os.dup2(2, 1)
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    # With the other spellings that a site's CEPH_ARGS may have.
     for spellings in ("--pool", "--namespace", "--conf -c", "--cluster", "--id --user -i --name -n"):
         parser.add_argument(*spellings.split(), default="")
-    given, settings = parser.parse_known_args()
+    # The commands take a user or a configuration file from CEPH_ARGS too, but the library doesn't.
+    given, settings = parser.parse_known_args(os.environ.get("CEPH_ARGS", "").split() + sys.argv[1:])
     user = re.sub(r"^client\.", "", given.id) or None
     cluster = rados.Rados(rados_id=user, clustername=given.cluster or "ceph", conffile=given.conf)
     cluster.conf_parse_env()
