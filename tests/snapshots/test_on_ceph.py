@@ -7,7 +7,7 @@ import mock
 import pytest
 
 from capacity import errors
-from capacity.drivers.rbd import RbdDriver
+from capacity.drivers.rbd import RbdDriver, creation
 from capacity.drivers.rbd.client import Client
 from tests.support import snapshot_cases as cases
 from tests.support.site import eventually
@@ -31,7 +31,7 @@ class CephRig(cases.Rig):
 @pytest.fixture
 def rig(site, cluster, scratch):
     rig = CephRig(site, RbdDriver, volume_driver="rbd", **cluster.options(scratch))
-    rig.cluster = cluster
+    rig.cluster, rig.growing_step = cluster, (creation, "grow")
     yield rig
     rig.clear()
     assert cluster.json("rbd", "list", scratch) == cluster.json("rbd", "trash", "list", "--all", scratch) == []

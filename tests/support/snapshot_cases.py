@@ -35,6 +35,7 @@ class Rig:
 
     def __init__(self, site, driver_class, **section):
         self.site, self.driver_class, self.section = site, driver_class, section
+        self.growing_step = driver_class, "_grow"
 
     def start(self, default=None, other_mb=None, **options):
         other = {"b": self.site.files("b", total_capacity_gb=gb(other_mb))} if other_mb else {}
@@ -122,7 +123,7 @@ def a_clone_stays_beside_its_source_if_it_fits(rig):
 def a_clone_that_fails_to_grow_is_whole_or_gone(rig):
     manager = rig.start({"scheduler_max_attempts": 1})
     source, new_id = rig.volume(10, data := noise(1, 1)), "0" * 32
-    with mock.patch.object(rig.driver_class, "_grow", side_effect=errors.BackendError("no")):
+    with mock.patch.object(*rig.growing_step, side_effect=errors.BackendError("no")):
         with pytest.raises(errors.CreateFailed):
             manager.create_volume(gb(30), source_volume=source, volume_id=new_id)
     assert (mb(claimed(manager)["a"]), mb(rig.pool().provisioned_gb)) == (10, 10)
