@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+#: oslo.config needs these only for options that are addresses.
+UNUSED_BY_OSLO_CONFIG = ("netaddr", "rfc3986")
+
 
 class _Deferred(ModuleType):
     """`importlib`'s LazyLoader won't do: a second `import` of its module loads it, and it is not thread-safe."""

@@ -52,8 +52,7 @@ class Session:
         return self.load(self.config_file)
 
     def load(self, path: str | None) -> "Config":
-        # oslo.config needs these only for options that are addresses.
-        with imports.deferring("netaddr", "rfc3986"):
+        with imports.deferring(*imports.UNUSED_BY_OSLO_CONFIG):
             from capacity.config import load
 
         config = load(path)
@@ -63,11 +62,9 @@ class Session:
 
     @cached_property
     def manager(self) -> "VolumeManager":
-        # Before the import, so that `load` is the first to import oslo.config.
-        config = self.config
         from capacity.manager import VolumeManager
 
-        return click.get_current_context().with_resource(VolumeManager(config))
+        return click.get_current_context().with_resource(VolumeManager(self.config))
 
     def show(self, value: T, view: Callable[[Screen, T], None] | str) -> None:
         """Print a command's result: as JSON if that was asked for, or else through its view or as a sentence."""

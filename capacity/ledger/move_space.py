@@ -7,9 +7,9 @@ from capacity.ledger import budgets, changes, claims, order
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
 from capacity.ledger.database import may_have_committed
+from capacity.ledger.pool_records import read_pools
 from capacity.ledger.schema import backends
 from capacity.ledger.schema import claims as table
-from capacity.ledger.view import read_pools
 from capacity.model import Resource
 from capacity.model.states import ClaimState, states_where
 

@@ -10,8 +10,8 @@ from capacity.ledger.affinity import Affinity
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.claims import ClaimRow, LostRace, Owner
 from capacity.ledger.database import may_have_committed
+from capacity.ledger.pool_records import PoolRecord
 from capacity.ledger.schema import NOT_ENDED
-from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import NewVolume, VolumeRow
 from capacity.model.decision import Choice
 from capacity.model.pool import STORE_RESOURCES

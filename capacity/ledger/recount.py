@@ -4,9 +4,9 @@ import sqlalchemy as sa
 
 from capacity.ledger import budgets, changes, checks, claims, pools, volumes
 from capacity.ledger.budgets import BudgetLeg
+from capacity.ledger.pool_records import read_pools
 from capacity.ledger.schema import budgets as budget_table
 from capacity.ledger.schema import legs, stores
-from capacity.ledger.view import read_pools
 from capacity.model import Resource
 from capacity.model.states import ClaimState
 

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from capacity import accounting
 from capacity.ledger import budgets, move_space
 from capacity.ledger.database import Row, chunks
+from capacity.ledger.pool_records import PoolRecord
 from capacity.ledger.schema import backends, claims, pools, stores
-from capacity.ledger.view import PoolRecord
 from capacity.model import Figures, Resource
 from capacity.model.backend import FULL_BECAUSE, OMITS_SNAPSHOTS, SHARING_MARGIN
 from capacity.model.states import COUNTED, ClaimKind, ClaimState, Content

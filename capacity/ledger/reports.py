@@ -10,11 +10,11 @@ import sqlalchemy as sa
 from capacity.ledger import budgets, changes, order, pools, report_limits
 from capacity.ledger.database import Row, chunks
 from capacity.ledger.order import Round
+from capacity.ledger.pool_records import PoolRecord, as_stored, read_pools
 from capacity.ledger.schema import backends, stores, to_us
 from capacity.ledger.schema import pools as table
 from capacity.ledger.settings import Section, forgotten, record_returned
 from capacity.ledger.store_names import Directory, Names
-from capacity.ledger.view import PoolRecord, as_stored, read_pools
 from capacity.model import Figures, PoolSettings
 from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES
 
@@ -264,10 +264,11 @@ class _PoolChanges:
     def write(self) -> None:
         tx = self._tx
         budgets.create(tx, [{"store_id": store_id} for store_id in self._new_stores], STORE_RESOURCES)
-        if self._updates:
-            tx.execute(_UPDATE, self._updates)
+        for statement, rows in ((_UPDATE, self._updates), (sa.insert(table), self._new)):
+            # A chunk at a time, or the parameters of thousands of pools would set the process's peak of memory.
+            for chunk in chunks(row | {"settings": row["settings"].to_json()} for row in rows):
+                tx.execute(statement, chunk)
         if self._new:
-            tx.execute(sa.insert(table), self._new)
             record_returned(tx, self._forgotten.keys() & {row["name"] for row in self._new})
         for names in chunks(row["name"] for row in self._new):
             added = tx.execute(sa.select(table.c.id.label("pool_id"), table.c.store_id).where(table.c.name.in_(names)))
@@ -321,7 +322,7 @@ class _PoolChanges:
             "identity": report.identity,
             "store_id": store_id,
             "fault": None,
-            "settings": settings.to_json(),
+            "settings": settings,
             "capabilities": report.capabilities,
         }
 

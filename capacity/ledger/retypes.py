@@ -8,8 +8,8 @@ from capacity.errors import Conflict
 from capacity.ledger import budgets, changes, claims, lifecycle, volumes
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.claims import LostRace
+from capacity.ledger.pool_records import PoolRecord
 from capacity.ledger.schema import claims as claim_table
-from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Resource, Status, Volume
 

@@ -11,8 +11,8 @@ from capacity.ledger import claims
 from capacity.ledger.affinity import Affinity
 from capacity.ledger.budgets import BudgetLeg
 from capacity.ledger.claims import ClaimRow
+from capacity.ledger.pool_records import PoolRecord
 from capacity.ledger.proposals import ProposedClaim, VolumeChange
-from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import PoolState, Request, Resource, Snapshot, Verdict
 from capacity.model.decision import Choice, Verdicts

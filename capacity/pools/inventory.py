@@ -15,7 +15,7 @@ from capacity.errors import BrokerUnavailable, CapacityError, Conflict, LedgerEr
 from capacity.ledger import claims, order, pools
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
-from capacity.ledger.view import PoolRecord
+from capacity.ledger.pool_records import PoolRecord
 from capacity.model import LEDGER_TAG, REVERT_TAG, BackendVolume
 from capacity.model.backend import UNFINISHED_TAG
 from capacity.model.states import ClaimState, Content

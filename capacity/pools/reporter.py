@@ -15,7 +15,7 @@ from capacity.errors import BackendBusy, BackendError
 from capacity.ledger import claims, reports
 from capacity.ledger.database import Database
 from capacity.ledger.order import Moment
-from capacity.ledger.view import PoolRecord
+from capacity.ledger.pool_records import PoolRecord
 from capacity.pools.cache import PoolCache
 from capacity.pools.poller import BackendPoller
 from capacity.pools.rounds import Round, Rounds

@@ -10,7 +10,7 @@ from capacity.backends.calls import Call
 from capacity.backends.registry import Registry
 from capacity.errors import BackendError, LedgerError
 from capacity.ledger.claims import ClaimRow
-from capacity.ledger.view import PoolRecord
+from capacity.ledger.pool_records import PoolRecord
 from capacity.model import REVERT_TAG, BackendVolume, PoolState
 from capacity.model.backend import TRASHED_TAG, UNFINISHED_TAG
 from capacity.model.states import ClaimKind

@@ -11,7 +11,7 @@ from capacity.backends import calls
 from capacity.errors import BackendError, InvalidRequest, NotFound, OutcomeUnknown
 from capacity.ledger import written
 from capacity.ledger.database import Database
-from capacity.ledger.view import PoolRecord
+from capacity.ledger.pool_records import PoolRecord
 from capacity.pools.cache import PoolCache
 from capacity.pools.inventory import LISTING_TIMEOUTS
 from capacity.pools.reporter import Reporter

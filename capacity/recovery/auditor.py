@@ -11,7 +11,7 @@ from capacity.config.values import Config
 from capacity.ledger import attachments, checks, claims, connections, trash, volumes
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.database import Database
-from capacity.ledger.view import PoolRecord
+from capacity.ledger.pool_records import PoolRecord
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import BackendVolume, Finding, Remedy, Snapshot, Status, Volume
 from capacity.model.states import ClaimState

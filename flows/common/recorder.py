@@ -11,8 +11,8 @@ from capacity.flows.common import engine
 from capacity.ledger import adoption, claims, order, volumes
 from capacity.ledger.claims import ClaimRow, LostRace, Superseded
 from capacity.ledger.database import Database
+from capacity.ledger.pool_records import PoolRecord
 from capacity.ledger.proposals import ProposedClaim
-from capacity.ledger.view import PoolRecord
 from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
 from capacity.model import BackendVolume, Resource, Volume
 from capacity.model.backend import TRASHED_TAG

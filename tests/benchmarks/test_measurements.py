@@ -35,7 +35,7 @@ TINY = Scale(
     turns=1,
     turn_s=0.01,
 )
-ON_SERVERS = ("postgresql", "service", "live-move", "hosts", "samples", "pages")
+ON_SERVERS = ("rbd", "postgresql", "service", "live-move", "hosts", "samples", "pages")
 
 
 @pytest.fixture
