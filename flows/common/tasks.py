@@ -88,7 +88,7 @@ def run_steps(name: str, steps: Sequence[Step], policy: Retry | None, inputs: Ma
 
 
 def run_flow(flow: Any) -> Any:
-    engine = SerialActionEngine(flow, FlowDetail(flow.name, flow.name), _NoPersistence(), {})
+    engine = SerialActionEngine(flow, FlowDetail(flow.name, flow.name), _NoPersistence(), {"gather_statistics": False})
     engine.run()
     return engine
 
