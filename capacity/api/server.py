@@ -19,7 +19,7 @@ from capacity.auth.tokens import Tokens
 from capacity.config import Config
 from capacity.extras import needing
 from capacity.manager import VolumeManager
-from capacity.manager.jobs import MAX_JOBS, Jobs
+from capacity.manager.jobs import MAX_MOVES, Jobs
 from capacity.manager.process_slots import ProcessSlots
 from capacity.signals import Stop
 
@@ -38,7 +38,7 @@ class _Common:
     keystone: "Keystone | None"
     listener: Listener
     tally: Tally
-    job_slots: ProcessSlots
+    move_slots: ProcessSlots
 
 
 def check(config: Config) -> None:
@@ -90,9 +90,9 @@ def _common(config: Config, host: str | None, port: int | None, workers: int) ->
     api, rules, tls, keystone = config.conf.api, Rules(config), load_tls(config), _keystone(config)
     with (
         closing(Listener(host or api.host, api.port if port is None else port, tls)) as listener,
-        closing(ProcessSlots(MAX_JOBS)) as job_slots,
+        closing(ProcessSlots(MAX_MOVES)) as move_slots,
     ):
-        yield _Common(config, rules, keystone, listener, Tally(workers), job_slots)
+        yield _Common(config, rules, keystone, listener, Tally(workers), move_slots)
 
 
 @contextmanager
@@ -104,7 +104,7 @@ def _worker(common: _Common, number: int) -> Iterator[tuple[VolumeManager, Count
         tokens = stack.enter_context(closing(Tokens(config)))
         counters = Counters(common.tally, number, manager.decision_counts)
         stack.callback(counters.share_decisions)
-        jobs = stack.enter_context(closing(Jobs(manager, common.job_slots)))
+        jobs = stack.enter_context(closing(Jobs(manager, common.move_slots)))
         app = make_app(manager, tokens, Authenticator(tokens, common.rules, common.keystone), jobs, counters)
         stack.enter_context(
             transport.serving(app, common.listener, threads, manager.shares, config.conf.api.stop_delay)

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -23,66 +23,69 @@ LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MAX_JOBS = 4
-#: In each process, the snapshots, clones and retypes that copy on after their answers; and those of a tenant.
-MAX_COPIES, MAX_COPIES_EACH = 32, 4
+#: In all of a service's workers together.
+MAX_MOVES = 4
+#: In each process: the snapshots, clones and retypes that go on copying after their requests were answered.
+MAX_COPIES = 32
+MAX_COPIES_PER_TENANT = 4
 GRACE_S = 5
 
 
 class TooManyJobs(Exception):
-    """Nothing was begun. Try again when one has ended."""
+    """Nothing was changed. Try again when one has ended."""
 
 
 class Jobs:
-    def __init__(self, manager: VolumeManager, slots: ProcessSlots) -> None:
+    """Each job has a thread. Its caller waits until it first reports progress, and gets any error from before then."""
+
+    def __init__(self, manager: VolumeManager, move_slots: ProcessSlots) -> None:
         self._manager = manager
-        self._threads = ThreadPoolExecutor(MAX_JOBS, "job")
-        self._slots = slots
-        #: By backend, the jobs that have yet to show progress.
-        self._starting = Counter[str]()
+        self._move_slots = move_slots
         self._lock = threading.Lock()
-        #: Each one's end, and its tenant.
-        self._copies: dict[Future[None], str] = {}
+        self._running: set[Future[None]] = set()
+        #: By backend, the moves that have yet to show progress.
+        self._starting = Counter[str]()
+        #: By tenant.
+        self._copies = Counter[str]()
         self._deadline_s = math.inf
 
     def start_move(self, volume: Volume, pool: str | None, assume_idle: bool) -> None:
         def move(progress: Progress) -> None:
-            self._manager.move_volume(volume, pool, tenant=volume.tenant, assume_idle=assume_idle, progress=progress)
+            with self._move_slot():
+                self._manager.move_volume(
+                    volume, pool, tenant=volume.tenant, assume_idle=assume_idle, progress=progress
+                )
 
-        source, target = ((name if isinstance(name, str) else "").partition("#")[0] for name in (volume.pool, pool))
-        self._start(f"volume {volume.id} was not moved", source, target, move)
+        source, target = ((name or "").partition("#")[0] for name in (volume.pool, pool))
+        with self._beginning({source, target} - {""}), self._manager.shares.slot(source):
+            self._run_until_progress(f"volume {volume.id} was not moved", move)
 
     def run_until_it_copies(self, tenant: str, failure: str, work: Callable[[Progress], T]) -> T | None:
         """For work that is quick unless it has to copy data. Then it goes on alone, and this returns None."""
         with self._lock:
-            if len(self._copies) >= MAX_COPIES or list(self._copies.values()).count(tenant) >= MAX_COPIES_EACH:
-                raise TooManyJobs("This service is making as many copies as it may.")
-        answer, ended, shares = Future[T | None](), Future[None](), self._manager.shares
-        helping, context = shares.for_helper(), contextvars.copy_context()
+            self._require_room_for_copy(tenant)
+        shares, is_copying = self._manager.shares, False
+        helping = shares.for_helper()
 
-        def progress(*_: object) -> None:
-            self._require_running()
-            if not answer.done():
-                with self._lock:
-                    self._copies[ended] = tenant
-                shares.leave_for_good()
-                answer.set_result(None)
+        def begin_copy() -> None:
+            nonlocal is_copying
+            with self._lock:
+                # Again, because requests that came together have all passed the first check.
+                self._require_room_for_copy(tenant)
+                self._copies[tenant] += 1
+            is_copying = True
+            shares.leave_for_good()
 
-        def run() -> None:
+        def run(progress: Progress) -> T:
             try:
                 with helping:
-                    result = context.run(work, progress)
-                if not answer.done():
-                    answer.set_result(result)
-            except Exception as error:
-                _fail(answer, failure, error)
+                    return work(progress)
             finally:
-                with self._lock:
-                    self._copies.pop(ended, None)
-                ended.set_result(None)
+                if is_copying:
+                    with self._lock:
+                        self._copies -= Counter([tenant])
 
-        background.start("copy", run)
-        return answer.result()
+        return self._run_until_progress(failure, run, begin_copy)
 
     def wind_down(self) -> None:
         """A job that isn't done within GRACE_S from now is undone."""
@@ -90,57 +93,61 @@ class Jobs:
 
     def close(self) -> None:
         self.wind_down()
-        self._threads.shutdown()
+        futures.wait(self._running)
+
+    def _run_until_progress(
+        self, failure: str, work: Callable[[Progress], T], on_first_progress: Callable[[], None] = lambda: None
+    ) -> T | None:
+        """The work's result, or None if it reported progress first. An error after that is logged as `failure`."""
+        answer = Future[T | None]()
+
+        def progress(*_: object) -> None:
+            if time.monotonic() > self._deadline_s:
+                raise Conflict("it was given up, because the service is stopping")
+            if not answer.done():
+                on_first_progress()
+                answer.set_result(None)
+
+        def run() -> None:
+            try:
+                result = work(progress)
+                if not answer.done():
+                    answer.set_result(result)
+            except BaseException as error:
+                if answer.done():
+                    LOG.warning("%s: %s", failure, error, exc_info=not isinstance(error, CapacityError))
+                else:
+                    answer.set_exception(error)
+
+        # The request's context says who is asking.
+        context = contextvars.copy_context()
+        job = background.start("job", lambda: context.run(run))
         with self._lock:
-            copies = list(self._copies)
-        futures.wait(copies)
+            self._running = {job, *(each for each in self._running if not each.done())}
+        return answer.result()
 
-    def _require_running(self) -> None:
-        if time.monotonic() > self._deadline_s:
-            raise Conflict("it was given up, because the service is stopping")
+    def _require_room_for_copy(self, tenant: str) -> None:
+        if self._copies.total() >= MAX_COPIES or self._copies[tenant] >= MAX_COPIES_PER_TENANT:
+            raise TooManyJobs("This service is making as many copies as it may.")
 
-    def _start(self, failure: str, source: str, target: str, work: Callable[[Progress], object]) -> None:
-        """Returns once the work first reports progress, and raises what comes before. A later error is logged."""
-        with self._beginning({source, target} - {""}), self._manager.shares.slot(source):
-            if (slot := self._slots.take()) is None:
-                raise TooManyJobs(f"This service is already making {MAX_JOBS} moves.")
-            begun: Future[None] = Future()
-            # In the request's context, which says who is asking.
-            self._threads.submit(contextvars.copy_context().run, self._run, failure, work, slot, begun)
-            begun.result()
+    @contextmanager
+    def _move_slot(self) -> Iterator[None]:
+        if (slot := self._move_slots.take()) is None:
+            raise TooManyJobs(f"This service is already making {MAX_MOVES} moves.")
+        try:
+            yield
+        finally:
+            self._move_slots.give_back(slot)
 
     @contextmanager
     def _beginning(self, backends: set[str]) -> Iterator[None]:
-        """A backend that hangs before its jobs get going must leave a place for those of the others."""
+        """A backend that hangs before its moves get going must leave a slot for those of the others."""
         with self._lock:
-            if stuck := [name for name in backends if self._starting[name] >= MAX_JOBS - 1]:
-                raise BackendBusy(f"{stuck[0]} has yet to begin {MAX_JOBS - 1} other moves")
+            if stuck := [name for name in backends if self._starting[name] >= MAX_MOVES - 1]:
+                raise BackendBusy(f"{stuck[0]} has yet to begin {MAX_MOVES - 1} other moves")
             self._starting += Counter(backends)
         try:
             yield
         finally:
             with self._lock:
                 self._starting -= Counter(backends)
-
-    def _run(self, failure: str, work: Callable[[Progress], object], slot: int, begun: Future[None]) -> None:
-        def progress(*_: object) -> None:
-            self._require_running()
-            if not begun.done():
-                begun.set_result(None)
-
-        try:
-            try:
-                work(progress)
-            finally:
-                self._slots.give_back(slot)
-        except Exception as error:
-            _fail(begun, failure, error)
-        if not begun.done():
-            begun.set_result(None)
-
-
-def _fail(answer: Future[T], failure: str, error: Exception) -> None:
-    if answer.done():
-        LOG.warning("%s: %s", failure, error, exc_info=not isinstance(error, CapacityError))
-    else:
-        answer.set_exception(error)

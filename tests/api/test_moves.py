@@ -39,7 +39,7 @@ def test_migrate_is_refused_in_the_same_request(site, api):
     small = api.manager.create_volume(1, pools="bulk")
     site.storage("bulk").set_in_use(small.backend_name, None)
     # More often than there are threads, so a refusal that kept its thread would show.
-    for _ in range(jobs.MAX_JOBS + 1):
+    for _ in range(jobs.MAX_MOVES + 1):
         assert api.admin.act(small.id, "os-migrate_volume", host="fast").status == 409
     assert api.admin.act(small.id, "os-migrate_volume", assume_idle=True).status == 202
     eventually(lambda: api.manager.get_volume(small).pool == "fast")
@@ -47,16 +47,16 @@ def test_migrate_is_refused_in_the_same_request(site, api):
 
 def test_moves_are_bounded_and_stopping_undoes_those_that_are_too_slow(site, caplog):
     with mock.patch.object(jobs, "GRACE_S", 0), served(site, None, SLOW) as api:
-        volumes = [with_data(site, api.manager) for _ in range(jobs.MAX_JOBS + 1)]
+        volumes = [with_data(site, api.manager) for _ in range(jobs.MAX_MOVES + 1)]
         statuses = [api.admin.act(each.id, "os-migrate_volume", host="bulk").status for each in volumes]
-        assert statuses == [202] * jobs.MAX_JOBS + [429]
+        assert statuses == [202] * jobs.MAX_MOVES + [429]
         path = f"/v3/volumes/{volumes[0].id}"
         assert api.alice.get(path).json["volume"]["status"] == "maintenance"
         assert api.admin.get(path).json["volume"]["migration_status"] == "migrating"
         assert api.alice.delete(path).status == 409
     assert {(each.pool, each.status) for each in api.manager.list_volumes()} == {("fast", "available")}
     assert (api.manager.list_work(), api.manager.audit(), site.storage("bulk").volumes()) == ([], [], [])
-    assert caplog.text.count("because the service is stopping") == jobs.MAX_JOBS
+    assert caplog.text.count("because the service is stopping") == jobs.MAX_MOVES
 
 
 @pytest.mark.parametrize(("threads", "stuck"), [(4, 2), (16, 3)])
@@ -74,7 +74,7 @@ def test_moves_that_wait_for_a_hung_backend_leave_threads_and_a_move_to_the_othe
             for volume in held
         ]
         # More often than there can be moves, so a refusal that kept its place would turn into a 429.
-        for _ in range(jobs.MAX_JOBS + 1):
+        for _ in range(jobs.MAX_MOVES + 1):
             reply = migrate(refused)
             assert (reply.status, reply.fault["reason"], reply.headers["Retry-After"]) == (503, "backend_busy", "5")
         assert migrate(other, "d").status == 202

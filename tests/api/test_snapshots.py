@@ -1,13 +1,15 @@
 import json
 import threading
+from functools import partial
 from unittest import mock
 
 import pytest
 
+from capacity import VolumeManager
 from capacity.model import TENANT_TAG
 from capacity.testing.simulated import SimulatedDriver
 from tests.api.conftest import made
-from tests.support.site import claimed, eventually
+from tests.support.site import at_once, claimed, eventually
 
 pytestmark = pytest.mark.servers
 
@@ -69,6 +71,32 @@ def test_a_tenants_copies_go_on_after_their_answers_and_hold_up_nobody_else(serv
         may_end.set()
         eventually(lambda: {each.status for each in api.manager.list_volumes()} == {"available"})
     assert eventually(lambda: api.manager.list_work() == []) and claimed(api.manager) == {"only": 15}
+
+
+def test_copies_that_are_asked_for_together_keep_to_the_tenants_limit(site, serve):
+    api, may_end = serve(only={"size_gb": 20, "snapshots": "none"}), threading.Event()
+    sources = [api.manager.create_volume(1, tenant="alice") for _ in range(6)]
+    together, retag = threading.Barrier(len(sources)), SimulatedDriver.adopt_volume
+    create = VolumeManager.create_volume
+
+    def create_together(*args, **keywords):
+        together.wait(60)
+        return create(*args, **keywords)
+
+    def slow_to_finish(driver, copy):
+        assert may_end.wait(60)
+        return retag(driver, copy)
+
+    with (
+        mock.patch.object(VolumeManager, "create_volume", create_together),
+        mock.patch.object(SimulatedDriver, "adopt_volume", slow_to_finish),
+    ):
+        replies = at_once(*(partial(api.alice.create, 1, source_volid=each.id) for each in sources))
+        may_end.set()
+        eventually(lambda: api.manager.list_work() == [])
+    assert sorted(reply.status for reply in replies) == [202] * 4 + [429] * 2
+    assert [each.status for each in api.manager.list_volumes()] == ["available"] * 10
+    assert (claimed(api.manager), api.manager.audit()) == ({"only": 10}, [])
 
 
 def test_to_see_anothers_volume_is_not_to_clone_it(site, serve):

@@ -151,14 +151,14 @@ def test_each_worker_has_its_own_process_metrics(site):
 
 def test_four_moves_are_all_that_the_workers_make_together(site):
     manager = site.start(None, f"{TWO}\n{SLOW}", fast=10, bulk=20)
-    volumes = [with_data(site, manager) for _ in range(jobs.MAX_JOBS + 1)]
+    volumes = [with_data(site, manager) for _ in range(jobs.MAX_MOVES + 1)]
     with Service(site.path) as service:
         admins = [Pinned(service, number) for number in (0, 1)]
 
         def migrate(number, volume):
             return admins[number].act(volume.id, "os-migrate_volume", host="bulk").status
 
-        assert [migrate(0, each) for each in volumes[1:]] == [202] * jobs.MAX_JOBS
+        assert [migrate(0, each) for each in volumes[1:]] == [202] * jobs.MAX_MOVES
         assert migrate(1, volumes[0]) == 429
         replace(service, 0)
         assert migrate(1, volumes[0]) == 202
