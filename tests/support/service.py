@@ -91,9 +91,9 @@ def new_token(config_path, tenant, admin=False):
 class Service:
     """`with Service(path) as service`. After `kill` or `stop`, `start` brings it back on the same port."""
 
-    def __init__(self, config_path, port=None, through=()):
-        """`through` is a command that runs it, such as prlimit."""
-        self._through = through
+    def __init__(self, config_path, port=None, through=(), python=(sys.executable,)):
+        """`through` is a command that runs it, such as prlimit. `python` is the interpreter, with any options."""
+        self._python = [*through, *python]
         self.config_path = Path(config_path)
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -125,7 +125,7 @@ class Service:
         """Returns once it listens."""
         with self._log.open("a") as log:
             starts = self.log.count(_READY)
-            command = [*self._through, sys.executable, "-m", "capacity", "--config-file", self.config_path]
+            command = [*self._python, "-m", "capacity", "--config-file", self.config_path]
             command += ["serve", "--host", "127.0.0.1", "--port", str(self.port)]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         eventually(lambda: self.log.count(_READY) > starts or self.process.poll() is not None)
