@@ -23,6 +23,9 @@ _MAX_LENGTH_DIGITS = 32
 _SERVER = {"Server": "capacity"}
 _LAST_REQUESTS_S = 0.05
 
+#: The status, the headers and the body.
+_Answer = tuple[int, list[tuple[str, str]], bytes]
+
 
 class Gateway:
     """All of its methods are for the event loop's thread."""
@@ -30,10 +33,11 @@ class Gateway:
     def __init__(
         self, app: WSGIApplication, callers: ThreadPoolExecutor, threads: int, shares: ThreadShares, patience_s: float
     ) -> None:
-        """`threads` requests run at once. The rest of `callers` is for those that have stepped aside to wait."""
+        """`threads` reads run at once, and as many changes. Other `callers` hold those that wait for a backend."""
         self._app = app
         self._callers = callers
-        self._places = asyncio.Semaphore(threads)
+        # Apart, because changes wait for each other and for the disk, and a read needs neither.
+        self._read_places, self._change_places = asyncio.Semaphore(threads), asyncio.Semaphore(threads)
         self._shares = shares
         self._patience_s = patience_s
         self._in_flight: set[asyncio.Task[Any]] = set()
@@ -76,23 +80,26 @@ class Gateway:
                 body = await _body(request)
         except TimeoutError:
             return _refusal(408, f"The body did not arrive within {self._patience_s:g} s.")
-        environ = _environ(request, body)
-        await self._places.acquire()
+        places = self._read_places if request.method in ("GET", "HEAD") else self._change_places
+        status, headers, data = await self._call_in_thread(_environ(request, body), places)
+        return web.Response(status=status, headers=[*headers, *_SERVER.items()], body=data)
+
+    async def _call_in_thread(self, environ: WSGIEnvironment, places: asyncio.Semaphore) -> _Answer:
+        await places.acquire()
         loop, aside = asyncio.get_running_loop(), Future[None]()
 
         def free_place(_: object) -> None:
             # The loop is closed if the service has stopped, and this request's client had left.
             with suppress(RuntimeError):
-                loop.call_soon_threadsafe(self._places.release)
+                loop.call_soon_threadsafe(places.release)
 
         # The place is the thread's until it steps aside or is done, even if the client leaves before.
         aside.add_done_callback(free_place)
         called = self._callers.submit(self._call, environ, aside)
         called.add_done_callback(lambda _: aside.cancel())
-        status, headers, data = await asyncio.wrap_future(called)
-        return web.Response(status=status, headers=[*headers, *_SERVER.items()], body=data)
+        return await asyncio.wrap_future(called)
 
-    def _call(self, environ: WSGIEnvironment, aside: Future[None]) -> tuple[int, list[tuple[str, str]], bytes]:
+    def _call(self, environ: WSGIEnvironment, aside: Future[None]) -> _Answer:
         heads, data = [], io.BytesIO()
 
         def start_response(status: str, headers: list[tuple[str, str]], exc_info: object = None) -> Any:

@@ -39,8 +39,8 @@ def serving(
             started.set_result(None)
             await asyncio.wrap_future(stop)
 
-    # Each is started only when it is needed.
-    most = threads * (ASIDE_PER_THREAD + 2)
+    # For reads, changes, those that wait for a backend, and some to spare. Each is started only when it is needed.
+    most = threads * (ASIDE_PER_THREAD + 3)
     with ThreadPoolExecutor(most, "request") as callers, ThreadPoolExecutor(1, "http") as looping:
         # Not asyncio's own loop, which fills 256 KB for each TLS connection before it has said a word.
         ended = looping.submit(uvloop.run, run())

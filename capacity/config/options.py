@@ -287,7 +287,9 @@ API_OPTIONS: tuple[cfg.Opt, ...] = (
     PathOpt("tls_cert_file", help="The certificate chain, in PEM form. With tls_key_file, it turns TLS on."),
     PathOpt("tls_key_file", help="The certificate's private key, in PEM form."),
     cfg.IntOpt("workers", default=1, min=1, max=64, help="How many processes serve requests. Each can use one core."),
-    cfg.IntOpt("threads", default=16, min=1, max=1024, help="How many requests each worker serves at once."),
+    cfg.IntOpt(
+        "threads", default=16, min=1, max=1024, help="How many reads, and how many changes, a worker serves at once."
+    ),
     cfg.FloatOpt(
         "stop_delay",
         default=0,

@@ -5,7 +5,7 @@ import socket
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import mock
@@ -142,8 +142,9 @@ def test_operation_may_take_longer_than_a_client_may(site):
         assert waiting.recv(12) == b"HTTP/1.1 202"
 
 
-def test_request_whose_client_leaves_before_it_has_a_thread_is_dropped(site, serve):
-    api = serve(None, ONE_THREAD, only=10)
+@contextmanager
+def change_held(api):
+    """For the length of the block, a change keeps its thread and waits for the ledger."""
     entered, go_on = threading.Event(), threading.Event()
 
     def hold_the_thread(point, _):
@@ -154,11 +155,25 @@ def test_request_whose_client_leaves_before_it_has_a_thread_is_dropped(site, ser
     with hooks.observing(hold_the_thread), ThreadPoolExecutor(1) as threads:
         first = threads.submit(api.admin.put, "/v3/os-quota-sets/eve", {"quota_set": {"volumes": 1}})
         assert entered.wait(60)
-        with connect(api) as leaving:
-            leaving.sendall(create_request(api))
-            leaving.shutdown(socket.SHUT_WR)
-            assert leaving.recv(1) == b""
-        go_on.set()
+        try:
+            yield
+            assert not first.done()
+        finally:
+            go_on.set()
     assert first.result().status == 200
+
+
+def test_reads_do_not_queue_behind_changes(serve):
+    api = serve(None, ONE_THREAD, only=10)
+    with change_held(api):
+        assert [api.alice.get(path).status for path in ("/healthz", "/v3/volumes")] == [200, 200]
+
+
+def test_request_whose_client_leaves_before_it_has_a_thread_is_dropped(serve):
+    api = serve(None, ONE_THREAD, only=10)
+    with change_held(api), connect(api) as leaving:
+        leaving.sendall(create_request(api))
+        leaving.shutdown(socket.SHUT_WR)
+        assert leaving.recv(1) == b""
     made(api.alice.create(1))
     assert len(api.alice.get("/v3/volumes").json["volumes"]) == 1
