@@ -37,9 +37,10 @@ from capacity.manager.jobs import Jobs, TooManyJobs
 
 LOG = logging.getLogger(__name__)
 
+#: These need no token.
 OPEN_PATHS = ("/", "/v3", "/healthz")
-#: Cinder's. A client that got a 404 for one would say that what its user named doesn't exist.
-_LACKING = ("backups", "images", "attachments", "groups", "consistencygroups", "qos-specs")
+#: Cinder has these, and we don't. They get a 400, because on a 404 a client tells its user that the name is wrong.
+_UNSUPPORTED = ("backups", "images", "attachments", "groups", "consistencygroups", "qos-specs")
 _WITH_IDS = ("/v3/volumes", "/v3/snapshots", "/v3/types", "/v3/os-volume-transfer")
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 _HEADERS = {
@@ -56,15 +57,15 @@ def make_app(
     manager: VolumeManager, tokens: Tokens, authenticator: Authenticator, jobs: Jobs, counters: Counters
 ) -> "falcon.App[Any, Any]":
     table = routes(manager, tokens, jobs, Metrics(manager, counters))
-    gate = _Gate(table, authenticator, counters, manager.config.conf.api.public_endpoint)
-    middleware: list[Any] = [gate, Pages(manager.config)]
+    every_request = _EveryRequest(table, authenticator, counters, manager.config.conf.api.public_endpoint)
+    middleware: list[Any] = [every_request, Pages(manager.config)]
     app = falcon.App(request_type=Request, middleware=middleware)
     app.resp_options.media_handlers[falcon.MEDIA_JSON] = falcon.media.JSONHandler(
         dumps=functools.partial(orjson.dumps, default=dict)
     )
     for path, (resource, suffix) in table.items():
         app.add_route(path, resource, suffix=suffix)
-    app.add_sink(_unknown)
+    app.add_sink(_no_route)
     app.add_error_handler(Exception, faults.of_bugs)
     app.add_error_handler(falcon.HTTPError, faults.of_http)
     app.add_error_handler(TooManyJobs, faults.of_jobs)
@@ -133,11 +134,11 @@ def routes(manager: VolumeManager, tokens: Tokens, jobs: Jobs, metrics: Metrics)
     }
 
 
-class _Gate:
-    """Every request passes here first, so a route needs a token unless OPEN_PATHS lists it."""
+class _EveryRequest:
+    """Authenticates, logs and counts each request. So a route needs a token unless OPEN_PATHS lists it."""
 
     def __init__(self, table: Routes, authenticator: Authenticator, counters: Counters, endpoint: str | None) -> None:
-        self._nouns = {path.split("/")[2] for path in table if path.startswith("/v3/")} | set(_LACKING)
+        self._nouns = {path.split("/")[2] for path in table if path.startswith("/v3/")} | set(_UNSUPPORTED)
         self._authenticator = authenticator
         self._counters = counters
         self._root = endpoint and endpoint.rstrip("/").removesuffix("/v3")
@@ -148,10 +149,11 @@ class _Gate:
         req.root = self._root or f"{req.scheme}://{req.netloc}"
         # Routed as it was sent, since once it is decoded, a slash in a name can't be told from the others.
         req.sent_path = req.env["REQUEST_URI"].partition("?")[0]
-        req.path = self._plain(req.sent_path.rstrip("/") or "/")
+        req.path = self._route_path(req.sent_path.rstrip("/") or "/")
         if req.path not in OPEN_PATHS:
             req.caller = self._authenticator.identify(req)
             req.context.acting.enter_context(actors.acting_as(req.caller.principal.actor))
+        # A script whose variable for the id is empty must not be given the whole list.
         if req.path in _WITH_IDS and req.sent_path.endswith("/") and req.method != "POST":
             raise falcon.HTTPNotFound(description="The id at the end of the path is empty.")
 
@@ -168,7 +170,7 @@ class _Gate:
         tenant = req.caller.tenant if hasattr(req, "caller") else "-"
         LOG.info("%s %s %s %s %d %.3f s", req.context.id, tenant, method, route, resp.status_code, took_s)
 
-    def _plain(self, path: str) -> str:
+    def _route_path(self, path: str) -> str:
         """The token alone says whose request it is, so a project in the path is dropped."""
         match path.split("/"):
             case ["", "v3", project, noun, *rest] if project not in self._nouns and noun in self._nouns:
@@ -179,8 +181,8 @@ class _Gate:
         return path
 
 
-def _unknown(req: falcon.Request, resp: falcon.Response, **_: Any) -> None:
+def _no_route(req: falcon.Request, resp: falcon.Response, **_: Any) -> None:
     match req.path.split("/"):
-        case ["", "v3", noun, *_] if noun in _LACKING:
+        case ["", "v3", noun, *_] if noun in _UNSUPPORTED:
             raise InvalidRequest(f"{noun} are not supported by this service")
     raise falcon.HTTPNotFound(description="This service has no such route.")

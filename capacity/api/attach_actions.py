@@ -25,21 +25,7 @@ class AttachActions(Resource):
 
     def connect(self, req: Request, volume: Volume, fields: Json) -> Json:
         connector = wire.mapping("the connector", fields.get("connector"))
-        held = {each.holder: each for each in self.manager.list_attachments(volume)}
-        reservation = held.pop(RESERVED, None)
-        again = [each.holder for each in held.values() if each.connector == connector]
-        if reservation is None:
-            waiting = (h.holder for h in held.values() if h.connector is None and h.host == connector.get("host", ""))
-            holder = next(iter([*again, *waiting]), RESERVED)
-        elif reservation.connector in (None, connector):
-            holder = RESERVED
-        elif again:
-            holder = again[0]
-        else:
-            # What it has may be that of a holder who only asked again.
-            if any(each.connector == reservation.connector for each in held.values()):
-                self.manager.disconnect_volume(volume, RESERVED, tenant=volume.tenant)
-            holder = RESERVED
+        holder = self._holder_to_connect(volume, connector)
         self._attach(volume, holder, connector=connector)
         info = self.manager.connection_info(volume, holder=holder, tenant=volume.tenant)
         return {"connection_info": connections.in_cinders_form(volume, info)}
@@ -79,6 +65,23 @@ class AttachActions(Resource):
         else:
             # This may be the repeat of one whose unmapping failed.
             self.manager.disconnect_volume(volume, tenant=volume.tenant)
+
+    def _holder_to_connect(self, volume: Volume, connector: Json) -> str:
+        """The request names no holder, so it is found by the connector. A new one begins as the reservation."""
+        held = {each.holder: each for each in self.manager.list_attachments(volume)}
+        reservation = held.pop(RESERVED, None)
+        connected = [each.holder for each in held.values() if each.connector == connector]
+        if reservation is None:
+            waiting = (h.holder for h in held.values() if h.connector is None and h.host == connector.get("host", ""))
+            return next(iter([*connected, *waiting]), RESERVED)
+        if reservation.connector in (None, connector):
+            return RESERVED
+        if connected:
+            return connected[0]
+        # A holder that repeated its request while the volume was reserved has left its connector on the reservation.
+        if any(each.connector == reservation.connector for each in held.values()):
+            self.manager.disconnect_volume(volume, RESERVED, tenant=volume.tenant)
+        return RESERVED
 
     def _attach(self, volume: Volume, holder: str, **how: Any) -> None:
         self.manager.attach_volume(volume, holder, exclusive=not volume.multiattach, tenant=volume.tenant, **how)

@@ -41,7 +41,10 @@ class Caller:
 
 
 class Authenticator:
-    """Only a token says who is asking. With Keystone, ours open just /ui and /metrics, where none could be renewed."""
+    """Only a token says who is asking.
+
+    With Keystone, our own tokens still open /ui and /metrics, because a browser or Prometheus can't renew Keystone's.
+    """
 
     def __init__(self, tokens: Tokens, rules: Rules, keystone: "Keystone | None") -> None:
         self._tokens = tokens
@@ -49,16 +52,10 @@ class Authenticator:
         self._keystone = keystone
 
     def identify(self, req: falcon.Request) -> Caller:
-        secret, principal = req.get_header("X-Auth-Token") or _from_authorization(req) or "", None
-        if self._keystone and not _is_ours_alone(req):
-            # One of ours must not be sent on, and a header can't take every text.
-            if _KEYSTONE_TOKEN.fullmatch(secret) and not secret.startswith(PREFIX):
-                asked = req.get_header("X-Service-Token"), req.method, req.env["PATH_INFO"]
-                principal = self._keystone.authenticate(secret, *asked)
-            if principal is None:
-                challenge = f'Keystone uri="{self._keystone.uri}"'
-                raise falcon.HTTPUnauthorized(description="Send a valid token from Keystone.", challenges=[challenge])
-        elif not secret or (principal := self._tokens.authenticate(secret)) is None:
+        secret = req.get_header("X-Auth-Token") or _from_authorization(req) or ""
+        if self._keystone and not _needs_our_token(req):
+            return Caller(_from_keystone(self._keystone, req, secret), self._rules)
+        if not secret or (principal := self._tokens.authenticate(secret)) is None:
             raise unauthorized(req)
         return Caller(principal, self._rules)
 
@@ -70,7 +67,17 @@ def unauthorized(req: falcon.Request) -> falcon.HTTPUnauthorized:
     )
 
 
-def _is_ours_alone(req: falcon.Request) -> bool:
+def _from_keystone(keystone: "Keystone", req: falcon.Request, secret: str) -> Principal:
+    # Keystone must not learn one of our own tokens, and only printable ASCII can be sent on in a header.
+    if _KEYSTONE_TOKEN.fullmatch(secret) and not secret.startswith(PREFIX):
+        service_token = req.get_header("X-Service-Token")
+        if principal := keystone.authenticate(secret, service_token, req.method, req.env["PATH_INFO"]):
+            return principal
+    challenge = f'Keystone uri="{keystone.uri}"'
+    raise falcon.HTTPUnauthorized(description="Send a valid token from Keystone.", challenges=[challenge])
+
+
+def _needs_our_token(req: falcon.Request) -> bool:
     return req.path.lstrip("/").partition("/")[0] in ("ui", "metrics")
 
 

@@ -21,7 +21,7 @@ class Chart(NamedTuple):
     end: datetime
     #: In percent of the width.
     now: float
-    #: Lists of points. The last two are empty where this is not what runs out first.
+    #: Lists of points. The last two are empty unless this kind of space is the first to run out.
     used: str
     ceiling: str
     forecast: str
@@ -43,7 +43,7 @@ def chart(kind: LimitedBy, samples: Sequence[Sample], forecast: Forecast, has_ma
     def points(pairs: Iterable[tuple[float, float]]) -> str:
         return " ".join(f"{1000 * (day + past) / (past + ahead):.1f},{100 - 100 * gb / top:.2f}" for day, gb in pairs)
 
-    # Where it is mostly its store-mates that grow, the ceiling comes down to it.
+    # If other pools of its store grow more than it does, the forecast is drawn as a ceiling that comes down.
     sinks = has_mates and (used[-1] - used[0]) / past < (forecast.gb_per_day or 0) / 2
     start, end = (ceiling[-1], used[-1]) if sinks else (used[-1], ceiling[-1])
 

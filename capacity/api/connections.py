@@ -9,7 +9,7 @@ from capacity.model import Volume
 
 def in_cinders_form(volume: Volume, info: Mapping[str, Any]) -> Json:
     kind, data = _by_kind(info)
-    # The flag is the one in the answer, which was read after the volume got its holder.
+    # The read-only flag is taken from `info`: `volume` was read before the attach, and the flag may have changed since.
     common = {"volume_id": volume.id, "access_mode": "ro" if info.get("readonly") else "rw", "encrypted": False}
     return {"driver_volume_type": kind, "data": {**data, **common}}
 

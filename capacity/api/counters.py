@@ -1,4 +1,4 @@
-"""The metrics of the service's own doings, over all of its workers."""
+"""The metrics of the service's requests, decisions and processes, over all of its workers."""
 
 import functools
 import math

@@ -1,5 +1,6 @@
 """/ui: what each page shows. Pools and tenants are named in the query, since a browser would rewrite a path of `..`."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -25,12 +26,13 @@ PER_PAGE = 50
 BRIEF = 10
 _MAX_PAGE = 10**6
 _CHART_DAYS = {"8": 8, "91": 91, "all": 1000}
+_DECISION_ID = re.compile(r"[0-9A-Za-z]{12}-[0-9]+")
 
 
 class Paging(NamedTuple):
     number: int
     has_next: bool
-    #: Where it is cheap to know.
+    #: The number of rows on all pages. None where it would be slow to count them.
     total: int | None = None
 
 
@@ -41,7 +43,7 @@ class Dashboard(Resource):
         self._browser = manager.browser
 
     def on_get(self, req: Request, resp: falcon.Response) -> None:
-        _begin(req)
+        _admit(req)
         work, agents = self.manager.list_work(), self.manager.list_agents()
         self._pages.render(
             req,
@@ -57,7 +59,7 @@ class Dashboard(Resource):
         )
 
     def on_get_pools(self, req: Request, resp: falcon.Response) -> None:
-        number, offset = _begin(req)
+        number, offset = _admit(req)
         asked = {name: _text(req, name) for name in ("state", "text", "backend")}
         asked["order"] = _text(req, "order") or "fullest"
         rows, total = self._browser.pools(offset, PER_PAGE, **asked)
@@ -65,7 +67,7 @@ class Dashboard(Resource):
         self._pages.render(req, resp, "pools.html", rows=rows, paging=paging, orders=ORDERS, **asked)
 
     def on_get_pool(self, req: Request, resp: falcon.Response) -> None:
-        number, offset = _begin(req)
+        number, offset = _admit(req)
         if (days := _text(req, "days") or "91") not in _CHART_DAYS:
             raise InvalidRequest(f"days is one of {', '.join(_CHART_DAYS)}")
         shown = self._browser.pool(_text(req, "name"), offset, PER_PAGE + 1, BRIEF)
@@ -77,56 +79,54 @@ class Dashboard(Resource):
             for kind in kinds
             if len(recent) > 1
         ]
-        values = shown._asdict() | _one_more(number, "volumes", shown.volumes)
+        values = shown._asdict() | _paged(number, "volumes", shown.volumes)
         self._pages.render(req, resp, "pool.html", charts=charts, days=days, **values)
 
     def on_get_volumes(self, req: Request, resp: falcon.Response) -> None:
-        number, offset = _begin(req)
-        page = _one_more(number, "volumes", self._browser.volumes(None, offset, PER_PAGE + 1))
+        number, offset = _admit(req)
+        page = _paged(number, "volumes", self._browser.volumes(None, offset, PER_PAGE + 1))
         self._pages.render(req, resp, "volumes.html", **page)
 
     def on_get_volume(self, req: Request, resp: falcon.Response, volume_id: str) -> None:
-        number, offset = _begin(req)
+        number, offset = _admit(req)
         volume = self._browser.volume(volume_id)
         if isinstance(volume, Snapshot):
             raise falcon.HTTPFound(f"{home(self.manager.config)}/volumes/{volume.volume_id}")
         events = self.manager.volume_history(volume or volume_id)[::-1]
-        if (
-            not volume
-            and (own_id := events[0].volume_id if events else self.manager.get_volume(volume_id).id)
-            != volume_id.lower()
-        ):
-            # It was asked for by name.
-            raise falcon.HTTPFound(f"{home(self.manager.config)}/volumes/{own_id}")
+        if not volume:
+            # Either it has gone, or it was asked for by name.
+            own_id = events[0].volume_id if events else self.manager.get_volume(volume_id).id
+            if own_id != volume_id.lower():
+                raise falcon.HTTPFound(f"{home(self.manager.config)}/volumes/{own_id}")
         snapshots = self._browser.snapshots(volume, offset, PER_PAGE + 1) if volume else []
-        values = _one_more(number, "snapshots", snapshots) | {"why": volume and self._browser.why_there(volume)}
+        values = _paged(number, "snapshots", snapshots) | {"why": volume and self._browser.why_there(volume)}
         self._pages.render(req, resp, "volume.html", volume=volume, events=events, **values)
 
     def on_get_tenants(self, req: Request, resp: falcon.Response) -> None:
-        number, offset = _begin(req)
+        number, offset = _admit(req)
         found, default = self._browser.tenants(offset, PER_PAGE), self.manager.get_default_quota()
         paging = Paging(number, offset + PER_PAGE < found.number, found.number)
         self._pages.render(req, resp, "tenants.html", tenants=found, default=default, paging=paging)
 
     def on_get_tenant(self, req: Request, resp: falcon.Response) -> None:
-        number, offset = _begin(req)
+        number, offset = _admit(req)
         quota = self.manager.get_quota(_text(req, "name"))
-        page = _one_more(number, "volumes", self._browser.volumes(quota.tenant, offset, PER_PAGE + 1))
+        page = _paged(number, "volumes", self._browser.volumes(quota.tenant, offset, PER_PAGE + 1))
         self._pages.render(req, resp, "tenant.html", quota=quota, **page)
 
     def on_get_agents(self, req: Request, resp: falcon.Response) -> None:
-        number, offset = _begin(req)
+        number, offset = _admit(req)
         agents = sorted(self._agents(_text(req, "text")), key=lambda each: each.state == "up" and not each.faults)
-        values = _slice(number, offset, "agents", agents) | {"broker_fault": self.manager.broker_fault()}
+        values = _paged_from_all(number, offset, "agents", agents) | {"broker_fault": self.manager.broker_fault()}
         self._pages.render(req, resp, "agents.html", **values)
 
     def on_get_work(self, req: Request, resp: falcon.Response) -> None:
-        number, offset = _begin(req)
+        number, offset = _admit(req)
         work = sorted(self.manager.list_work(), key=lambda each: (not each.overdue, each.claim_id))
-        self._pages.render(req, resp, "work.html", **_slice(number, offset, "work", work))
+        self._pages.render(req, resp, "work.html", **_paged_from_all(number, offset, "work", work))
 
     def on_get_decisions(self, req: Request, resp: falcon.Response) -> None:
-        _begin(req)
+        _admit(req)
         asked = {name: _text(req, name) or None for name in ("outcome", "tenant", "volume_id", "marker")}
         found = self._decisions(limit=PER_PAGE + 1, **asked)
         older = found["decisions"][PER_PAGE - 1].id if len(found["decisions"]) > PER_PAGE else None
@@ -134,16 +134,15 @@ class Dashboard(Resource):
         self._pages.render(req, resp, "decisions.html", older=older, outcomes=OUTCOMES, **found, **asked)
 
     def on_get_decision(self, req: Request, resp: falcon.Response, decision_id: str) -> None:
-        number, offset = _begin(req)
+        number, offset = _admit(req)
         decision = self.manager.decisions.show(decision_id, slice(offset, offset + PER_PAGE + 1))
-        page = _one_more(number, "verdicts", decision.verdicts)
+        page = _paged(number, "verdicts", decision.verdicts)
         self._pages.render(req, resp, "decision.html", decision=decision, **page)
 
     def on_get_search(self, req: Request, resp: falcon.Response) -> None:
-        _begin(req)
+        _admit(req)
         text, decision = _text(req, "q").strip(), None
-        stream, _, number = text.partition("-")
-        if len(stream) == 12 and stream.isalnum() and number.isdecimal():
+        if _DECISION_ID.fullmatch(text):
             with suppress(CapacityError):
                 decision = self.manager.decisions.show(text, part=None)
         found = self._browser.search(text, PER_PAGE) if text else None
@@ -174,7 +173,7 @@ class Dashboard(Resource):
         return {"decisions": decisions, "no_decisions": none}
 
 
-def _begin(req: Request) -> tuple[int, int]:
+def _admit(req: Request) -> tuple[int, int]:
     """Check the rule. Returns the page's number, and how many rows come before it."""
     req.caller.require(Rule.DASHBOARD)
     if not 1 <= (number := wire.whole("a page", _text(req, "page") or 1)) <= _MAX_PAGE:
@@ -186,10 +185,10 @@ def _text(req: Request, name: str) -> str:
     return req.get_param(name) or ""
 
 
-def _one_more(number: int, name: str, rows: Sequence[object]) -> dict[str, Any]:
-    """For rows that were read with one to spare, which shows that there is a next page."""
+def _paged(number: int, name: str, rows: Sequence[object]) -> dict[str, Any]:
+    """A template's values for rows that were read with one to spare, which shows that there is a next page."""
     return {name: rows[:PER_PAGE], "paging": Paging(number, len(rows) > PER_PAGE)}
 
 
-def _slice(number: int, offset: int, name: str, rows: Sequence[object]) -> dict[str, Any]:
+def _paged_from_all(number: int, offset: int, name: str, rows: Sequence[object]) -> dict[str, Any]:
     return {name: rows[offset : offset + PER_PAGE], "paging": Paging(number, offset + PER_PAGE < len(rows), len(rows))}

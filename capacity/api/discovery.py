@@ -8,7 +8,7 @@ VERSION = "3.0"
 
 _UPDATED = "2027-01-02T00:00:00Z"
 _MEDIA_TYPE = {"base": "application/json", "type": "application/vnd.openstack.volume+json;version=3"}
-#: By Cinder's alias: its name, and what it is here.
+#: By Cinder's alias: its name, and what it covers here.
 _EXTENSIONS = {
     "OS-SCH-HNT": ("SchedulerHints", "The hints same_host and different_host."),
     "capabilities": ("Capabilities", "A backend's vendor and protocol."),

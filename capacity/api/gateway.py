@@ -161,7 +161,7 @@ def _environ(request: web.BaseRequest, body: bytes) -> WSGIEnvironment:
         "wsgi.errors": sys.stderr,
     }
     for name, value in request.raw_headers:
-        # Here, a name with an underscore could pass for the one with a dash.
+        # WSGI spells a dash as an underscore, so a name that has one could pass for another header.
         if b"_" not in name:
             key, text = name.decode("latin-1").upper().replace("-", "_"), value.decode("latin-1").strip(" \t")
             key = key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"

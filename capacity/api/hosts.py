@@ -4,7 +4,7 @@ from capacity.errors import InvalidRequest, NotFound
 from capacity.manager import VolumeManager
 from capacity.model import Pool, PoolStatus
 
-#: For a pool that belongs to no agent. It is no machine's name, so that all services give the same.
+#: For a pool that belongs to no agent. It is not the machine's name, so that all services name the pool alike.
 NO_HOST = "capacity"
 
 
@@ -19,7 +19,7 @@ def of_pool(pool: str) -> str:
 
 
 def pools(manager: VolumeManager, host: object) -> list[Pool]:
-    """Those that have this name, Cinder's or ours, or whose backend has."""
+    """The pool that has this name, in Cinder's form or ours, or else all pools of the backend that has it."""
     if not isinstance(host, str):
         raise InvalidRequest(f"a host must be text, not {host!r:.40}")
     everyone = manager.list_pools(wait=False)
@@ -29,8 +29,8 @@ def pools(manager: VolumeManager, host: object) -> list[Pool]:
     return found
 
 
-def plain(manager: VolumeManager, host: object) -> str:
-    """Our name for that pool or backend."""
+def our_name(manager: VolumeManager, host: object) -> str:
+    """Of a pool or backend that may be named in Cinder's form."""
     if isinstance(host, str) and "@" not in host:
         return host
     first, *others = pools(manager, host)

@@ -35,7 +35,7 @@ _SIZES: Mapping[str, tuple[Callable[[Pool], float], str]] = {
 class Metrics:
     def __init__(self, manager: VolumeManager, counters: Counters) -> None:
         registry = self._registry = prometheus.CollectorRegistry()
-        registry.register(_Books(manager))
+        registry.register(_Gauges(manager))
         registry.register(counters)
 
     def on_get(self, req: Request, resp: Response) -> None:
@@ -44,7 +44,7 @@ class Metrics:
         resp.content_type = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class _Books(Collector):
+class _Gauges(Collector):
     def __init__(self, manager: VolumeManager) -> None:
         self._manager = manager
 

@@ -13,8 +13,8 @@ from capacity.model import Snapshot, Volume
 HINTS = ("OS-SCH-HNT:scheduler_hints", "os:scheduler_hints")
 
 _FIELDS = ("size", "name", "description", "metadata", "volume_type", "availability_zone", "snapshot_id", "source_volid")
-# Older clients send these, which say nothing.
-_IDLE_FIELDS = ("status", "attach_status")
+# Older clients send these, though they mean nothing in a create.
+_IGNORED_FIELDS = ("status", "attach_status")
 _OTHER_SOURCES = {
     "imageRef": "an image",
     "image_id": "an image",
@@ -23,8 +23,8 @@ _OTHER_SOURCES = {
 }
 
 
-class Wanted(NamedTuple):
-    #: None for its source's.
+class CreateRequest(NamedTuple):
+    #: None takes the source's size.
     size_gb: int | None
     fields: Json
     keywords: CreateKeywords
@@ -34,13 +34,13 @@ class Wanted(NamedTuple):
         return "snapshot" in self.keywords or "source_volume" in self.keywords
 
 
-def read(manager: VolumeManager, req: Request, tenant: str) -> Wanted:
+def read(manager: VolumeManager, req: Request, tenant: str) -> CreateRequest:
     body = req.document()
     fields = records.with_plain_names(wire.mapping("the body's 'volume'", body.get("volume")))
     for name, what in _OTHER_SOURCES.items():
         if fields.get(name) is not None:
             raise InvalidRequest(f"a volume can't be created from {what} ({name}), only from a snapshot or a volume")
-    wire.only("a volume", fields, (*_FIELDS, *_IDLE_FIELDS))
+    wire.only("a volume", fields, (*_FIELDS, *_IGNORED_FIELDS))
     wire.only("the body", body, ("volume", *HINTS))
     hints = wire.mapping("the scheduler hints", next((body[key] for key in HINTS if body.get(key) is not None), {}))
     wire.only("the scheduler hints", hints, ("same_host", "different_host"))
@@ -61,11 +61,11 @@ def read(manager: VolumeManager, req: Request, tenant: str) -> Wanted:
         if typed.volume_type and not volume_types.is_open(req, manager.get_type(typed.volume_type)):
             raise InvalidRequest(f"its source's type, {typed.volume_type}, is private; give another volume_type")
     if source and source.tenant != tenant:
-        # To see that it is there is not to read its data.
+        # A copy gives away the source's data, so the right to see the source is not enough.
         req.caller.require(Rule.CREATE, source.tenant)
         keywords.update({"tenant": None, "for_tenant": tenant})
     size_gb = None if source and fields.get("size") is None else wire.whole("size", fields.get("size"))
-    return Wanted(size_gb, fields, keywords)
+    return CreateRequest(size_gb, fields, keywords)
 
 
 def _volumes(hints: Json, name: str) -> list[object]:

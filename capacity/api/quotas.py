@@ -51,7 +51,7 @@ class Quotas(Resource):
         resp.media = {"quota_class_set": {"id": name, **_shown(self.manager.get_default_quota())}}
 
     def on_put_class(self, req: Request, resp: Response, name: str) -> None:
-        # It is every tenant's, and no tenant has an empty name.
+        # The default applies to all, so the rule must hold whoever the owner is. No tenant has the empty name.
         req.caller.require(Rule.SET_QUOTA, "")
         _require_default(name)
         limits = _limits(req.member("quota_class_set"))

@@ -59,8 +59,8 @@ def with_plain_names(fields: Mapping[str, Any]) -> Json:
     return plain | {new: fields[old] for old, new in older.items() if old in fields and plain.get(new) is None}
 
 
-def words(fields: Json) -> Json:
-    """The keywords that describe a new one."""
+def descriptive(fields: Json) -> Json:
+    """A new volume's or snapshot's name, description and metadata, as keywords."""
     return {key: fields.get(key) for key in ("name", "description", "metadata")}
 
 
@@ -92,7 +92,7 @@ def listed_tenant(req: Request, rule: Rule) -> str | None:
     tenant = req.get_param("project_id", default=widest)
     if tenant != caller.tenant:
         caller.require(Rule.ALL_TENANTS)
-    # No tenant has an empty name, so only a rule that holds for anyone's things lists everyone's.
+    # To list everyone's, the rule must hold whoever the owner is. The empty name tests that, as no tenant has it.
     caller.require(rule, tenant or "")
     return tenant
 
@@ -113,7 +113,7 @@ def page(req: Request, key: str, rule: Rule, fetch: Callable[..., list[V]], view
         offset=paging.offset(req),
         limit=max(size, 1),
     )
-    # As Cinder does, and its tests demand.
+    # Cinder gives every full page a link to the next, and its tests demand that.
     return paging.page(req, key, found, size, lambda each: each.id, view, always=True)
 
 

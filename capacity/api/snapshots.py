@@ -36,7 +36,7 @@ class Snapshots(Resource):
         made = self._jobs.run_until_it_copies(
             volume.tenant,
             f"snapshot {new_id} was not taken",
-            lambda progress: take(progress=progress, **records.words(fields)),
+            lambda progress: take(progress=progress, **records.descriptive(fields)),
         )
         resp.status, resp.media = 202, {"snapshot": _summary(made or self.manager.get_snapshot(new_id))}
 
@@ -70,7 +70,7 @@ class Snapshots(Resource):
         req.caller.require(Rule.MANAGE)
         wire.only("a snapshot to manage", fields := req.member("snapshot"), (*_FIELDS, "ref"))
         volume = records.volume(self.manager, req, fields.get("volume_id"), Rule.MANAGE)
-        snapshot = self.manager.adopt_snapshot(volume, records.reference(fields), **records.words(fields))
+        snapshot = self.manager.adopt_snapshot(volume, records.reference(fields), **records.descriptive(fields))
         resp.status, resp.media = 202, {"snapshot": _summary(snapshot)}
 
     def _page(self, req: Request, view: Callable[[Snapshot], Json]) -> Json:

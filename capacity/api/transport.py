@@ -97,14 +97,14 @@ async def _server(gateway: Gateway, listener: Listener, stop_delay_s: float) -> 
 
 
 def _request(message: RawRequestMessage, *parts: Any) -> web.BaseRequest:
-    """Leaves a target's host unread. If it is like xn--, reading it fails, and the connection would stay for good."""
+    """Drops the host from an absolute URL. aiohttp fails on one like `xn--`, and then never closes the connection."""
     if message.url.absolute:
         message = message._replace(url=message.url.relative())
     payload, protocol, writer, task = parts
     return web.BaseRequest(message, payload, protocol, writer, task, asyncio.get_running_loop())
 
 
-def _without_quotes(record: logging.LogRecord) -> bool:
+def _hide_request_text(record: logging.LogRecord) -> bool:
     """The parser's errors quote the request, which may hold a token."""
     if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
         LOG.info("a request was not valid HTTP (%s)", type(error).__name__)
@@ -112,4 +112,4 @@ def _without_quotes(record: logging.LogRecord) -> bool:
     return True
 
 
-LOG.addFilter(_without_quotes)
+LOG.addFilter(_hide_request_text)

@@ -64,13 +64,13 @@ class VolumeActions(Resource):
         )
 
     def _migrate(self, req: Request, volume: Volume, fields: Json) -> None:
-        # Every move is copied by this host, and locks the volume.
+        # The last two change nothing: every move is copied by this host, and locks the volume.
         wire.only("os-migrate_volume", fields, ("host", "assume_idle", "force_host_copy", "lock_volume"))
-        pool = None if fields.get("host") is None else hosts.plain(self.manager, fields["host"])
+        pool = None if fields.get("host") is None else hosts.our_name(self.manager, fields["host"])
         self._jobs.start_move(volume, pool, wire.truth("assume_idle", fields.get("assume_idle")))
 
     def _delete(self, req: Request, volume: Volume, fields: Json) -> None:
-        """Only a reservation gives way: a plain delete already takes a volume in error, and one in use must stay."""
+        """A forced delete only ends a reservation. Any delete takes a volume in error, and none one in use."""
         only_reserved = volume.attachments == (RESERVED,)
         if only_reserved and not (volume.protected or self.manager.list_snapshots(volume, limit=1)):
             req.caller.require(Rule.RESERVE, volume.tenant)
@@ -83,7 +83,7 @@ class VolumeActions(Resource):
         self.manager.forget_volume(volume, tenant=volume.tenant)
 
     def _reset_status(self, req: Request, volume: Volume, fields: Json) -> None:
-        """A status is worked out from what is so. So this either makes it so, or refuses."""
+        """A status is not stored, and can't be set. This makes the change that leads to it, or refuses."""
         wire.only("os-reset_status", fields, ("status",))
         wanted, now = fields.get("status"), records.STATUS_NAMES[volume.status]
         without_reservation = Status.IN_USE if len(volume.attachments) > 1 else Status.AVAILABLE

@@ -20,7 +20,7 @@ from capacity.scheduler.extra_specs import MULTIATTACH, PROVISIONING, ZONES
 _PUBLIC = ("is_public", "os-volume-type-access:is_public")
 _ACCESS = {"addProjectAccess": True, "removeProjectAccess": False}
 _SORT_KEYS = {key: attrgetter(key) for key in ("id", "name")}
-#: Cinder's clients count on it.
+#: Cinder's clients expect every volume to have a type, so this one stands in for none.
 _NO_TYPE = VolumeType(
     "3d5f0a53-6c0e-4a0f-9c57-0f3c1b7e8d24", NO_TYPE, "The type of the volumes that have none", MappingProxyType({})
 )
@@ -149,7 +149,7 @@ def usable(manager: VolumeManager, req: Request, reference: object) -> str | Non
 
 
 def _no_type(manager: VolumeManager) -> VolumeType:
-    """A deployer who gives every volume a type may count on that to keep tenants off some pools."""
+    """It is private where there is a default type, which a deployer may rely on to keep tenants off some pools."""
     return _NO_TYPE if manager.config.conf.default_volume_type in (None, NO_TYPE) else replace(_NO_TYPE, tenants=())
 
 

@@ -70,7 +70,7 @@ def attachment_id(volume: Volume, holder: str) -> str:
 
 
 def holder_for_host(host: str) -> str:
-    """Not its name, since a tenant reads its volume's holders."""
+    """A digest, because a tenant can read its volume's holders and must not learn the host's name."""
     return f"host-{uuid.uuid5(uuid.NAMESPACE_DNS, host).hex[:12]}"
 
 

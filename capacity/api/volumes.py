@@ -28,7 +28,7 @@ class Volumes(Resource):
         try:
             volume = self._create(wanted, req.caller.tenant, records.new_id(req))
         except NoValidPool:
-            # Only now, since it takes a look at every pool.
+            # The zone is checked only after a refusal, since that reads every pool.
             zone, zones = wanted.keywords["availability_zone"], hosts.zones(self.manager)
             if zone is not None and zone not in zones:
                 raise InvalidRequest(f"there is no zone {zone!r}; there are: {', '.join(zones) or 'none'}") from None
@@ -73,13 +73,15 @@ class Volumes(Resource):
             tenant=req.caller.tenant,
             volume_type=volume_types.usable(self.manager, req, fields.get("volume_type")),
             snapshots=False,
-            **records.words(fields),
+            **records.descriptive(fields),
         )
         volume = self.manager.update_volume(volume, bootable=True) if bootable else volume
         resp.status, resp.media = 202, {"volume": volume_views.whole(self.manager, req, volume)}
 
-    def _create(self, wanted: new_volumes.Wanted, tenant: str, keyed_id: uuid.UUID | None) -> Volume:
-        create = partial(self.manager.create_volume, wanted.size_gb, **records.words(wanted.fields), **wanted.keywords)
+    def _create(self, wanted: new_volumes.CreateRequest, tenant: str, keyed_id: uuid.UUID | None) -> Volume:
+        create = partial(
+            self.manager.create_volume, wanted.size_gb, **records.descriptive(wanted.fields), **wanted.keywords
+        )
         if not wanted.has_source:
             return create(volume_id=keyed_id)
         new_id = str(keyed_id or uuid.uuid4())
@@ -94,7 +96,7 @@ class Volumes(Resource):
             req.caller.require(Rule.DETAILS)
         return partial(
             self.manager.list_volumes,
-            pool=hosts.plain(self.manager, query["host"]) if "host" in query else None,
+            pool=hosts.our_name(self.manager, query["host"]) if "host" in query else None,
             availability_zone=query.get("availability_zone"),
             bootable=wire.truth("bootable", query["bootable"]) if "bootable" in query else None,
         )

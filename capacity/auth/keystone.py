@@ -1,4 +1,4 @@
-"""Asks keystonemiddleware whose a token is."""
+"""Validates Keystone's tokens, through keystonemiddleware."""
 
 from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIEnvironment

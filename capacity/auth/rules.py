@@ -91,7 +91,7 @@ DEFAULTS = {
     Rule.DASHBOARD: (_ADMIN, "Read /ui, which shows the pools, and all tenants' work and decisions."),
 }
 
-# These two change nothing, as no rule here has a scope or an older default.
+# The last two change nothing, as no rule here has a scope or an older default.
 _SECTION_OPTIONS = ("policy_file", "policy_dirs", "enforce_scope", "enforce_new_defaults")
 _REMOTE_CHECK = re.compile(r"(?:^|[\s(])https?:")
 
@@ -104,8 +104,8 @@ class Rules:
         files = list(_files(config))
         for file in files:
             texts |= _read(file)
-        # Without a file's name, older versions go looking for one, though they won't read it.
         rules = policy.Rules.from_dict(texts)
+        # Without a file's name, older versions of oslo.policy search for a file, though they won't read it.
         self._enforcer = policy.Enforcer(cfg.ConfigOpts(), policy_file=os.devnull, rules=rules, use_conf=False)
         self.allow = functools.lru_cache(maxsize=4096)(self._allow)
         self._check(texts, ", ".join(map(str, files)))

@@ -17,7 +17,11 @@ PREFIX = "cap_"
 class Tokens:
     def __init__(self, config: Config) -> None:
         self._db = Database(config)
-        migrate.open_ledger(self._db)
+        try:
+            migrate.open_ledger(self._db)
+        except BaseException:
+            self._db.close()
+            raise
 
     def create(self, tenant: str, admin: bool = False) -> Token:
         checks.flag("admin", admin)

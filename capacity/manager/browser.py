@@ -48,7 +48,7 @@ class Site(NamedTuple):
     largest_gb: float
     full_now: int
     next_full: Forecast | None
-    #: Of those that are not down.
+    #: Among the pools that are not down.
     fullest: list[PoolRow]
     troubles: list[Trouble]
     trouble_count: int

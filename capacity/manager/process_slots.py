@@ -1,4 +1,4 @@
-"""A number of places that a service's workers share. The kernel frees those of a worker that dies."""
+"""A fixed number of slots that a service's workers share. The kernel frees those of a worker that dies."""
 
 import fcntl
 import tempfile
@@ -6,7 +6,7 @@ import threading
 
 
 class ProcessSlots:
-    """Make it before the fork. Each place is a lock on one byte of a file that has no name."""
+    """Make it before the fork. Each slot is a lock on one byte of a file that has no name."""
 
     def __init__(self, count: int) -> None:
         self._count = count
