@@ -1,5 +1,6 @@
 """Starts the service, and stops it without losing work."""
 
+import gc
 import resource
 import sys
 from collections.abc import Callable, Iterator
@@ -60,6 +61,8 @@ def serve(config: Config, host: str | None = None, port: int | None = None) -> N
 
         def work(number: int, ready: Callable[[], object]) -> None:
             with _worker(common, number) as (manager, counters):
+                # What start-up has made stays for good, so no later collection need hold requests up to search it.
+                gc.freeze()
                 ready()
                 # A request shares its decisions as it ends. This is for one that hangs, and for moves.
                 while not stop.wait(_SHARE_EVERY_S):

@@ -24,7 +24,7 @@ LOG = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Fewer than for a command, since a service's garbage adds up.
-_SERVICE_OBJECTS_PER_COLLECTION = 50_000
+_SERVICE_OBJECTS_PER_COLLECTION = 2000
 
 
 class Exit(IntEnum):
