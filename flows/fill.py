@@ -222,12 +222,14 @@ class Fill:
         if not attempts or isinstance(last, LedgerError | Superseded):
             return last
         by_backend = [each for each in attempts if each.by_backend]
-        gone = [str(each.asked.volume_id) for each in members if each.new and (as_set or not by_backend)]
+        # A new record stays, in error, only if the caller is told its id.
+        reported = bool(by_backend) and isinstance(last, CapacityError)
+        gone = [str(each.asked.volume_id) for each in members if each.new and (as_set or not reported)]
         self._db.write(lifecycle.discard, gone, owner.token)
         refusal = None if isinstance(errors[-1], _Failed) else describe(last)
         for volume_id in {str(each.asked.volume_id) for each in members} - set(gone):
             self._db.write(lifecycle.fail_create, volume_id, owner.token, refusal)
-        if by_backend and isinstance(last, CapacityError):
+        if reported:
             causes, claim = [cause_of(each.claim, each.error) for each in attempts], by_backend[-1].claim
             what = "no volume of the set was" if as_set else f"{claim.kind} {claim.volume_id} was not"
             text = f"{what} created: {'; '.join(causes)}" + (f"; and then {refusal}" if refusal else "")

@@ -194,6 +194,16 @@ def test_a_set_that_is_refused_or_fails_leaves_nothing_and_spares_what_was_there
     assert manager.get_quota("default").claimed_volumes == 1
 
 
+def test_a_clone_that_its_caller_stops_after_a_failed_attempt_leaves_no_record(disks):
+    manager = disks.start(a={"size_gb": 50, "snapshots": "none"}, b=100)
+    source = disks.volume(10, pools="a")
+    disks.site.storage("b").fail("create_volume")
+    with pytest.raises(ZeroDivisionError):
+        manager.create_volume(source_volume=source, progress=lambda *_: 1 / 0)
+    assert ([each.id for each in manager.list_volumes()], disks.names()) == ([source.id], {source.backend_name})
+    assert manager.get_quota("default").claimed_volumes == 1
+
+
 def test_a_set_is_rescheduled_whole(disks):
     manager = disks.start(a=100, b=60)
     disks.site.storage("a").fail("create_volume", when="after")
