@@ -53,8 +53,8 @@ class Overlays:
             raise VolumeInUse(f"{folder.location(name)} is the backing file of {overlay!r}")
 
     def _images(self, folder: Folder) -> dict[str, qcow2.Image]:
-        # Here a file can change without this mount's knowing: on another host, or in an overlay's upper folder.
-        if not folder.mount.traits.local or folder.mount.kind == "overlay":
+        # Here a file can change without an event: on another host, in an overlay's upper folder, or by `zfs rollback`.
+        if not folder.mount.traits.local or folder.mount.kind in ("overlay", "zfs"):
             return _read(folder, tagging.untagged(folder, folder.names()), None)[0]
         with self._lock:
             try:

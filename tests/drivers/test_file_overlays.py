@@ -13,6 +13,7 @@ from capacity.drivers.file import qcow2 as headers
 from capacity.errors import VolumeInUse
 from capacity.units import MIB
 from tests.drivers.test_file import qcow2, start, volume
+from tests.drivers.test_file_sites import posing_as
 
 OVERLAY = qcow2(MIB, b"a")
 
@@ -95,6 +96,14 @@ def test_a_delete_reads_only_the_images_and_what_has_changed(driver, pool):
     with mock.patch.object(headers, "read_header", wraps=headers.read_header) as reads:
         driver.delete_volume(volume("a"))
     assert sorted(call.args[1] for call in reads.call_args_list) == ["image", "other-1"]
+
+
+def test_on_zfs_an_overlay_is_seen_though_no_event_tells_of_it(pool):
+    silent = mock.patch.object(inotify.Inotify, "events", return_value=[])
+    with posing_as("zfs", "tank/a"), silent, closing(crowded(pool)) as driver:
+        assert driver.is_in_use(volume("a")) is False
+        (pool / "other-1").write_bytes(OVERLAY)
+        assert driver.is_in_use(volume("a")) is True
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
