@@ -177,7 +177,7 @@ def end(tx: sa.Connection, claim: ClaimRow, state: ClaimState) -> None:
     if claim.state.rule.counted:
         # The space stays taken, now by someone else.
         budgets.give_back(tx, claim.id, shift_limits=True)
-        changes.record(tx, [claim.store_id], totals_only=True)
+        changes.record(tx, changes.store_of(tx, claim.pool_id), totals_only=True)
 
 
 def _orphan_scratch_copies(tx: sa.Connection, volume_id: str) -> None:

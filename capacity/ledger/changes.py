@@ -5,7 +5,7 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from capacity.ledger.prepared import Prepared
-from capacity.ledger.schema import NOW, changes
+from capacity.ledger.schema import NOW, changes, pools
 
 _KEPT = 2000
 # A number that hasn't shown after this many later ones was rolled back.
@@ -13,6 +13,7 @@ _LONGEST_GAP = 100
 _NEW = sa.insert(changes).values(store_id=sa.bindparam("store"), totals_only=sa.bindparam("light"))
 _INSERT = Prepared(_NEW)
 _INSERT_RETURNING = Prepared(_NEW.returning(changes.c.id))
+_STORE_OF = Prepared(sa.select(pools.c.store_id).where(pools.c.id == sa.bindparam("pool")))
 _SINCE = Prepared(
     sa.select(changes.c.id, changes.c.store_id, changes.c.totals_only, NOW)
     .where(changes.c.id >= sa.bindparam("floor"))
@@ -30,6 +31,11 @@ def record(tx: sa.Connection, store_ids: Collection[int] | None, totals_only: bo
         if numbers[-1] % 500 == 0:
             tx.execute(sa.delete(changes).where(changes.c.id < numbers[-1] - _KEPT))
     return numbers
+
+
+def store_of(tx: sa.Connection, pool_id: int) -> list[int]:
+    """The pool's store, if it still has one. A row that was read before this transaction may name an old one."""
+    return [row[0] for row in _STORE_OF.rows(tx, {"pool": pool_id})]
 
 
 class Cursor:

@@ -194,7 +194,7 @@ def release(tx: sa.Connection, claim: ClaimRow, space_kept: bool = False) -> boo
     if not (swap(tx, claim, state, tombstone=False) if space_kept else swap(tx, claim, state)):
         return False
     budgets.give_back(tx, claim.id, shift_limits=space_kept)
-    changes.record(tx, [claim.store_id], totals_only=True)
+    changes.record(tx, changes.store_of(tx, claim.pool_id), totals_only=True)
     return True
 
 

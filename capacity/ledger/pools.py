@@ -64,9 +64,9 @@ def add_backends(tx: sa.Connection, names: Sequence[str]) -> None:
 
 
 def set_disabled(tx: sa.Connection, record: PoolRecord, disabled: bool) -> None:
-    budgets.lock_stores(tx, [record.state.store])
+    budgets.lock_stores(tx, store_ids := changes.store_of(tx, record.id))
     tx.execute(sa.update(pools).where(pools.c.id == record.id).values(disabled=disabled))
-    changes.record(tx, [record.state.store])
+    changes.record(tx, store_ids)
 
 
 def rewrite_legs(tx: sa.Connection, before: PoolRecord) -> None:

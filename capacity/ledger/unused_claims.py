@@ -41,7 +41,7 @@ def drop(tx: sa.Connection, claim: ClaimRow, only_if_expired: bool = False) -> b
         return False
     budgets.give_back(tx, claim.id)
     affinity.drop(tx, claim.id)
-    changes.record(tx, [claim.store_id], totals_only=True)
+    changes.record(tx, changes.store_of(tx, claim.pool_id), totals_only=True)
     return True
 
 

@@ -1,5 +1,6 @@
 """A process's copy of the pools and their budgets, kept current by the list of changes."""
 
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from capacity.model import PoolState
 from capacity.model.pool_set import PoolSet
 
 _LEDGER = sa.select(ledger.c.id, ledger.c.restores)
+# SQLite has one writer, so no change commits late, and its list of changes misses nothing. It is trusted only for so
+# long after a whole read, because someone may have changed the file by hand.
+_TRUSTED_S = 60
 
 
 def restores_of(tx: sa.Connection, ledger_id: str) -> int:
@@ -53,6 +57,7 @@ class PoolView:
         #: How often the ledger had been restored when it was last read whole.
         self.restores = 0
         self.cursor = Cursor()
+        self._trusted_until_s = time.monotonic() + _TRUSTED_S
         self.states = PoolSet()
         self.members: dict[int, list[str]] = {}
         # Their own `state` may be out of date.
@@ -66,7 +71,13 @@ class PoolView:
 
     def sync(self, everything: bool = False, also: Iterable[int] = ()) -> Changes:
         """Catch up, rereading also the given stores."""
-        self.cursor, self.restores, records, gone, charged = self._db.read(self._read, everything, tuple(also))
+        now_s = time.monotonic()
+        all_stores = everything and (not self._db.file or now_s >= self._trusted_until_s)
+        self.cursor, self.restores, records, gone, charged = self._db.read(
+            self._read, everything, all_stores, tuple(also)
+        )
+        if all_stores:
+            self._trusted_until_s = now_s + _TRUSTED_S
         moved = {r.state.name for r in records if (old := self.states.get(r.state.name)) and old.store != r.state.store}
         self._leave_stores(gone | moved)
         for name in gone:
@@ -97,11 +108,10 @@ class PoolView:
             else:
                 del self.members[store_id]
 
-    def _read(self, tx: sa.Connection, everything: bool, also: tuple[int, ...]) -> _Unread:
+    def _read(self, tx: sa.Connection, everything: bool, all_stores: bool, also: tuple[int, ...]) -> _Unread:
         cursor, unread = self.cursor.advance(tx)
         restores = restores_of(tx, self._ledger_id) if unread is None or everything else self.restores
-        # SQLite has one writer, so no change commits late, and its list of changes misses nothing.
-        if unread is None or restores != self.restores or (everything and not self._db.file):
+        if unread is None or restores != self.restores or all_stores:
             unread = dict.fromkeys([*tx.execute(sa.select(stores.c.id)).scalars(), *self.members], False)
         elif not (unread or also):
             return _Unread(cursor, restores, [], set(), [])

@@ -35,7 +35,7 @@ class Claimer:
         )
 
     def look_again(self, backends: Collection[str], tenants: Collection[str]) -> None:
-        """Finish interrupted work, for a few seconds at most; take new reports; and reread every pool."""
+        """Finish interrupted work, for a few seconds at most; take new reports; and read every change."""
         self._reconciler.before_refusal(tenants, self._cache.with_store_mates(backends))
         self._reporter.before_refusal(backends)
         self._cache.sync(everything=True)

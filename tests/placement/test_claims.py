@@ -7,6 +7,7 @@ import pytest
 from capacity import errors
 from capacity.accounting import room
 from capacity.hooks import Point
+from capacity.ledger import view
 from capacity.ledger.changes import Cursor
 from capacity.trace.replay import replay
 from tests.support.databases import on_server
@@ -61,6 +62,14 @@ def test_a_change_that_the_cursor_missed_causes_no_refusal(any_site):
     manager.list_pools()
     rival.release(held)
     with mock.patch.object(Cursor, "advance", lambda cursor, _: (cursor, {})):
+        assert manager.claim(100)
+
+
+def test_a_sqlite_ledger_that_was_changed_by_hand_is_soon_read_whole(site):
+    with mock.patch.object(view, "_TRUSTED_S", 0):
+        manager = site.start(a=100)
+        manager.disable_pool("a")
+        sql(manager, "UPDATE pools SET disabled = 0")
         assert manager.claim(100)
 
 

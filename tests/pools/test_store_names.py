@@ -6,10 +6,12 @@ import pytest
 from oslo_config import cfg
 
 from capacity import errors
+from capacity.hooks import Point
 from capacity.ledger.store_names import MAX_NAMES
 from capacity.manager import admin
 from capacity.testing import SimulatedDriver
-from tests.support.site import at_once, fill, sql
+from tests.support.faults import at
+from tests.support.site import at_once, claimed, fill, in_mid_call, sql
 
 
 class Named(SimulatedDriver):
@@ -51,6 +53,38 @@ def test_a_pool_that_links_two_stores_brings_along_those_that_are_not_asked(any_
         assert fill(any_site.start(**{name: pool(store, thin_provisioning=thin)}), 10) == 0
     assert sql(linking, "SELECT count(*) FROM stores") == [(1,)]
     assert admin.recount_ledger(linking.config) == 0
+
+
+@pytest.fixture
+def merging(site):
+    """A manager of the pool `a`, and a function that merges that pool's store into an older one."""
+    site.manager(site.write(file="b.conf", b=pool("one", thin_provisioning=False))).refresh()
+    manager = site.start(a=pool("two", thin_provisioning=False))
+    linking = site.manager(site.write(file="c.conf", c=pool("one, two", thin_provisioning=False)))
+
+    def merge():
+        for each in (manager, linking, manager):
+            each.refresh()
+
+    return manager, merge
+
+
+def test_a_delete_that_ends_after_its_pool_has_changed_store_frees_its_room(site, merging):
+    manager, merge = merging
+    volume = manager.create_volume(80)
+    with in_mid_call(site.storage("a"), "delete_volume", "after", lambda: manager.delete_volume(volume)) as deleting:
+        merge()
+    deleting.result()
+    assert claimed(manager)["a"] == 0
+    assert manager.claim(100, pools="a")
+
+
+def test_a_pool_that_changes_store_while_it_is_being_enabled_is_up(merging):
+    manager, merge = merging
+    manager.disable_pool("a")
+    with at(Point.TRANSACTION_BEGINS, merge):
+        assert manager.enable_pool("a").state == "up"
+    assert manager.claim(100, pools="a")
 
 
 def test_stores_that_resemble_each_other_stay_apart_until_a_pool_could_be_on_either(site):
