@@ -181,6 +181,9 @@ class Books(RuleBasedStateMachine):
             assert fault
         except (errors.BackendError, errors.OutcomeUnknown, errors.CreateFailed):
             assert not self.calm
+        except errors.NotFound as error:
+            # An operation first finishes an interrupted delete, which may put its volume in the trash.
+            assert not self.calm and "is in the trash" in str(error)
         except (errors.NoValidPool, errors.QuotaExceeded, errors.Conflict, errors.VolumeInUse):
             pass
         finally:
@@ -471,7 +474,8 @@ class Books(RuleBasedStateMachine):
 
         with hooks.observing(observe), self.suffering("delete_volume", ("in_use", "before") if stays else None):
             self.manager.move_volume(volume, to)
-        self.guest_writes(number)
+        if self.has_volumes():
+            self.guest_writes(number)
 
     @precondition(lambda self: self.backup)
     @rule(by_hand=st.booleans())
