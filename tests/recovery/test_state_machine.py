@@ -481,7 +481,10 @@ class Books(RuleBasedStateMachine):
     @rule(by_hand=st.booleans())
     def restore_and_follow_the_audit(self, by_hand):
         self.late_calls_land()
-        listed, self.trash = self.live(), {}
+        listed = self.live()
+        # A deleted volume's id can come back, on the empty leftover of a failed attempt to create it.
+        kept = {each.id for each in listed if each.status != "deleting"} | self.volumes.keys() | self.trashed().keys()
+        self.data, self.trash = {key: data for key, data in self.data.items() if key in kept}, {}
         live = {(v.pool, v.backend_name): v.id for v in listed if v.id in self.volumes}
         # After a revert that failed, only the storage knows which data a volume has.
         held = {volume_id: self.storage[pool].read_data(name, 12) for (pool, name), volume_id in live.items()}
