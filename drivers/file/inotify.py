@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x8, 0x40, 0x80, 0x100, 0x200
+MODIFY, ATTRIB, OPEN, MOVE_SELF = 0x2, 0x4, 0x20, 0x800
+MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x40, 0x80, 0x100, 0x200
 DONT_FOLLOW, MASK_ADD, ONESHOT = 0x2000000, 0x20000000, 0x80000000
 #: The watch of the event which says that others were lost.
 OVERFLOW = -1

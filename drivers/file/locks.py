@@ -8,7 +8,7 @@ import signal
 import struct
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from capacity.drivers.file.folder import Folder
 from capacity.errors import AccessDenied, OutcomeUnknown, VolumeInUse
@@ -74,10 +74,8 @@ def _lease(folder: Folder, name: str, fd: int, kind: int) -> bool | None:
     traits = folder.mount.traits
     if traits.delegates:
         return None
-    # An opener is announced by SIGIO, which would kill this process. SIGURG is ignored by default.
-    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
     try:
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, kind)
+        _take_lease(fd, kind)
     except BlockingIOError:
         return False
     except OSError as error:
@@ -91,6 +89,26 @@ def _lease(folder: Folder, name: str, fd: int, kind: int) -> bool | None:
         return True
     fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     return None
+
+
+def _take_lease(fd: int, kind: int) -> None:
+    # An opener is announced by SIGIO, which would kill this process. SIGURG is ignored by default.
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, kind)
+
+
+def without_writers(fd: int, step: Callable[[], bool]) -> bool:
+    """Runs a brief step on a local file, if nobody has it open for writing. False unless that held and it succeeded."""
+    try:
+        _take_lease(fd, fcntl.F_RDLCK)
+    except OSError:
+        return False
+    try:
+        return step() and still_leased(fd, fcntl.F_RDLCK)
+    finally:
+        # Closing is not enough: a forked child may share the descriptor.
+        with suppress(BlockingIOError):
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
 
 def still_leased(fd: int, kind: int) -> bool:

@@ -1,26 +1,23 @@
 """Finds other people's qcow2 images that have a volume as their backing file.
 
 Any file without our tags may be one, and only its header tells. So that a delete doesn't cost a look at every file,
-a large folder is watched, and a file that was found to be no image is read again only once it has changed.
+a large folder is watched, and a file that was found to be ours, or no image, is skipped while it can't have changed.
 """
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Set
 from contextlib import suppress
 
-from capacity.drivers.file import inotify, qcow2, tagging
-from capacity.drivers.file.folder import Folder, is_volume_name
+from capacity.drivers.file import qcow2, tagging, watching
+from capacity.drivers.file.folder import Folder
+from capacity.drivers.file.watching import FolderWatch
 from capacity.errors import VolumeInUse
 
 #: A smaller folder is read whole in a few milliseconds, and a user may have only 128 inotify instances by default.
 MIN_WATCHED_FILES = 256
-#: One folder takes at most one in so many of the user's watches. Files beyond those are read each time.
-_WATCH_SHARE = 4
-# Not MODIFY, which would add an event to each write of each guest.
-_FOLDER_EVENTS = inotify.CREATE | inotify.DELETE | inotify.MOVED_FROM | inotify.MOVED_TO | inotify.ATTRIB
-# A watch on the file itself also sees a write through a hard link in another folder.
-_FILE_EVENTS = inotify.MODIFY | inotify.CLOSE_WRITE | inotify.ONESHOT | inotify.DONT_FOLLOW
+#: To begin watching costs more than a look, and would not pay in a command, whose move looks three times.
+UNWATCHED_LOOKS = 3
 
 
 class Overlays:
@@ -28,7 +25,8 @@ class Overlays:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._watch: _Watch | None = None
+        self._looks = 0
+        self._watch: FolderWatch | None = None
         #: The files that are read each time: images, and those whose changes would go unseen.
         self._suspects: set[str] = set()
 
@@ -53,9 +51,10 @@ class Overlays:
             raise VolumeInUse(f"{folder.location(name)} is the backing file of {overlay!r}")
 
     def _images(self, folder: Folder) -> dict[str, qcow2.Image]:
-        # Here a file can change without an event: on another host, in an overlay's upper folder, or by `zfs rollback`.
-        if not folder.mount.traits.local or folder.mount.kind in ("overlay", "zfs"):
-            return _read(folder, tagging.untagged(folder, folder.names()), None)[0]
+        if not watching.is_possible(folder):
+            with self._lock:
+                self._stop_watching()
+            return _read(folder, folder.names(), None)[0]
         with self._lock:
             try:
                 changed = self._watch.changed(folder) if self._watch else None
@@ -67,16 +66,17 @@ class Overlays:
                 self._stop_watching()
                 raise
 
-    def _start_over(self, folder: Folder) -> list[str]:
-        """Returns the names that lack tags."""
+    def _start_over(self, folder: Folder) -> set[str]:
+        """Returns all the folder's names."""
         self._stop_watching()
-        if len(names := folder.names()) >= MIN_WATCHED_FILES:
-            # Without a watch, as when the user has none left, it is only slower.
-            with suppress(OSError):
-                self._watch = _Watch(folder)
-            # Again, since a file may have come before the watch began.
-            names = folder.names()
-        return tagging.untagged(folder, names)
+        self._looks += 1
+        if len(names := folder.names()) < MIN_WATCHED_FILES or self._looks <= UNWATCHED_LOOKS:
+            return names
+        # Without a watch, as when the user has none left, it is only slower.
+        with suppress(OSError):
+            self._watch = FolderWatch(folder)
+        # Again, since a file may have come before the watch began.
+        return folder.names()
 
     def _stop_watching(self) -> None:
         watch, self._watch = self._watch, None
@@ -84,70 +84,35 @@ class Overlays:
             watch.close()
 
 
-def _read(folder: Folder, names: Iterable[str], watch: "_Watch | None") -> tuple[dict[str, qcow2.Image], set[str]]:
-    """The images among these files, and the names that must be read the next time even if no change is told."""
-    images, suspects = {}, set()
-    for name in names:
+def _read(folder: Folder, names: Set[str], watch: FolderWatch | None) -> tuple[dict[str, qcow2.Image], set[str]]:
+    """The images among these files, and the names that must be read the next time even if no change is told.
+
+    Each watch comes before the read that it vouches for, so that no change can fall between them.
+    """
+    images = {}
+    suspects = {name for name in names if not watch.add_tags(folder, name)} if watch else set()
+    for name in tagging.untagged(folder, names):
         try:
-            if not folder.has_file(name) or tagging.read(folder, name) is not None:
+            if not folder.has_file(name):
+                suspects.discard(name)
                 continue
-            # The watch comes first, so that no write can fall between it and the read.
-            watched = watch is not None and watch.add(folder, name)
-            image = qcow2.read_header(folder, name)
+            image, watched = _read_header(folder, name, watch)
+            # `untagged` knows only the tags files that are among these names.
+            if image and tagging.read(folder, name) is None:
+                images[name] = image
+            if not watched:
+                suspects.add(name)
         except OSError:
             # What has vanished or can't be read is no evidence, but it may be readable the next time.
-            watched, image = False, None
-        if image:
-            images[name] = image
-        # QEMU may rewrite an image's header by asynchronous I/O, of which the kernel gives no notice.
-        if image or not watched:
             suspects.add(name)
     return images, suspects
 
 
-class _Watch:
-    """Tells which of a folder's names have come, gone or been retagged, and which added files were written to."""
-
-    def __init__(self, folder: Folder) -> None:
-        self._process_id = os.getpid()
-        self._max_files = inotify.max_watches() // _WATCH_SHARE
-        self._inotify = inotify.Inotify()
-        try:
-            self._folder_watch = self._inotify.watch(folder.at(""), _FOLDER_EVENTS)
-        except OSError:
-            self.close()
-            raise
-        #: By watch. Hard links share one.
-        self._names: dict[int, tuple[str, ...]] = {}
-
-    def close(self) -> None:
-        self._inotify.close()
-
-    def add(self, folder: Folder, name: str) -> bool:
-        """Whether its next change will be told."""
-        if len(self._names) >= self._max_files:
-            return False
-        try:
-            watch = self._inotify.watch(folder.at(name), _FILE_EVENTS)
-        except OSError:
-            return False
-        self._names[watch] = tuple({name, *self._names.get(watch, ())})
-        return True
-
-    def changed(self, folder: Folder) -> set[str] | None:
-        """Since the last call. None if that isn't known."""
-        if not self._is_for(folder):
-            return None
-        names: set[str] = set()
-        for watch, name in self._inotify.events():
-            if watch == inotify.OVERFLOW or tagging.is_tags_file(name):
-                return None
-            names.update([name] if watch == self._folder_watch else self._names.pop(watch, ()))
-        return set(filter(is_volume_name, names))
-
-    def _is_for(self, folder: Folder) -> bool:
-        """A forked child would take its parent's events, and the folder may have been replaced or mounted anew."""
-        with suppress(OSError):
-            in_this_process = os.getpid() == self._process_id
-            return in_this_process and self._inotify.watch(folder.at(""), _FOLDER_EVENTS) == self._folder_watch
-        return False
+def _read_header(folder: Folder, name: str, watch: FolderWatch | None) -> tuple[qcow2.Image | None, bool]:
+    """The image, if it is one, and whether the file can be skipped until a change is told."""
+    with qcow2.opened(folder, name) as file:
+        image = qcow2.read_header(file.fileno())
+        if image or not (watch and watch.add_data(folder, name, file.fileno())):
+            return image, False
+        image = qcow2.read_header(file.fileno())
+        return image, image is None

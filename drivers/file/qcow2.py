@@ -3,7 +3,7 @@
 import os
 import struct
 from contextlib import suppress
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from capacity.drivers.file import tagging
 from capacity.drivers.file.folder import Folder
@@ -23,18 +23,24 @@ class Image(NamedTuple):
 
 def probe(folder: Folder, name: str) -> Image | None:
     """None unless it is a qcow2 image. A tagged file is raw, whatever header its guest has written."""
-    return read_header(folder, name) if tagging.read(folder, name) is None else None
+    if tagging.read(folder, name) is not None:
+        return None
+    with opened(folder, name) as file:
+        return read_header(file.fileno())
 
 
-def read_header(folder: Folder, name: str) -> Image | None:
+def opened(folder: Folder, name: str) -> IO[bytes]:
+    """Without waiting for someone's lease."""
+    return open(folder.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)
+
+
+def read_header(fd: int) -> Image | None:
     """For a file that lacks tags."""
-    with open(folder.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
-        header = os.pread(file.fileno(), _HEADER.size, 0).ljust(_HEADER.size, b"\0")
-        magic, _, offset, length, _, size_bytes = _HEADER.unpack(header)
-        if magic != _MAGIC:
-            return None
-        named = 0 < offset < _MAX_CLUSTER_BYTES and length <= _MAX_NAME_BYTES
-        backing = os.pread(file.fileno(), length, offset) if named else b""
+    magic, _, offset, length, _, size_bytes = _HEADER.unpack(os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size, b"\0"))
+    if magic != _MAGIC:
+        return None
+    named = 0 < offset < _MAX_CLUSTER_BYTES and length <= _MAX_NAME_BYTES
+    backing = os.pread(fd, length, offset) if named else b""
     return Image(min(size_bytes, MAX_VOLUME_BYTES), os.fsdecode(backing.partition(b"\0")[0]))
 
 

@@ -1,24 +1,31 @@
 """In a large folder the driver reads only what has changed, and still sees every new overlay."""
 
 import errno
+import mmap
 import os
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
 import mock
 import pytest
 
-from capacity.drivers.file import inotify, overlays
+from capacity import VolumeManager
+from capacity.drivers.file import inotify, locks, overlays
 from capacity.drivers.file import qcow2 as headers
 from capacity.errors import VolumeInUse
 from capacity.units import MIB
-from tests.drivers.test_file import qcow2, start, volume
-from tests.drivers.test_file_sites import posing_as
+from tests.drivers.test_file import NOBODY, as_root, qcow2, start, volume
+from tests.drivers.test_file_filesystems import free_mb
+from tests.drivers.test_file_sites import overlay, posing_as
+from tests.support.filesystems import KINDS, mounted, run
+from tests.support.site import Site
 
 OVERLAY = qcow2(MIB, b"a")
 
 
 def crowded(pool):
+    """A driver that begins to watch at its next look."""
     driver = start(pool)
     for name in ("a", "ours"):
         driver.create_volume(volume(name))
@@ -26,6 +33,8 @@ def crowded(pool):
         (pool / f"other-{number}").touch()
     (pool / "image").write_bytes(qcow2(MIB))
     os.link(pool / "other-0", pool.parent / f"link-to-{pool.name}")
+    for _ in range(overlays.UNWATCHED_LOOKS):
+        assert driver.is_in_use(volume("a")) is False
     return driver
 
 
@@ -51,9 +60,16 @@ def untagged(pool):
     os.removexattr(pool / "ours", "user.capacity")
 
 
+def untagged_through_a_link_elsewhere(pool):
+    os.link(pool / "ours", link := pool.parent / "link-to-ours")
+    link.write_bytes(OVERLAY)
+    os.removexattr(link, "user.capacity")
+
+
 def after_lost_events(pool):
-    for number in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) + 1):
-        os.utime(pool / f"other-{number % 2}")
+    for _ in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) // 4 + 1):
+        (pool / "other-1").rename(pool / "away")
+        (pool / "away").rename(pool / "other-1")
     (pool / "new").write_bytes(OVERLAY)
 
 
@@ -70,12 +86,15 @@ CHANGES = {
     "overwritten": lambda pool: (pool / "other-1").write_bytes(OVERLAY),
     "rebased": lambda pool: (pool / "image").write_bytes(OVERLAY),
     "through a link elsewhere": lambda pool: (pool.parent / "link-to-pool").write_bytes(OVERLAY),
-    **{each.__name__: each for each in (renamed_in, untagged, after_lost_events, in_a_new_folder)},
+    **{
+        each.__name__: each
+        for each in (renamed_in, untagged, untagged_through_a_link_elsewhere, after_lost_events, in_a_new_folder)
+    },
 }
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_an_overlay_that_appears_after_the_first_look_protects_its_backing_file(driver, pool, change):
+def test_an_overlay_that_appears_in_a_watched_folder_protects_its_backing_file(driver, pool, change):
     change(pool)
     assert driver.is_in_use(volume("a")) is True
     with pytest.raises(VolumeInUse, match="is the backing file of"):
@@ -91,11 +110,108 @@ def test_a_file_is_read_again_after_each_write_though_it_stays_open(driver, pool
     driver.delete_volume(volume("a"))
 
 
-def test_a_delete_reads_only_the_images_and_what_has_changed(driver, pool):
+@pytest.mark.parametrize("mapped_first", [True, False], ids=["before the watch", "after it"])
+def test_a_header_written_through_a_mapping_is_seen_while_it_stays_mapped(pool, mapped_first):
+    with closing(crowded(pool)) as driver:
+        os.truncate(pool / "other-1", mmap.PAGESIZE)
+        if not mapped_first:
+            assert driver.is_in_use(volume("a")) is False
+        with open(pool / "other-1", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+            file.close()
+            for _ in range(2 if mapped_first else 0):
+                assert driver.is_in_use(volume("a")) is False
+            mapping[: len(OVERLAY)] = OVERLAY
+            with pytest.raises(VolumeInUse, match="is the backing file of 'other-1'"):
+                driver.delete_volume(volume("a"))
+
+
+def read_by_a_look(driver):
+    """Besides the image, which is always read."""
+    with mock.patch.object(headers, "opened", wraps=headers.opened) as opens:
+        assert driver.is_in_use(volume("a")) is False
+    return {call.args[1] for call in opens.call_args_list} - {"image"}
+
+
+def test_a_look_reads_only_the_image_and_what_was_opened_or_renamed(driver, pool):
     (pool / "other-1").write_text("data")
-    with mock.patch.object(headers, "read_header", wraps=headers.read_header) as reads:
-        driver.delete_volume(volume("a"))
-    assert sorted(call.args[1] for call in reads.call_args_list) == ["image", "other-1"]
+    (pool / "other-2").read_text()
+    (pool / "other-3").rename(pool / "renamed")
+    assert [read_by_a_look(driver) for _ in range(3)] == [{"other-1", "other-2", "renamed"}, set(), set()]
+
+
+def test_a_process_that_moves_one_volume_watches_nothing(tmp_path):
+    site = Site(tmp_path)
+    config = site.write(a=site.files("a"), b=site.files("b"))
+    for number in range(overlays.MIN_WATCHED_FILES):
+        (tmp_path / "a" / f"other-{number}").touch()
+    with VolumeManager.from_config(config) as manager, mock.patch.object(inotify, "Inotify") as instances:
+        assert manager.move_volume(manager.create_volume(0.001, pools=["a"]), "b").pool == "b"
+    instances.assert_not_called()
+
+
+def test_a_file_is_read_each_time_only_while_it_is_open_for_writing(driver, pool):
+    with open(pool / "other-1", "r+b"):
+        assert [read_by_a_look(driver) for _ in range(3)] == [{"other-1"}] * 3
+    assert [read_by_a_look(driver) for _ in range(3)] == [{"other-1"}, set(), set()]
+
+
+def test_a_header_written_just_before_the_watch_begins_is_seen(driver, pool):
+    def after_a_write(fd, step, real=locks.without_writers):
+        (pool / "other-1").write_bytes(OVERLAY)
+        return real(fd, step)
+
+    (pool / "other-1").write_text("data")
+    with mock.patch.object(locks, "without_writers", after_a_write):
+        assert driver.is_in_use(volume("a")) is True
+    assert driver.is_in_use(volume("a")) is True
+
+
+@as_root
+def test_a_file_that_this_user_may_not_lease_is_read_each_time():
+    with tempfile.TemporaryDirectory() as folder, closing(crowded(pool := Path(folder, "pool"))) as driver:
+        for path in (folder, pool, *pool.iterdir()):
+            os.chown(path, NOBODY, NOBODY)
+        os.chown(pool / "other-1", 0, 0)
+        os.chmod(pool / "other-1", 0o644)
+        os.seteuid(NOBODY)
+        try:
+            looks = [read_by_a_look(driver) for _ in range(3)]
+        finally:
+            os.seteuid(0)
+    assert looks[1:] == [{"other-1"}] * 2
+
+
+@pytest.mark.storage
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_watched_volumes_space_is_free_right_after_its_delete(kind, tmp_path):
+    with mounted(kind, 512, tmp_path / "disk") as disk, closing(crowded(disk / "pool")) as driver:
+        size_mb = free_mb(driver) - 16
+        for name in ("b", "c", "d"):
+            driver.create_volume(volume(name, size_mb))
+            assert driver.is_in_use(volume(name)) is False
+            driver.delete_volume(volume(name, size_mb))
+            assert free_mb(driver) >= size_mb
+
+
+@pytest.mark.storage
+@as_root
+def test_an_overlay_that_is_mounted_over_a_file_is_seen(driver, pool):
+    (outside := pool.parent / "outside").write_bytes(OVERLAY)
+    run("mount", "--bind", outside, pool / "other-1")
+    try:
+        assert driver.is_in_use(volume("a")) is True
+    finally:
+        run("umount", pool / "other-1")
+    assert driver.is_in_use(volume("a")) is False
+
+
+@pytest.mark.storage
+def test_in_the_upper_folder_of_a_mount_an_overlay_is_seen_though_no_event_tells_of_it(tmp_path):
+    silent = mock.patch.object(inotify.Inotify, "events", return_value=[])
+    with overlay(tmp_path, tmp_path / "top") as top, silent, closing(crowded(tmp_path / "upper" / "pool")) as driver:
+        assert driver.is_in_use(volume("a")) is False
+        (top / "pool" / "other-1").write_bytes(OVERLAY)
+        assert driver.is_in_use(volume("a")) is True
 
 
 def test_on_zfs_an_overlay_is_seen_though_no_event_tells_of_it(pool):
@@ -126,8 +242,9 @@ def test_a_forked_child_leaves_its_parent_the_news(driver, pool):
     ],
     ids=["instances", "watches"],
 )
-def test_what_cannot_be_watched_is_read_each_time(pool, shortage):
+@pytest.mark.parametrize("change", [CHANGES["overwritten"], untagged_through_a_link_elsewhere], ids=["other", "ours"])
+def test_what_cannot_be_watched_is_read_each_time(pool, shortage, change):
     with shortage, closing(crowded(pool)) as driver:
         assert driver.is_in_use(volume("a")) is False
-        (pool / "other-1").write_bytes(OVERLAY)
+        change(pool)
         assert driver.is_in_use(volume("a")) is True
