@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -9,6 +10,10 @@ from typing import Any
 
 #: oslo.config needs these only for options that are addresses.
 UNUSED_BY_OSLO_CONFIG = ("netaddr", "rfc3986")
+
+
+class NonImportingThread(threading.Thread):
+    """A thread whose work imports none of the modules that may be deferred."""
 
 
 class _Deferred(ModuleType):
@@ -21,8 +26,13 @@ class _Deferred(ModuleType):
 
 @contextmanager
 def deferring(*names: str) -> Iterator[None]:
-    """What the block imports gets these modules only when it first uses them. Later imports are as ever."""
-    deferred = [sys.modules.setdefault(name, _Deferred(name)) for name in names]
+    """What the block imports gets these modules only when it first uses them. Later imports are as ever.
+
+    Nothing is deferred beside another thread: its import of such a module could fail as the stand-in is withdrawn.
+    """
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    alone = all(isinstance(thread, NonImportingThread) for thread in others)
+    deferred = [sys.modules.setdefault(name, _Deferred(name)) for name in names] if alone else []
     try:
         yield
     finally:

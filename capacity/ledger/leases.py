@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from capacity import hooks
 from capacity.errors import CapacityError, Conflict, LedgerError, LedgerUnavailable, NoValidPool, QuotaExceeded
 from capacity.hooks import Point
+from capacity.imports import NonImportingThread
 from capacity.ledger import claims
 from capacity.ledger.claims import Owner
 from capacity.ledger.database import Database
@@ -36,7 +37,7 @@ class Leases:
             if self._closed.is_set():
                 raise Conflict("the manager is closed")
             if self._keeper is None:
-                keeper = threading.Thread(target=self._keep, name="leases", daemon=True)
+                keeper = NonImportingThread(target=self._keep, name="leases", daemon=True)
                 keeper.start()
                 self._keeper = keeper
             self._live.add(owner.token)
