@@ -6,11 +6,11 @@ import shutil
 import statistics
 import struct
 import subprocess
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from benchmarks.harness import RELEASE, Bench, Worker
+from benchmarks.subjects import file_pools
 from benchmarks.table import Goal, Result, Row
 from capacity.drivers.rbd import bindings
 from capacity.units import MIB
@@ -100,11 +100,7 @@ def _move_s(cluster: Cluster, worker: Worker, size_gb: float, data_mb: int) -> f
 
 
 def _audits(bench: Bench, cluster: Cluster, workers: Mapping[str, Worker]) -> Result:
-    def bare_s() -> float:
-        began_s = time.monotonic()
-        cluster.run("rbd", "ls", "-l", "ours")
-        return time.monotonic() - began_s
-
+    bare_s = partial(file_pools.wall_s, partial(cluster.run, "rbd", "ls", "-l", "ours"))
     wall_s = _medians(bench, {"ours": partial(_step_s, workers["ours"], "audit"), "bare": bare_s})
     if "release" in workers:
         wall_s["release"] = _step_s(workers["release"], "audit")
