@@ -26,6 +26,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.volume_pages import Window
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import MoveResult, Volume
+from capacity.model.pool import backend_of
 from capacity.model.states import MIRRORED
 from capacity.pools.cache import PoolCache
 from capacity.pools.follow_ups import FollowUps
@@ -48,7 +49,7 @@ class Rebalance:
     _mover: Mover
 
     def drain(self, pool: str, options: MoveOptions) -> list[MoveResult]:
-        self._reporter.ensure_fresh([pool.partition("#")[0]])
+        self._reporter.ensure_fresh([backend_of(pool)])
         record = self._cache.record(pool)
         self._db.write(pools.set_disabled, record, True)
         self._reconciler.run([record.state.backend])
@@ -72,7 +73,7 @@ class Rebalance:
 
     def apply(self, plan: Plan, options: MoveOptions) -> list[MoveResult]:
         """In order, since a move may need the room that an earlier one leaves."""
-        self._reconciler.run({pool.partition("#")[0] for each in plan.moves for pool in (each.source, each.target)})
+        self._reconciler.run({backend_of(pool) for each in plan.moves for pool in (each.source, each.target)})
         self._reporter.refresh()
         return [self._move_one(each.volume_id, each.source, each.size_gb, options, (plan, each)) for each in plan.moves]
 

@@ -12,9 +12,9 @@ from capacity.errors import BackendError, VolumeInUse
 from capacity.ledger import claims, connections, reverts
 from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.database import Database
-from capacity.ledger.reports import pool_name
 from capacity.model import LEDGER_TAG, REVERT_TAG, VOLUME_TAG, BackendVolume
 from capacity.model.backend import TRASHED_TAG
+from capacity.model.pool import pool_name
 from capacity.model.states import ClaimState, Content
 from capacity.pools.reporter import Reporter
 from capacity.pools.storage import Storage

@@ -14,8 +14,8 @@ from capacity.errors import BackendError, VolumeInUse
 from capacity.ledger import claims, move_space
 from capacity.ledger.claims import ClaimRow, Superseded
 from capacity.ledger.database import Database
-from capacity.ledger.reports import pool_name
 from capacity.model import BackendVolume
+from capacity.model.pool import pool_name
 from capacity.model.states import ClaimState, Content
 from capacity.pools.copier import Copier
 from capacity.pools.reporter import Reporter

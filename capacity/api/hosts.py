@@ -3,13 +3,14 @@
 from capacity.errors import InvalidRequest, NotFound
 from capacity.manager import VolumeManager
 from capacity.model import Pool, PoolStatus
+from capacity.model.pool import backend_of
 
 #: For a pool that belongs to no agent. It is not the machine's name, so that all services name the pool alike.
 NO_HOST = "capacity"
 
 
 def of_backend(pool: str) -> str:
-    backend = pool.partition("#")[0]
+    backend = backend_of(pool)
     return backend if "@" in backend else f"{NO_HOST}@{backend}"
 
 
@@ -34,7 +35,7 @@ def our_name(manager: VolumeManager, host: object) -> str:
     if isinstance(host, str) and "@" not in host:
         return host
     first, *others = pools(manager, host)
-    return first.name.partition("#")[0] if others else first.name
+    return backend_of(first.name) if others else first.name
 
 
 def zones(manager: VolumeManager) -> dict[str, bool]:

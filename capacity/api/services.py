@@ -11,6 +11,7 @@ from capacity.api.wire import Json, Request, Resource
 from capacity.auth.rules import Rule
 from capacity.errors import InvalidRequest, NotFound
 from capacity.model import Pool, PoolStatus
+from capacity.model.pool import backend_of
 
 BINARY = "cinder-volume"
 
@@ -53,7 +54,7 @@ class Services(Resource):
         if not (pools := self._backends(req).get(host)):
             raise NotFound(f"there is no host {host!r:.300}")
         names, counts = {pool.name for pool in pools}, defaultdict[str, Counter[str]](Counter, {"(total)": Counter()})
-        volumes = self.manager.list_volumes(pool=pools[0].name.partition("#")[0])
+        volumes = self.manager.list_volumes(pool=backend_of(pools[0].name))
         for each in (each for each in (*volumes, *self.manager.list_snapshots()) if each.pool in names):
             for tenant in ("(total)", each.tenant):
                 counts[tenant].update({f"{each.noun}_count": 1, f"total_{each.noun}_gb": math.ceil(each.size_gb)})

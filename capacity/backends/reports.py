@@ -9,11 +9,12 @@ from capacity import accounting
 from capacity.backends.backend import LocalBackend
 from capacity.drivers.base import BaseDriver
 from capacity.errors import BackendError
-from capacity.ledger.reports import PoolReport, pool_name
+from capacity.ledger.reports import PoolReport
 from capacity.ledger.store_names import Names
 from capacity.model import CapacityInfo, Figures
 from capacity.model.backend import FULL_BECAUSE, OMITS_SNAPSHOTS
 from capacity.model.checks import MAX_NAME_CHARS
+from capacity.model.pool import pool_name
 
 _MAX_ALIASES = 8
 _MAX_CAPABILITIES_CHARS = 64 << 10

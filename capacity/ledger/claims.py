@@ -15,6 +15,7 @@ from capacity.ledger.pool_records import PoolRecord
 from capacity.ledger.prepared import Prepared
 from capacity.ledger.schema import NEWEST_ROUND, NOT_ENDED, NOW, claims, connections, pools, to_text, to_us, volumes
 from capacity.model.decision import Choice
+from capacity.model.pool import backend_of
 from capacity.model.states import LEASED, MAKING, PRUNED, READING, ClaimKind, ClaimState, Content, Operation, may_follow
 
 TOMBSTONE_S = 24 * 3600
@@ -68,7 +69,7 @@ class ClaimRow(NamedTuple):
 
     @property
     def backend(self) -> str:
-        return self.pool.partition("#")[0]
+        return backend_of(self.pool)
 
     @property
     def in_progress(self) -> bool:

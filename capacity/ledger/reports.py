@@ -16,7 +16,7 @@ from capacity.ledger.schema import pools as table
 from capacity.ledger.settings import Section, forgotten, record_returned
 from capacity.ledger.store_names import Directory, Names
 from capacity.model import Figures, PoolSettings
-from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES
+from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES, pool_name
 
 SAME_STORAGE = "is the same storage as"
 
@@ -61,10 +61,6 @@ class BackendReport:
     def good(self) -> dict[str, PoolReport]:
         """Those that gave figures, by pool name."""
         return {pool_name(self.backend, key): each for key, each in self.pools.items() if isinstance(each, PoolReport)}
-
-
-def pool_name(backend: str, key: str) -> str:
-    return f"{backend}#{key}" if key else backend
 
 
 def save_round(

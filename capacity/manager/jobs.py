@@ -17,6 +17,7 @@ from capacity.errors import BackendBusy, CapacityError, Conflict
 from capacity.manager.front import VolumeManager
 from capacity.manager.process_slots import ProcessSlots
 from capacity.model import Volume
+from capacity.model.pool import backend_of
 from capacity.pools.copier import Progress
 
 LOG = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class Jobs:
                     volume, pool, tenant=volume.tenant, assume_idle=assume_idle, progress=progress
                 )
 
-        source, target = ((name or "").partition("#")[0] for name in (volume.pool, pool))
+        source, target = (backend_of(name or "") for name in (volume.pool, pool))
         with self._beginning({source, target} - {""}), self._manager.shares.slot(source):
             self._run_until_progress(f"volume {volume.id} was not moved", move)
 

@@ -10,6 +10,7 @@ from capacity.errors import BackendError, ConfigError, Conflict, InvalidRequest
 from capacity.ledger import order, pools
 from capacity.ledger.database import Database
 from capacity.model import Forecast, Pool
+from capacity.model.pool import backend_of
 from capacity.pools.cache import PoolCache
 from capacity.pools.follow_ups import FollowUps
 from capacity.pools.history import History, soonest_first
@@ -41,15 +42,15 @@ class Pools:
         return self._survey.everything()
 
     def get(self, name: str) -> Pool:
-        self._reporter.ensure_fresh([_backend(name)])
-        self._follow_ups.catch_up([_backend(name)])
+        self._reporter.ensure_fresh([backend_of(name)])
+        self._follow_ups.catch_up([backend_of(name)])
         self._reconciler.release_expired()
         self._cache.sync(everything=True)
         return self._survey.one(name)
 
     def forecast(self, name: str | None, wait: bool) -> list[Forecast]:
         if wait:
-            backends = None if name is None else [_backend(name)]
+            backends = None if name is None else [backend_of(name)]
             self._reporter.ensure_fresh(backends)
             self._follow_ups.catch_up(backends)
             self._reconciler.release_expired()
@@ -75,23 +76,23 @@ class Pools:
             self._cache.sync()
             if not self._cache.get(name):
                 self.get(name)
-        self._reporter.refresh(None if name is None else [_backend(name)])
+        self._reporter.refresh(None if name is None else [backend_of(name)])
         return self.all()
 
     def set_disabled(self, name: str, disabled: bool) -> Pool:
-        self._reporter.ensure_fresh([_backend(name)])
+        self._reporter.ensure_fresh([backend_of(name)])
         self._db.write(pools.set_disabled, self._cache.record(name), disabled)
         return self.get(name)
 
     def rename(self, old: str, new: str) -> list[Pool]:
-        old, new = _backend(old), _backend(new)
+        old, new = backend_of(old), backend_of(new)
         if new not in self._config.backends:
             raise InvalidRequest(f"the configuration has no backend {new!r}; rename the section first")
         if old in self._config.backends:
             raise Conflict(f"the configuration still has a backend {old!r}")
         self._db.write(pools.rename, old, new)
         self._reporter.refresh([new])
-        return [pool for pool in self.all() if _backend(pool.name) == new]
+        return [pool for pool in self.all() if backend_of(pool.name) == new]
 
     def forget(self, name: str, force: bool) -> list[str]:
         record = self._cache.record(name)
@@ -112,7 +113,3 @@ class Pools:
                 if backend in again.backends and dict(again.backends[backend].conf) == dict(own.conf):
                     return self._db.read(order.moment, again.read_uptime_us)
         return None
-
-
-def _backend(pool: str) -> str:
-    return pool.partition("#")[0]

@@ -10,6 +10,14 @@ from typing import Any, NamedTuple
 from capacity.units import MIB
 
 
+def pool_name(backend: str, key: str) -> str:
+    return f"{backend}#{key}" if key else backend
+
+
+def backend_of(pool: str) -> str:
+    return pool.partition("#")[0]
+
+
 class Resource(StrEnum):
     """The kinds of budget that a claim can draw on."""
 

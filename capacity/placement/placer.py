@@ -17,6 +17,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.proposals import BeginOperation, ProposedClaim
 from capacity.model import Explanation, PoolState, PoolStatus, Request, VerdictKind
 from capacity.model.decision import Choice, Verdicts
+from capacity.model.pool import backend_of
 from capacity.placement import growth, mismatch, packing, refusals, trash
 from capacity.placement.decision_log import DecisionLog, Pass, as_they_are
 from capacity.placement.quotas import Quotas
@@ -141,7 +142,7 @@ class Placer:
         """The backends whose next report could change a verdict. In a batch, any might take another member."""
         backends: set[str] = set()
         for name, kind in verdicts.kinds.items():
-            if name.partition("#")[0] in backends or (pool := self._cache.get(name)) is None:
+            if backend_of(name) in backends or (pool := self._cache.get(name)) is None:
                 continue
             may_change = batch or kind is not VerdictKind.UNSUITABLE or pool.settings.filter_function
             if may_change and pool.status is not PoolStatus.DISABLED:

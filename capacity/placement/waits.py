@@ -6,6 +6,7 @@ from capacity.backends.shares import Slot
 from capacity.config.values import BackendConfig, Config
 from capacity.errors import BackendBusy
 from capacity.model import Request
+from capacity.model.pool import backend_of
 from capacity.pools.cache import PoolCache
 from capacity.pools.reporter import Reporter
 from capacity.scheduler.filters import matches
@@ -76,5 +77,5 @@ def may_name(cache: PoolCache, backend: str, patterns: Collection[str] | None) -
     """Whether these patterns can name a pool of the backend, which may not have reported its pools yet."""
     if patterns is None:
         return True
-    widened = [*patterns, *(pattern.partition("#")[0] for pattern in patterns)]
+    widened = [*patterns, *(backend_of(pattern) for pattern in patterns)]
     return any(matches(pool, widened) for pool in cache.pools_of(backend))

@@ -15,7 +15,7 @@ from capacity.ledger.schema import to_us
 from capacity.ledger.view import Changes, PoolView
 from capacity.model import Budget, Figures, PoolState, PoolStatus, Resource
 from capacity.model.backend import digest
-from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES, TENANT_RESOURCES
+from capacity.model.pool import POOL_RESOURCES, STORE_RESOURCES, TENANT_RESOURCES, backend_of
 from capacity.model.pool_set import PoolSet
 from capacity.plugins import did_you_mean
 
@@ -181,7 +181,7 @@ class PoolCache:
                     found.add(backend)
                     new = {self._states[name].store for name in self._pools_of.get(backend, ())} - stores
                     stores |= new
-                    waiting += {name.partition("#")[0] for store in new for name in self._view.members[store]}
+                    waiting += {backend_of(name) for store in new for name in self._view.members[store]}
         return found
 
     def _follow(self, changes: Changes) -> None:
@@ -195,7 +195,7 @@ class PoolCache:
         backends = set()
         self._changes.pools.update(names)
         for name in names:
-            backends.add(backend := name.partition("#")[0])
+            backends.add(backend := backend_of(name))
             # Replaced in one step, so that a reader without the lock never finds it missing.
             if state := self._view.states.get(name):
                 self._states.put(self._own_view(state))

@@ -25,6 +25,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.leases import Leases
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Repair, Volume
+from capacity.model.pool import backend_of
 from capacity.model.states import ClaimState, Content, Operation
 from capacity.pools.follow_ups import FollowUps, ReportOn
 from capacity.pools.storage import Storage
@@ -178,7 +179,7 @@ class Reconciler:
                         f"volume {volume_id} is still {row.volume.status}: {failure or 'someone else has it'}"
                     )
                 # Between two attempts it has no pool, and those who wait for such volumes share one limit.
-                slot.take((row.volume.pool or "").partition("#")[0] or "a failed attempt's backend")
+                slot.take(backend_of(row.volume.pool or "") or "a failed attempt's backend")
                 time.sleep(pause_s := min(0.5, 2 * pause_s))
                 failure = next((repair.error for repair in self.unblock(volume_id) if repair.error), None)
         return row.volume if row else None

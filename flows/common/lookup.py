@@ -15,6 +15,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Request
 from capacity.model.checks import DEFAULT_TENANT
+from capacity.model.pool import backend_of
 from capacity.model.states import ClaimState
 from capacity.model.volume import NO_TYPE
 from capacity.placement.request import ClaimRequest
@@ -117,7 +118,7 @@ class Lookup:
             cache.sync(everything=True)
             # One of a backend that is down may well exist.
             for pattern in unknown():
-                if not cache.get(pattern.partition("#")[0]):
+                if not cache.get(backend_of(pattern)):
                     raise cache.not_found(pattern)
         # A pool's own name is never read as a glob.
         return tuple(glob.escape(each) if cache.get(each) else each for each in patterns)

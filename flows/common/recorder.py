@@ -16,6 +16,7 @@ from capacity.ledger.proposals import ProposedClaim
 from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
 from capacity.model import BackendVolume, Resource, Volume
 from capacity.model.backend import TRASHED_TAG
+from capacity.model.pool import backend_of
 from capacity.model.states import ClaimKind, ClaimState, Content
 from capacity.placement.quotas import Quotas
 from capacity.placement.request import budget_legs
@@ -50,7 +51,7 @@ class Recorder:
 
     def listing(self, pool: str) -> Listing:
         """Where the driver can't list, the ledger's own claims stand in."""
-        self._reporter.ensure_fresh([pool.partition("#")[0]])
+        self._reporter.ensure_fresh([backend_of(pool)])
         backend, record = self._reporter.backend_for(pool)
         began = self._db.write(order.begin_round)
         if backend.supports(calls.LIST):

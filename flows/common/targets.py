@@ -19,6 +19,7 @@ from capacity.ledger.database import Database
 from capacity.ledger.proposals import BeginOperation
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import PoolState, Status, Verdict
+from capacity.model.pool import backend_of
 from capacity.model.states import ClaimState, Operation
 from capacity.placement.placer import Placed
 from capacity.placement.refusals import reasons
@@ -101,7 +102,7 @@ class Targets:
     def is_there(self, wanted: Wanted) -> bool:
         """Whether it is on the pool that was named. This also brings the pools' figures up to date."""
         volume, target = wanted.row.volume, wanted.target
-        self._reporter.ensure_fresh([name.partition("#")[0] for name in (volume.pool, target) if name])
+        self._reporter.ensure_fresh([backend_of(name) for name in (volume.pool, target) if name])
         if target is None:
             # Until a backend has answered, nothing is known of whether it can take a copy.
             self._reporter.ensure_contact()
