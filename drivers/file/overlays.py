@@ -19,6 +19,9 @@ MIN_WATCHED_FILES = 256
 #: To begin watching costs more than a look, and would not pay in a command, whose move looks three times.
 UNWATCHED_LOOKS = 3
 
+#: By name, each file that may be an overlay: its header, or why that can't be read.
+_Headers = dict[str, qcow2.Image | OSError]
+
 
 class Overlays:
     """For one driver, and all its threads."""
@@ -37,20 +40,21 @@ class Overlays:
             self._lock.release()
 
     def find(self, folder: Folder, name: str) -> str | None:
-        """An image in the folder that has this file as its backing file."""
-        for other, image in self._images(folder).items():
-            # A backing file that is missing is another file than this one.
-            with suppress(OSError):
-                backing = image.backing_file and other != name
-                if backing and os.path.samefile(folder.location(image.backing_file), folder.at(name)):
-                    return other
+        """An image in the folder that has this file as its backing file. Raises `VolumeInUse` if it can't tell."""
+        headers = {other: header for other, header in self._headers(folder).items() if other != name}
+        for other, header in headers.items():
+            if isinstance(header, qcow2.Image) and _names_as_backing(folder, header, name):
+                return other
+        for other, header in headers.items():
+            if isinstance(header, OSError):
+                raise VolumeInUse(f"{folder.location(name)} may be the backing file of {other!r}: {_why(header)}")
         return None
 
     def require_none(self, folder: Folder, name: str) -> None:
         if overlay := self.find(folder, name):
             raise VolumeInUse(f"{folder.location(name)} is the backing file of {overlay!r}")
 
-    def _images(self, folder: Folder) -> dict[str, qcow2.Image]:
+    def _headers(self, folder: Folder) -> _Headers:
         if not watching.is_possible(folder):
             with self._lock:
                 self._stop_watching()
@@ -59,8 +63,8 @@ class Overlays:
             try:
                 changed = self._watch.changed(folder) if self._watch else None
                 names = self._start_over(folder) if changed is None else self._suspects | changed
-                images, self._suspects = _read(folder, names, self._watch)
-                return images
+                headers, self._suspects = _read(folder, names, self._watch)
+                return headers
             except BaseException:
                 # The events that were taken would not come again.
                 self._stop_watching()
@@ -76,7 +80,11 @@ class Overlays:
         with suppress(OSError):
             self._watch = FolderWatch(folder)
         # Again, since a file may have come before the watch began.
-        return folder.names()
+        names = folder.names()
+        # Each change of a tags file would have it start over.
+        if any(map(tagging.is_tags_file, names)):
+            self._stop_watching()
+        return names
 
     def _stop_watching(self) -> None:
         watch, self._watch = self._watch, None
@@ -84,12 +92,27 @@ class Overlays:
             watch.close()
 
 
-def _read(folder: Folder, names: Set[str], watch: FolderWatch | None) -> tuple[dict[str, qcow2.Image], set[str]]:
-    """The images among these files, and the names that must be read the next time even if no change is told.
+def _names_as_backing(folder: Folder, image: qcow2.Image, name: str) -> bool:
+    # A backing file that is missing is another file than this one.
+    with suppress(OSError):
+        return bool(image.backing_file) and os.path.samefile(folder.location(image.backing_file), folder.at(name))
+    return False
+
+
+def _why(error: OSError) -> str:
+    if isinstance(error, PermissionError):
+        return f"user {os.geteuid()} needs the right to read that file"
+    if isinstance(error, BlockingIOError):
+        return "another process has a lease on that file"
+    return f"that file can't be read ({error.strerror})"
+
+
+def _read(folder: Folder, names: Set[str], watch: FolderWatch | None) -> tuple[_Headers, set[str]]:
+    """The headers among these files, and the names that must be read the next time even if no change is told.
 
     Each watch comes before the read that it vouches for, so that no change can fall between them.
     """
-    images = {}
+    headers: _Headers = {}
     suspects = {name for name in names if not watch.add_tags(folder, name)} if watch else set()
     for name in tagging.untagged(folder, names):
         try:
@@ -97,15 +120,16 @@ def _read(folder: Folder, names: Set[str], watch: FolderWatch | None) -> tuple[d
                 suspects.discard(name)
                 continue
             image, watched = _read_header(folder, name, watch)
-            # `untagged` knows only the tags files that are among these names.
+            # Its tags file may have come after the names were listed.
             if image and tagging.read(folder, name) is None:
-                images[name] = image
+                headers[name] = image
             if not watched:
                 suspects.add(name)
-        except OSError:
-            # What has vanished or can't be read is no evidence, but it may be readable the next time.
+        except OSError as error:
             suspects.add(name)
-    return images, suspects
+            if qcow2.is_large_enough(folder, name):
+                headers[name] = error
+    return headers, suspects
 
 
 def _read_header(folder: Folder, name: str, watch: FolderWatch | None) -> tuple[qcow2.Image | None, bool]:

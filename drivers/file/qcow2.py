@@ -1,9 +1,12 @@
 """Other people's qcow2 images in a pool's folder."""
 
 import os
+import stat
 import struct
 from contextlib import suppress
 from typing import IO, NamedTuple
+
+import tenacity
 
 from capacity.drivers.file import tagging
 from capacity.drivers.file.folder import Folder
@@ -13,7 +16,10 @@ from capacity.units import MAX_VOLUME_BYTES
 _HEADER = struct.Struct(">4sIQIIQ")
 _MAGIC = b"QFI\xfb"
 _MAX_NAME_BYTES = 1023
+_MIN_CLUSTER_BYTES = 1 << 9
 _MAX_CLUSTER_BYTES = 1 << 21
+#: An open asks the holder of a lease to give it up, which a file server does within moments.
+LEASE_WAIT_S = 2
 
 
 class Image(NamedTuple):
@@ -29,9 +35,24 @@ def probe(folder: Folder, name: str) -> Image | None:
         return read_header(file.fileno())
 
 
+def is_large_enough(folder: Folder, name: str) -> bool:
+    """Whether it is a file that could be an image, which has more than its header's cluster."""
+    found = folder.stat(name)
+    return found is not None and stat.S_ISREG(found.st_mode) and found.st_size > _MIN_CLUSTER_BYTES
+
+
 def opened(folder: Folder, name: str) -> IO[bytes]:
-    """Without waiting for someone's lease."""
-    return open(folder.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)
+    """Waits only briefly for someone's lease, where the kernel would wait 45 s."""
+
+    def once() -> IO[bytes]:
+        return open(folder.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)
+
+    # The first try is made directly, since setting up retries costs more than an open.
+    with suppress(BlockingIOError):
+        return once()
+    leased = tenacity.retry_if_exception_type(BlockingIOError)
+    stop, wait = tenacity.stop_after_delay(LEASE_WAIT_S), tenacity.wait_fixed(0.01)
+    return tenacity.Retrying(retry=leased, stop=stop, wait=wait, reraise=True)(once)
 
 
 def read_header(fd: int) -> Image | None:

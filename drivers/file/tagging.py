@@ -41,11 +41,12 @@ def untagged(folder: Folder, names: Set[str]) -> list[str]:
     """Of all the folder's names, those that lack tags, found without reading any."""
     found = []
     for name in filter(is_volume_name, names):
-        try:
-            os.getxattr(folder.location(name), _ATTRIBUTE, follow_symlinks=False)
-        except OSError:
-            if _beside(name) not in names:
-                found.append(name)
+        # Unlike its value, an attribute's name needs no right to read the file, which libvirt may have taken over.
+        with suppress(OSError):
+            if _ATTRIBUTE in os.listxattr(folder.at(name), follow_symlinks=False):
+                continue
+        if _beside(name) not in names:
+            found.append(name)
     return found
 
 

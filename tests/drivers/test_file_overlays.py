@@ -1,10 +1,12 @@
 """In a large folder the driver reads only what has changed, and still sees every new overlay."""
 
 import errno
+import fcntl
 import mmap
 import os
+import signal
 import tempfile
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import mock
@@ -17,7 +19,7 @@ from capacity.errors import VolumeInUse
 from capacity.units import MIB
 from tests.drivers.test_file import NOBODY, as_root, qcow2, start, volume
 from tests.drivers.test_file_filesystems import free_mb
-from tests.drivers.test_file_sites import overlay, posing_as
+from tests.drivers.test_file_sites import as_nobody, overlay, posing_as
 from tests.support.filesystems import KINDS, mounted, run
 from tests.support.site import Site
 
@@ -166,19 +168,87 @@ def test_a_header_written_just_before_the_watch_begins_is_seen(driver, pool):
     assert driver.is_in_use(volume("a")) is True
 
 
-@as_root
-def test_a_file_that_this_user_may_not_lease_is_read_each_time():
+@pytest.fixture
+def nobodys():
+    """A crowded pool that is not root's, and its driver. pytest keeps its own folders from other users."""
     with tempfile.TemporaryDirectory() as folder, closing(crowded(pool := Path(folder, "pool"))) as driver:
         for path in (folder, pool, *pool.iterdir()):
             os.chown(path, NOBODY, NOBODY)
-        os.chown(pool / "other-1", 0, 0)
-        os.chmod(pool / "other-1", 0o644)
-        os.seteuid(NOBODY)
-        try:
-            looks = [read_by_a_look(driver) for _ in range(3)]
-        finally:
-            os.seteuid(0)
-    assert looks[1:] == [{"other-1"}] * 2
+        yield pool, driver
+
+
+def give_to_root(path, mode):
+    os.chown(path, 0, 0)
+    path.chmod(mode)
+
+
+@as_root
+def test_a_file_that_this_user_may_not_lease_is_read_each_time(nobodys):
+    pool, driver = nobodys
+    give_to_root(pool / "other-1", 0o644)
+    with as_nobody():
+        assert [read_by_a_look(driver) for _ in range(3)][1:] == [{"other-1"}] * 2
+
+
+@as_root
+def test_a_file_that_this_user_may_not_read_protects_every_volume_until_it_may(nobodys):
+    pool, driver = nobodys
+    give_to_root(pool / "image", 0o600)
+    with as_nobody():
+        for call in (driver.is_in_use, driver.delete_volume):
+            with pytest.raises(VolumeInUse, match=f"may be the backing file of 'image': user {NOBODY} needs the right"):
+                call(volume("a"))
+    (pool / "image").chmod(0o644)
+    with as_nobody():
+        driver.delete_volume(volume("a"))
+    assert not (pool / "a").exists()
+
+
+@as_root
+@pytest.mark.parametrize("name", ["ours", "other-1"], ids=["a volume that libvirt has taken", "an empty file"])
+def test_what_cannot_be_an_overlay_need_not_be_readable(nobodys, name):
+    pool, driver = nobodys
+    give_to_root(pool / name, 0o600)
+    with as_nobody():
+        driver.delete_volume(volume("a"))
+    assert not (pool / "a").exists()
+
+
+@contextmanager
+def leased(path):
+    with open(path, "r+b") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield file
+
+
+def test_an_image_is_read_and_counted_once_its_lease_is_given_up(driver, pool):
+    before_gb = driver.get_capacity_info().provisioned_gb
+    (image := pool / "new.qcow2").write_bytes(qcow2(1024 * MIB, b"a"))
+    with leased(image) as file, mock.patch("time.sleep", lambda _: file.close()):
+        assert driver.is_in_use(volume("a")) is True
+    with leased(image) as file, mock.patch("time.sleep", lambda _: file.close()):
+        assert driver.get_capacity_info().provisioned_gb == before_gb + 1
+
+
+def test_a_volume_stays_available_while_a_possible_overlay_cannot_be_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(headers, "LEASE_WAIT_S", 0)
+    site = Site(tmp_path)
+    with VolumeManager.from_config(site.write(a=site.files("a"), b=site.files("b"))) as manager:
+        made = manager.create_volume(0.001, pools=["a"])
+        (image := tmp_path / "a" / "image").write_bytes(qcow2(MIB))
+        with leased(image):
+            for call in (manager.delete_volume, lambda volume_id: manager.move_volume(volume_id, "b")):
+                with pytest.raises(VolumeInUse, match="may be the backing file of 'image': another process has a"):
+                    call(made.id)
+        assert manager.get_volume(made.id) == made
+        manager.delete_volume(made.id)
+        assert manager.list_volumes() == []
+
+
+def test_a_folder_with_tags_files_is_not_watched(driver, pool):
+    (pool / ".capacity-tags-0").touch()
+    assert [len(read_by_a_look(driver)) for _ in range(2)] == [overlays.MIN_WATCHED_FILES] * 2
 
 
 @pytest.mark.storage
