@@ -96,6 +96,9 @@ class Reader:
     def set(self, name: str, opts: Iterable[cfg.Opt], group: str | None, defaults: Section | None = None) -> Any:
         """Set these options from a section, or else from `defaults`. Returns their group."""
         section = self.section(name)
+        if group:
+            # A plugin may have no options.
+            self.conf.register_group(cfg.OptGroup(group))
         for opt in opts:
             self.conf.register_opt(opt, group)
             entries = self.entries(section, opt) or (self.entries(defaults, opt) if defaults else [])

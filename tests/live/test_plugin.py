@@ -10,6 +10,7 @@ from capacity import config, errors
 from capacity.backends.vms import Vms
 from capacity.hypervisors import libvirt_xml
 from capacity.manager import admin
+from tests.support.hypervisor import Simulated
 
 
 def loaded(site, section="", name="libvirt"):
@@ -43,6 +44,14 @@ def test_config_check_names_what_is_missing(site, library, uri, words):
     with mock.patch.dict(sys.modules, libvirt=library):
         (problem,) = admin.check_config(loaded(site, f"[hypervisor:libvirt]\nconnection_uri = {uri}"))
     assert words in problem
+
+
+class WithoutOptions(Simulated):
+    options = []
+
+
+def test_a_plugin_needs_no_options(site):
+    assert loaded(site, name=f"{__name__}.WithoutOptions").hypervisor[0] is WithoutOptions
 
 
 def test_only_a_host_name_goes_into_the_uri(site):
