@@ -248,7 +248,8 @@ class Books(RuleBasedStateMachine):
         volume = self.pick(number)
         family = [volume, *self.manager.list_snapshots(volume)]
         doomed = {}
-        if not volume.attachments and (cascade or all(each.status == "error" for each in family[1:])):
+        # The delete first undoes an interrupted snapshot, which then no longer keeps the volume.
+        if not volume.attachments and (cascade or all(each.status in ("error", "creating") for each in family[1:])):
             doomed = {each.id: self.volumes.pop(each.id) for each in family if each.id in self.volumes}
         if (call, fault) == ("adopt_volume", ("timeout", "late")):
             self.late_marks.add(volume.id)

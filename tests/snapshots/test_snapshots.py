@@ -118,6 +118,15 @@ def test_a_repeat_gives_the_same_snapshot_and_an_interrupted_one_is_never_retake
         manager.create_volume(1, volume_id=its_id)
 
 
+def test_an_interrupted_snapshot_does_not_keep_its_volume_from_being_deleted(disks, kind):
+    manager = disks.start(a={"size_gb": 100, "snapshots": kind})
+    volume = disks.volume(1)
+    interrupt("adopt_volume", lambda: manager.create_snapshot(volume))
+    assert [each.status for each in manager.list_snapshots()] == ["creating"]
+    manager.delete_volume(volume)
+    assert (manager.list_volumes(), manager.list_snapshots(), disks.names()) == ([], [], set())
+
+
 def test_a_volume_with_snapshots_is_not_moved_and_goes_only_with_cascade(any_disks, kind):
     manager = any_disks.start(a={"size_gb": 100, "snapshots": kind}, b=100)
     volume = any_disks.volume(30, pools="a")
