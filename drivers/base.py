@@ -94,7 +94,10 @@ class BaseDriver(abc.ABC):
         raise NotImplementedError
 
     def is_in_use(self, volume: BackendVolume) -> bool | None:
-        """Whether something has it open, or it has snapshots or clones that aren't ours. None if you can't tell."""
+        """Whether something has it open, or it has snapshots or clones that aren't ours. None if you can't tell.
+
+        Where a delete would be refused because such a clone can't be ruled out, raise `VolumeInUse` to say why.
+        """
         return None
 
     def open_volume(self, volume: BackendVolume, mode: Literal["rb", "wb"]) -> AbstractContextManager[IO[bytes]]:

@@ -170,7 +170,7 @@ class Fill:
         """What to copy from: the source, or a temporary snapshot of it if it may be in use."""
         claim, attached = source.claim, source.row.volume.attachments
         can_snapshot = claim.kind == ClaimKind.VOLUME and self._storage.supports(calls.SNAPSHOT, claim)
-        if not can_snapshot or not (attached or self._storage.call(calls.IS_IN_USE, claim) is not False):
+        if not can_snapshot or (not attached and self._storage.is_known_idle(claim)):
             volumes.require_detached(source.row.volume, "copied")
             yield claim
             return

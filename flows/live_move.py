@@ -192,7 +192,7 @@ class LiveMoveResumer(Resumer):
             # The ledger may be an old backup, and the caller's VM on the target.
             self.hand_over(claim, owner)
             return "leave a move to its caller"
-        unused = claim.state is ClaimState.MIRRORING and self._storage.call(calls.IS_IN_USE, claim) is False
+        unused = claim.state is ClaimState.MIRRORING and self._storage.is_known_idle(claim)
         if unfinished and (by_caller or unused):
             return self._undo(claim, owner)
         return ClaimState.PIVOTING.rule.repair if self.end(claim, owner) else ClaimState.MIRRORING.rule.repair

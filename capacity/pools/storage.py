@@ -8,7 +8,7 @@ from capacity.backends import calls, tags
 from capacity.backends.backend import Backend, Copy
 from capacity.backends.calls import Call
 from capacity.backends.registry import Registry
-from capacity.errors import BackendError, LedgerError
+from capacity.errors import BackendError, LedgerError, VolumeInUse
 from capacity.ledger.claims import ClaimRow
 from capacity.ledger.pool_records import PoolRecord
 from capacity.model import REVERT_TAG, BackendVolume, PoolState
@@ -50,6 +50,13 @@ class Storage:
 
     def supports(self, call: Call[Any, Any], claim: ClaimRow) -> bool:
         return self.locate(claim).backend.supports(call)
+
+    def is_known_idle(self, claim: ClaimRow) -> bool:
+        """For a choice of how to go on, where a driver's doubt must not stop the caller."""
+        try:
+            return self.call(calls.IS_IN_USE, claim) is False
+        except VolumeInUse:
+            return False
 
     def create(self, claim: ClaimRow, just_taken: bool = False) -> ClaimRow:
         """Returns the claim with its location. `just_taken` skips the check of its pool, which taking it has made."""

@@ -202,23 +202,22 @@ class FileDriver(BaseDriver):
 
     def list_volumes(self, pool: str) -> list[BackendVolume]:
         with self._pool() as folder:
-            listed = (_listed(folder, pool, name, found) for name, found in folder.files() if is_volume_name(name))
-            return [volume for volume in listed if volume]
+            return list(_listed(folder, pool, {name: found for name, found in folder.files() if is_volume_name(name)}))
 
     def find_volume(self, pool: str, name: str) -> BackendVolume | None:
         with self._pool() as folder:
             found = folder.stat(name) if is_volume_name(name) else None
-            return _listed(folder, pool, name, found) if found and stat.S_ISREG(found.st_mode) else None
+            return next(_listed(folder, pool, {name: found}), None) if found and stat.S_ISREG(found.st_mode) else None
 
     def adopt_volume(self, volume: BackendVolume) -> str:
         name = volume.backend_name
         with self._pool(volume) as folder:
             files.require_file(folder, name)
-            if qcow2.probe(folder, name):
-                raise InvalidRequest(
-                    f"{name!r} is a qcow2 image, and volumes are raw: convert it with `qemu-img convert -O raw`"
-                )
             with open(folder.open(name, os.O_RDONLY), "rb") as file:
+                if qcow2.probe(folder, name):
+                    raise InvalidRequest(
+                        f"{name!r} is a qcow2 image, and volumes are raw: convert it with `qemu-img convert -O raw`"
+                    )
                 _require_sole_name(folder, volume, file.fileno())
                 tagging.write(folder, name, file.fileno(), volume.tags)
                 os.fsync(file.fileno())
@@ -321,21 +320,23 @@ def _require_room_to_rewrite(folder: Folder, growth_bytes: int, free_bytes: int)
         )
 
 
-def _listed(folder: Folder, pool: str, name: str, found: os.stat_result) -> BackendVolume | None:
-    try:
-        # A name that isn't text can't be recorded or shown.
-        name.encode()
-        tags = tagging.read(folder, name)
-    except (FileNotFoundError, UnicodeEncodeError):
-        return None
-    except PermissionError:
-        tags = None
-    # A hard link to a volume shares its tags. List it without them, so that it isn't taken for that volume.
-    if tags and found.st_nlink > 1 and is_for_another_name(tags, name):
-        tags = None
-    size_bytes = qcow2.nominal_bytes(folder, name, found)
-    allocated = min(found.st_blocks * 512, size_bytes)
-    return BackendVolume(name, pool, size_bytes, folder.location(name), tags=tags or {}, allocated_bytes=allocated)
+def _listed(folder: Folder, pool: str, found_by_name: Mapping[str, os.stat_result]) -> Iterator[BackendVolume]:
+    virtual = qcow2.virtual_sizes(folder, found_by_name)
+    for name, found in found_by_name.items():
+        try:
+            # A name that isn't text can't be recorded or shown.
+            name.encode()
+            tags = tagging.read(folder, name)
+        except (FileNotFoundError, UnicodeEncodeError):
+            continue
+        except PermissionError:
+            tags = None
+        # A hard link to a volume shares its tags. List it without them, so that it isn't taken for that volume.
+        if tags and found.st_nlink > 1 and is_for_another_name(tags, name):
+            tags = None
+        size_bytes = max(found.st_size, virtual.get(name, 0))
+        allocated = min(found.st_blocks * 512, size_bytes)
+        yield BackendVolume(name, pool, size_bytes, folder.location(name), tags=tags or {}, allocated_bytes=allocated)
 
 
 def _require_sole_name(folder: Folder, volume: BackendVolume, fd: int) -> None:

@@ -116,6 +116,11 @@ class Folder:
         # Opened anew, since btrfs lists only what was there when a folder was opened.
         return set(os.listdir(self.at(".")))
 
+    def subfolders(self) -> set[str]:
+        """As the folder itself tells. What is mounted on one may refuse a `stat`, as another user's FUSE does."""
+        with os.scandir(self.at(".")) as entries:
+            return {entry.name for entry in entries if entry.is_dir(follow_symlinks=False)}
+
     def files(self) -> list[tuple[str, os.stat_result]]:
         """The regular files that hold data."""
         found = []

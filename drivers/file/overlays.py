@@ -13,6 +13,7 @@ from capacity.drivers.file import qcow2, tagging, watching
 from capacity.drivers.file.folder import Folder
 from capacity.drivers.file.watching import FolderWatch
 from capacity.errors import VolumeInUse
+from capacity.model.backend import UNFINISHED_TAG
 
 #: A smaller folder is read whole in a few milliseconds, and a user may have only 128 inotify instances by default.
 MIN_WATCHED_FILES = 256
@@ -41,13 +42,24 @@ class Overlays:
 
     def find(self, folder: Folder, name: str) -> str | None:
         """An image in the folder that has this file as its backing file. Raises `VolumeInUse` if it can't tell."""
-        headers = {other: header for other, header in self._headers(folder).items() if other != name}
-        for other, header in headers.items():
-            if isinstance(header, qcow2.Image) and _names_as_backing(folder, header, name):
-                return other
-        for other, header in headers.items():
+        doubts = {}
+        for other, header in self._headers(folder).items():
+            if other == name:
+                continue
             if isinstance(header, OSError):
-                raise VolumeInUse(f"{folder.location(name)} may be the backing file of {other!r}: {_why(header)}")
+                doubts[other] = _why(header)
+            elif header.backing_file:
+                try:
+                    if os.path.samefile(folder.location(header.backing_file), folder.at(name)):
+                        return other
+                except OSError as error:
+                    # The path may lead here for another user, or on another host.
+                    if os.path.basename(header.backing_file) == name:
+                        doubts[other] = f"that names {header.backing_file!r}, which can't be reached ({error.strerror})"
+        # Nobody was given an unfinished copy, so only proof keeps one.
+        if doubts and UNFINISHED_TAG not in (tagging.read(folder, name) or {}):
+            other = min(doubts)
+            raise VolumeInUse(f"{folder.location(name)} may be the backing file of {other!r}: {doubts[other]}")
         return None
 
     def require_none(self, folder: Folder, name: str) -> None:
@@ -92,13 +104,6 @@ class Overlays:
             watch.close()
 
 
-def _names_as_backing(folder: Folder, image: qcow2.Image, name: str) -> bool:
-    # A backing file that is missing is another file than this one.
-    with suppress(OSError):
-        return bool(image.backing_file) and os.path.samefile(folder.location(image.backing_file), folder.at(name))
-    return False
-
-
 def _why(error: OSError) -> str:
     if isinstance(error, PermissionError):
         return f"user {os.geteuid()} needs the right to read that file"
@@ -114,21 +119,22 @@ def _read(folder: Folder, names: Set[str], watch: FolderWatch | None) -> tuple[_
     """
     headers: _Headers = {}
     suspects = {name for name in names if not watch.add_tags(folder, name)} if watch else set()
-    for name in tagging.untagged(folder, names):
-        try:
-            if not folder.has_file(name):
-                suspects.discard(name)
-                continue
-            image, watched = _read_header(folder, name, watch)
-            # Its tags file may have come after the names were listed.
-            if image and tagging.read(folder, name) is None:
-                headers[name] = image
-            if not watched:
-                suspects.add(name)
-        except OSError as error:
+
+    def read(name: str) -> None:
+        if not folder.has_file(name):
+            suspects.discard(name)
+            return
+        image, watched = _read_header(folder, name, watch)
+        # Its tags file may have come after the names were listed.
+        if image and tagging.read(folder, name) is None:
+            headers[name] = image
+        if not watched:
             suspects.add(name)
-            if qcow2.is_large_enough(folder, name):
-                headers[name] = error
+
+    for name, error in qcow2.read_each(tagging.untagged(folder, names), read).items():
+        suspects.add(name)
+        if qcow2.may_be_image(folder, name):
+            headers[name] = error
     return headers, suspects
 
 

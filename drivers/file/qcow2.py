@@ -3,10 +3,9 @@
 import os
 import stat
 import struct
-from contextlib import suppress
+import time
+from collections.abc import Callable, Collection, Iterable
 from typing import IO, NamedTuple
-
-import tenacity
 
 from capacity.drivers.file import tagging
 from capacity.drivers.file.folder import Folder
@@ -20,6 +19,7 @@ _MIN_CLUSTER_BYTES = 1 << 9
 _MAX_CLUSTER_BYTES = 1 << 21
 #: An open asks the holder of a lease to give it up, which a file server does within moments.
 LEASE_WAIT_S = 2
+_LEASE_POLL_S = 0.01
 
 
 class Image(NamedTuple):
@@ -35,24 +35,36 @@ def probe(folder: Folder, name: str) -> Image | None:
         return read_header(file.fileno())
 
 
-def is_large_enough(folder: Folder, name: str) -> bool:
-    """Whether it is a file that could be an image, which has more than its header's cluster."""
-    found = folder.stat(name)
+def may_be_image(folder: Folder, name: str) -> bool:
+    """For what can't be read. An image is a file with more than its header's cluster."""
+    try:
+        found = folder.stat(name)
+    except OSError:
+        return name not in folder.subfolders()
     return found is not None and stat.S_ISREG(found.st_mode) and found.st_size > _MIN_CLUSTER_BYTES
 
 
 def opened(folder: Folder, name: str) -> IO[bytes]:
-    """Waits only briefly for someone's lease, where the kernel would wait 45 s."""
+    """Without waiting for someone's lease, as the kernel would for 45 s."""
+    return open(folder.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)
 
-    def once() -> IO[bytes]:
-        return open(folder.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)
 
-    # The first try is made directly, since setting up retries costs more than an open.
-    with suppress(BlockingIOError):
-        return once()
-    leased = tenacity.retry_if_exception_type(BlockingIOError)
-    stop, wait = tenacity.stop_after_delay(LEASE_WAIT_S), tenacity.wait_fixed(0.01)
-    return tenacity.Retrying(retry=leased, stop=stop, wait=wait, reraise=True)(once)
+def read_each(names: Collection[str], read: Callable[[str], object]) -> dict[str, OSError]:
+    """Returns why each of the others can't be read. Leased files share one short wait, however many they are."""
+    errors: dict[str, OSError] = {}
+    deadline_s = None
+    while True:
+        for name in names:
+            errors.pop(name, None)
+            try:
+                read(name)
+            except OSError as error:
+                errors[name] = error
+        names = [name for name, error in errors.items() if isinstance(error, BlockingIOError)]
+        deadline_s = deadline_s or time.monotonic() + LEASE_WAIT_S
+        if not names or time.monotonic() >= deadline_s:
+            return errors
+        time.sleep(_LEASE_POLL_S)
 
 
 def read_header(fd: int) -> Image | None:
@@ -65,10 +77,13 @@ def read_header(fd: int) -> Image | None:
     return Image(min(size_bytes, MAX_VOLUME_BYTES), os.fsdecode(backing.partition(b"\0")[0]))
 
 
-def nominal_bytes(folder: Folder, name: str, found: os.stat_result) -> int:
-    """The size that a file may grow to. Only *.qcow2 files are probed, so that a report needn't open them all."""
-    if name.endswith(".qcow2"):
-        with suppress(OSError):
-            if image := probe(folder, name):
-                return max(image.size_bytes, found.st_size)
-    return found.st_size
+def virtual_sizes(folder: Folder, names: Iterable[str]) -> dict[str, int]:
+    """In bytes, of the images among these. Only *.qcow2 files are probed, so that a report needn't open them all."""
+    sizes = {}
+
+    def measure(name: str) -> None:
+        if image := probe(folder, name):
+            sizes[name] = image.size_bytes
+
+    read_each([name for name in names if name.endswith(".qcow2")], measure)
+    return sizes

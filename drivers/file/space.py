@@ -41,9 +41,10 @@ def use(folder: Folder) -> Use:
     # By inode, since a volume has two names for a moment, as hard links do for good.
     files = {found.st_ino: (name, found) for name, found in folder.files()}
     sharing = reflinks.measure(folder, files)
+    virtual = qcow2.virtual_sizes(folder, (name for name, _ in files.values()))
     provisioned, allocated = 0, sharing.allocated_bytes
     for inode, (name, found) in files.items():
-        size_bytes = qcow2.nominal_bytes(folder, name, found)
+        size_bytes = max(found.st_size, virtual.get(name, 0))
         provisioned += size_bytes
         allocated += 0 if inode in sharing.inodes else min(found.st_blocks * 512, size_bytes)
     return Use(provisioned, allocated, sharing.margin_bytes)

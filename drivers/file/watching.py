@@ -24,7 +24,7 @@ def is_possible(folder: Folder) -> bool:
     path = Path(os.readlink(f"/proc/self/fd/{folder.fd}"))
     for mount in mounts.mounts().values():
         parent, name = os.path.split(mount.point)
-        if parent == str(path) and folder.has_file(name):
+        if parent == str(path) and name not in folder.subfolders():
             return False
         # Older kernels don't tell the upper folder what is done through the overlay.
         if mount.kind == "overlay" and (upper := mount.upper_folder) and path.is_relative_to(upper):

@@ -1,4 +1,4 @@
-"""In a large folder the driver reads only what has changed, and still sees every new overlay."""
+"""An overlay, or what may be one, keeps its backing file, though in a large folder only what has changed is read."""
 
 import errno
 import fcntl
@@ -6,7 +6,7 @@ import mmap
 import os
 import signal
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import mock
@@ -20,7 +20,7 @@ from capacity.units import MIB
 from tests.drivers.test_file import NOBODY, as_root, qcow2, start, volume
 from tests.drivers.test_file_filesystems import free_mb
 from tests.drivers.test_file_sites import as_nobody, overlay, posing_as
-from tests.support.filesystems import KINDS, mounted, run
+from tests.support.filesystems import KINDS, layer, mounted, run
 from tests.support.site import Site
 
 OVERLAY = qcow2(MIB, b"a")
@@ -244,6 +244,67 @@ def test_a_volume_stays_available_while_a_possible_overlay_cannot_be_read(tmp_pa
         assert manager.get_volume(made.id) == made
         manager.delete_volume(made.id)
         assert manager.list_volumes() == []
+
+
+def test_leased_images_share_one_wait(driver, pool):
+    before_gb = driver.get_capacity_info().provisioned_gb
+    for number in range(5):
+        (pool / f"{number}.qcow2").write_bytes(qcow2(1024 * MIB))
+    looks = (
+        (lambda: driver.get_capacity_info().provisioned_gb - before_gb, 5),
+        (lambda: sum(each.size_gb for each in driver.list_volumes("") if each.backend_name.endswith(".qcow2")), 5),
+        (lambda: driver.is_in_use(volume("a")), False),
+    )
+    for look, expected in looks:
+        with ExitStack() as stack:
+            files = [stack.enter_context(leased(pool / f"{number}.qcow2")) for number in range(5)]
+
+            def give_up_those_asked_for(_, files=files):
+                for file in files:
+                    if not file.closed and fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK:
+                        file.close()
+
+            with mock.patch("time.sleep", side_effect=give_up_those_asked_for) as waits:
+                assert (look(), waits.call_count) == (expected, 1)
+
+
+def test_an_unfinished_copy_is_kept_only_for_a_proven_overlay(driver, pool, monkeypatch):
+    monkeypatch.setattr(headers, "LEASE_WAIT_S", 0)
+    driver.create_volume(copy := volume("copy", tags={"volume_id": "V", "unfinished": "1"}))
+    (pool / "new").write_bytes(qcow2(MIB, b"copy"))
+    with pytest.raises(VolumeInUse, match="is the backing file of 'new'"):
+        driver.delete_volume(copy)
+    (pool / "new").unlink()
+    with leased(pool / "image"):
+        assert driver.is_in_use(copy) is False
+        driver.delete_volume(copy)
+    assert not (pool / "copy").exists()
+
+
+@as_root
+@pytest.mark.parametrize("way", ["private", "missing"])
+def test_an_overlay_whose_path_cannot_be_followed_protects_the_volume_of_that_name(nobodys, way):
+    pool, driver = nobodys
+    (pool.parent / "private").mkdir(0o700)
+    (pool.parent / "private" / "pool").symlink_to(pool)
+    (pool / "new").write_bytes(qcow2(MIB, bytes(pool.parent / way / "pool" / "a")))
+    (pool / "new").chmod(0o644)
+    with as_nobody():
+        with pytest.raises(VolumeInUse, match=r"may be the backing file of 'new': that names .* can't be reached"):
+            driver.delete_volume(volume("a"))
+        driver.delete_volume(volume("ours"))
+    assert [(pool / name).exists() for name in ("a", "ours")] == [True, False]
+
+
+@pytest.mark.storage
+@as_root
+def test_another_users_mount_on_a_subfolder_is_passed_over(nobodys, tmp_path):
+    pool, driver = nobodys
+    with layer(pool / "theirs", "bindfs", "--no-allow-other", os.fspath(tmp_path)), as_nobody():
+        with pytest.raises(PermissionError):
+            os.lstat(pool / "theirs")
+        driver.delete_volume(volume("a"))
+    assert not (pool / "a").exists()
 
 
 def test_a_folder_with_tags_files_is_not_watched(driver, pool):

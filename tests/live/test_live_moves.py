@@ -345,6 +345,27 @@ def test_an_abort_cancels_the_mirror_of_an_interrupted_move(scene):
     scene.assert_at_rest("a", b"first")
 
 
+def test_an_interrupted_mirror_is_cancelled_though_the_targets_driver_has_doubts(scene):
+    def lose_the_hypervisor(*_):
+        scene.vm.reachable = False
+
+    with pytest.raises(errors.HypervisorError):
+        scene.manager.move_volume(scene.volume, "b", progress=lose_the_hypervisor)
+    assert scene.vm.target
+    scene.vm.reachable = True
+    scene.site.storage("b").fail("is_in_use", error="in_use")
+    scene.manager.reconcile()
+    assert scene.vm.target is None
+    scene.assert_at_rest("a", b"first")
+
+
+def test_a_doubt_that_would_refuse_a_commit_refuses_the_begin(scene):
+    scene.site.storage("a").fail("is_in_use", error="in_use")
+    with pytest.raises(errors.VolumeInUse):
+        scene.manager.begin_move(scene.volume, "b")
+    scene.assert_at_rest("a", b"first")
+
+
 def test_a_detach_leaves_no_move_stuck_on_storage_that_is_only_ever_mapped(site):
     only_maps = section(OnlyMaps, state_file="storage.sqlite", maps_volumes=True)
     scene = Scene(site, attach={"connector": {}}, a=only_maps, b=only_maps)

@@ -62,6 +62,14 @@ def test_until_a_clone_is_confirmed_its_source_stays_as_it_is(any_disks):
     assert any_disks.books() == {"a": 30, "b": 0}
 
 
+def test_a_source_that_its_driver_has_doubts_about_is_cloned_all_the_same(disks):
+    manager = disks.start(a=100, b=100)
+    source = disks.volume(10, pools="a")
+    disks.site.storage("a").fail("is_in_use", error="in_use", times=None)
+    clone = manager.create_volume(source_volume=source, pools="b")
+    assert (disks.read(clone), disks.books()) == (b"old", {"a": 10, "b": 10})
+
+
 def test_an_attached_source_is_copied_from_a_scratch_snapshot_that_costs_its_tenant_nothing(disks):
     manager = disks.start(a=25, b=100, c={"size_gb": 20, "snapshots": "none"})
     source = manager.attach_volume(disks.volume(10, pools="a"), "vm")
