@@ -54,7 +54,9 @@ class Handover:
             raise InvalidRequest(f"volume {wanted.row.volume.id} is on {wanted.target} already")
         moving = self._mirror_targets.check(wanted, by_hypervisor=False)
         # If a driver's doubt would refuse the commit, it must do so before the caller's VM has switched.
-        self._storage.call(calls.IS_IN_USE, moving.source)
+        # It may get no answer, as while libvirt owns the VM's file, and have one by then.
+        with suppress(BackendError, OutcomeUnknown):
+            self._storage.call(calls.IS_IN_USE, moving.source)
         if split:
             tied = self._db.read(affinity.of_volume, wanted.row.volume.id).same_pool_as
             rows = (self._db.read(volumes.get, each) for each in tied)

@@ -57,7 +57,7 @@ class Overlays:
                     if os.path.basename(header.backing_file) == name:
                         doubts[other] = f"that names {header.backing_file!r}, which can't be reached ({error.strerror})"
         # Nobody was given an unfinished copy, so only proof keeps one.
-        if doubts and UNFINISHED_TAG not in (tagging.read(folder, name) or {}):
+        if doubts and not _is_known_unfinished(folder, name):
             other = min(doubts)
             raise VolumeInUse(f"{folder.location(name)} may be the backing file of {other!r}: {doubts[other]}")
         return None
@@ -102,6 +102,12 @@ class Overlays:
         watch, self._watch = self._watch, None
         if watch:
             watch.close()
+
+
+def _is_known_unfinished(folder: Folder, name: str) -> bool:
+    with suppress(PermissionError):
+        return UNFINISHED_TAG in (tagging.read(folder, name) or {})
+    return False
 
 
 def _why(error: OSError) -> str:

@@ -50,7 +50,7 @@ def opened(folder: Folder, name: str) -> IO[bytes]:
 
 
 def read_each(names: Collection[str], read: Callable[[str], object]) -> dict[str, OSError]:
-    """Returns why each of the others can't be read. Leased files share one short wait, however many they are."""
+    """Returns why each of the others can't be read. Leased files share one wait, which each release starts anew."""
     errors: dict[str, OSError] = {}
     deadline_s = None
     while True:
@@ -60,10 +60,12 @@ def read_each(names: Collection[str], read: Callable[[str], object]) -> dict[str
                 read(name)
             except OSError as error:
                 errors[name] = error
-        names = [name for name, error in errors.items() if isinstance(error, BlockingIOError)]
-        deadline_s = deadline_s or time.monotonic() + LEASE_WAIT_S
-        if not names or time.monotonic() >= deadline_s:
+        leased = [name for name, error in errors.items() if isinstance(error, BlockingIOError)]
+        if deadline_s is None or len(leased) < len(names):
+            deadline_s = time.monotonic() + LEASE_WAIT_S
+        if not leased or time.monotonic() >= deadline_s:
             return errors
+        names = leased
         time.sleep(_LEASE_POLL_S)
 
 

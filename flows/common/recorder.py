@@ -15,7 +15,7 @@ from capacity.ledger.pool_records import PoolRecord
 from capacity.ledger.proposals import ProposedClaim
 from capacity.ledger.volumes import AlreadyExists, NewVolume, VolumeRow
 from capacity.model import BackendVolume, Resource, Volume
-from capacity.model.backend import TRASHED_TAG
+from capacity.model.backend import TRASHED_TAG, UNFINISHED_TAG
 from capacity.model.pool import backend_of
 from capacity.model.states import ClaimKind, ClaimState, Content
 from capacity.placement.quotas import Quotas
@@ -82,7 +82,11 @@ class Recorder:
                 adoption.adopt, proposal, new, listed.began_round, replaced, deleting, self._retention_s, taken_us
             )
 
-        return self._tag_and_commit(listed, name, new.id, tenant, spec, replaced, commit, trashed_by)
+        marks = {TRASHED_TAG: trashed_by} if trashed_by else {}
+        if deleting and UNFINISHED_TAG in listed.volumes[name].tags:
+            # A driver that agreed to its delete may have gone by this tag.
+            marks[UNFINISHED_TAG] = "1"
+        return self._tag_and_commit(listed, name, new.id, tenant, spec, replaced, commit, marks)
 
     def as_volume(self, listed: Listing, name: str, row: VolumeRow, replaced: Sequence[ClaimRow]) -> Volume:
         """It takes the place of the claims that are `replaced`. The volume keeps all else that is on record."""
@@ -97,7 +101,7 @@ class Recorder:
                 self._events.record("forget", old)
             return volume
 
-        return self._tag_and_commit(listed, name, row.volume.id, row.volume.tenant, row.spec, replaced, commit)
+        return self._tag_and_commit(listed, name, row.volume.id, row.volume.tenant, row.spec, replaced, commit, {})
 
     def _tag_and_commit(
         self,
@@ -108,7 +112,7 @@ class Recorder:
         spec: Mapping[str, Any],
         replaced: Sequence[ClaimRow],
         commit: Callable[[ProposedClaim], Volume],
-        trashed_by: str | None = None,
+        marks: Mapping[str, str],
     ) -> Volume:
         pool, found = listed.pool, listed.volumes[name]
         if not 0 < found.size_bytes <= MAX_VOLUME_BYTES:
@@ -116,9 +120,10 @@ class Recorder:
         self._db.read(adoption.require_unclaimed, pool.id, name, listed.began_round, replaced)
         kind = ClaimKind.SNAPSHOT if "snapshot_of" in spec else ClaimKind.VOLUME
         claim = claims.new(pool, ClaimState.ACTIVE, tenant, found.size_bytes, spec, kind)
+        trashed_by = marks.get(TRASHED_TAG)
         claim = claim._replace(volume_id=volume_id, backend_name=name, location=found.location, mark=trashed_by)
         # Tags first: a driver changes only volumes that carry ours, so one on the books without them would be stuck.
-        claim = self._storage.write_tags(claim, _trash_mark(claim))
+        claim = self._storage.write_tags(claim, marks)
 
         amounts = accounting.space_amounts(pool.state.settings, pool.state.figures, found.size_bytes)
         if kind is ClaimKind.VOLUME:

@@ -16,12 +16,14 @@ from capacity import VolumeManager
 from capacity.drivers.file import inotify, locks, overlays
 from capacity.drivers.file import qcow2 as headers
 from capacity.errors import VolumeInUse
+from capacity.hooks import Point
 from capacity.units import MIB
 from tests.drivers.test_file import NOBODY, as_root, qcow2, start, volume
 from tests.drivers.test_file_filesystems import free_mb
 from tests.drivers.test_file_sites import as_nobody, overlay, posing_as
+from tests.support.faults import interrupt
 from tests.support.filesystems import KINDS, layer, mounted, run
-from tests.support.site import Site
+from tests.support.site import Site, let_leases_run_out
 
 OVERLAY = qcow2(MIB, b"a")
 
@@ -191,6 +193,15 @@ def test_a_file_that_this_user_may_not_lease_is_read_each_time(nobodys):
 
 
 @as_root
+def test_a_volume_that_libvirt_has_taken_along_with_a_possible_overlay_is_in_use(nobodys):
+    pool, driver = nobodys
+    for name in ("a", "image"):
+        give_to_root(pool / name, 0o600)
+    with as_nobody(), pytest.raises(VolumeInUse, match="may be the backing file of 'image'"):
+        driver.is_in_use(volume("a"))
+
+
+@as_root
 def test_a_file_that_this_user_may_not_read_protects_every_volume_until_it_may(nobodys):
     pool, driver = nobodys
     give_to_root(pool / "image", 0o600)
@@ -266,6 +277,31 @@ def test_leased_images_share_one_wait(driver, pool):
 
             with mock.patch("time.sleep", side_effect=give_up_those_asked_for) as waits:
                 assert (look(), waits.call_count) == (expected, 1)
+
+
+@pytest.mark.parametrize(("given_up", "waited_s"), [(5, 7.5), (2, 6), (0, 3)])
+def test_the_wait_goes_on_while_leases_are_given_up(pool, given_up, waited_s):
+    clock = mock.Mock(monotonic=lambda: 1 + 1.5 * clock.sleep.call_count)
+    with closing(start(pool)) as driver, ExitStack() as stack, mock.patch.object(headers, "time", clock):
+        images = [pool / f"{number}.qcow2" for number in range(5)]
+        for image in images:
+            image.write_bytes(qcow2(1024 * MIB))
+        files = [stack.enter_context(leased(image)) for image in images][:given_up]
+        clock.sleep.side_effect = lambda _: files and files.pop().close()
+        assert (int(driver.get_capacity_info().provisioned_gb), clock.monotonic() - 1) == (given_up, waited_s)
+
+
+def test_an_unfinished_copy_is_discarded_by_a_choice_despite_a_possible_overlay(site, monkeypatch):
+    monkeypatch.setattr(headers, "LEASE_WAIT_S", 0)
+    manager = site.start(a=site.files("a"), b=site.files("b"))
+    made = manager.create_volume(0.001, pools=["a"])
+    interrupt("create_volume", lambda: manager.move_volume(made, "b"), Point.DRIVER_ANSWERED)
+    let_leases_run_out(manager)
+    (image := site.folder / "b" / "image").write_bytes(qcow2(MIB))
+    assert len(list(image.parent.glob("[!.]*"))) == 2
+    with leased(image):
+        manager.keep_copy(made, "a", made.backend_name, force=True)
+    assert ([each.id for each in manager.list_volumes()], list(image.parent.glob("[!.]*"))) == ([made.id], [image])
 
 
 def test_an_unfinished_copy_is_kept_only_for_a_proven_overlay(driver, pool, monkeypatch):

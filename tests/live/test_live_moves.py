@@ -366,6 +366,13 @@ def test_a_doubt_that_would_refuse_a_commit_refuses_the_begin(scene):
     scene.assert_at_rest("a", b"first")
 
 
+@pytest.mark.parametrize("error", ["error", "timeout"])
+def test_a_move_begins_though_its_source_cannot_be_asked(scene, error):
+    scene.site.storage("a").fail("is_in_use", error=error)
+    move = scene.manager.begin_move(scene.volume, "b")
+    assert [each.id for each in scene.manager.list_moves()] == [move.id]
+
+
 def test_a_detach_leaves_no_move_stuck_on_storage_that_is_only_ever_mapped(site):
     only_maps = section(OnlyMaps, state_file="storage.sqlite", maps_volumes=True)
     scene = Scene(site, attach={"connector": {}}, a=only_maps, b=only_maps)
