@@ -227,11 +227,16 @@ class MoveResumer(Resumer):
         if other and found and found.size_bytes < other.size_bytes and claim.state is ClaimState.RETIRING:
             # The target was cut short. Growing it wouldn't bring the data back, so an operator must decide.
             self._db.write(claims.defer_to_reconcile, claim, disputed=True)
-        if not (
-            other and found and found.size_bytes >= other.size_bytes and not self._storage.is_foreign(other, found)
-        ):
-            raise BackendError(f"{_named(claim)} may be the only whole copy, and is kept; see `capacity audit`")
-        return other
+        if other and found and found.size_bytes >= other.size_bytes and not self._storage.is_foreign(other, found):
+            return other
+        if claim.state is ClaimState.RETIRING and self._goes_with_its_volume(claim):
+            raise Superseded
+        raise BackendError(f"{_named(claim)} may be the only whole copy, and is kept; see `capacity audit`")
+
+    def _goes_with_its_volume(self, source: ClaimRow) -> bool:
+        """A delete, which another thread may be finishing, hands a move's source over to cleanup."""
+        row, now = self._db.read(volumes.get, str(source.volume_id)), self._db.read(claims.get, source.id)
+        return bool(row and row.operation is Operation.DELETE) or now is None or now.state is not source.state
 
     @contextmanager
     def _reading(self, claim: ClaimRow, fence: ExitStack) -> Iterator[None]:

@@ -151,6 +151,11 @@ class SimulatedBackend:
             query = "SELECT connector FROM mappings WHERE volume = ? ORDER BY connector"
             return [json.loads(text) for (text,) in storage.db.execute(query, (_named(storage, name, pool)["id"],))]
 
+    def unmap(self, name: str, pool: str | None = None) -> None:
+        """Someone else removes all its mappings."""
+        with self._storage() as storage:
+            storage.db.execute("DELETE FROM mappings WHERE volume = ?", (_named(storage, name, pool)["id"],))
+
     def set_pool_id(self, pool_id: str | None) -> None:
         """Other storage appears under this section. None brings the first back."""
         with self._storage() as storage:

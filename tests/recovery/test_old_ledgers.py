@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 from capacity import errors, hooks
 from capacity.drivers.base import BaseDriver
 from capacity.drivers.file import FileDriver
+from capacity.flows.delete import DeleteResumer
 from capacity.hooks import Point
 from capacity.testing import SimulatedDriver
 from tests.support.faults import at, back_up, interrupt, raising, skipping
@@ -379,6 +381,65 @@ def test_a_delete_takes_a_moves_source_along(site, web):
     manager, volume = web
     manager.delete_volume(moved_with_a_backup_in_mid_copy(site, manager, volume))
     assert (files(site), manager.list_work()) == ([], [])
+
+
+@pytest.fixture
+def half_deleted(site, web):
+    """Only the source of its move is left, and its delete has yet to be recorded as done."""
+    manager, volume = web
+    moved = moved_with_a_backup_in_mid_copy(site, manager, volume)
+    interrupt("delete_volume", lambda: manager.delete_volume(moved), Point.DRIVER_ANSWERED)
+    let_leases_run_out(manager)
+    return manager, volume
+
+
+def test_a_moves_source_raises_no_alarm_while_its_volumes_delete_is_being_finished(site, half_deleted):
+    manager, volume = half_deleted
+    with mock.patch.object(FileDriver, "delete_volume", side_effect=errors.BackendError("busy")):
+        assert [(each.action, each.error) for each in manager.reconcile()] == [("finish a delete", "b: busy")]
+    assert files(site) == [volume.location]
+    for _ in range(2):
+        let_leases_run_out(manager)
+        assert [each.error for each in manager.reconcile() if each.error] == []
+    assert (files(site), manager.list_work()) == ([], [])
+
+
+def test_a_moves_source_raises_no_alarm_if_its_volumes_delete_ends_meanwhile(site, half_deleted):
+    manager, volume = half_deleted
+    taken, ended, find, release = threading.Event(), threading.Event(), FileDriver.find_volume, DeleteResumer.release
+
+    def find_late(driver, pool, name):
+        if name == volume.backend_name:
+            taken.set()
+            assert ended.wait(60)
+        return find(driver, pool, name)
+
+    def release_meanwhile(*arguments):
+        assert taken.wait(60)
+        release(*arguments)
+        ended.set()
+
+    with (
+        mock.patch.object(FileDriver, "find_volume", find_late),
+        mock.patch.object(DeleteResumer, "release", release_meanwhile),
+    ):
+        assert [(each.action, each.error) for each in manager.reconcile()] == [("finish a delete", None)]
+    let_leases_run_out(manager)
+    manager.reconcile()
+    assert (files(site), manager.list_work()) == ([], [])
+
+
+def test_a_moves_source_stays_until_a_mapping_that_the_backup_lacks_is_removed(site):
+    manager = site.start(a={"size_gb": 10, "maps_volumes": True}, b={"size_gb": 10})
+    volume = manager.create_volume(1, pools="a")
+    backup = back_up(site)
+    manager.attach_volume(volume, "vm", connector={"host": "n1"})
+    manager = site.put_back(backup)
+    manager.move_volume(volume, "b")
+    assert [each.error for each in manager.reconcile()] == [f"a: {volume.backend_name} is mapped to a host"]
+    site.storage("a").unmap(volume.backend_name)
+    assert [each.error for each in manager.reconcile()] == [None]
+    assert (site.storage("a").volumes(), codes(manager)) == ([], [])
 
 
 def test_an_unfinished_copy_cannot_be_kept_in_place_of_a_whole_one(site, web):

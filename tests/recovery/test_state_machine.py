@@ -504,10 +504,16 @@ class Books(RuleBasedStateMachine):
                 (p, v) for p, s in self.storage.items() for v in s.volumes() if v.tags.get("volume_id") == volume_id
             ]
             assert held[volume_id] in [self.storage[p].read_data(v.backend_name, 12) for p, v in copies]
+        self.remove_mappings_that_are_not_on_record()
         self.follow_the_audit(live)
         there = {(name, each.backend_name) for name, storage in self.storage.items() for each in storage.volumes()}
         self.outside = sorted(there - self.on_record())
         self.recover()
+
+    def remove_mappings_that_are_not_on_record(self):
+        known = {name for (name,) in sql(self.manager, "SELECT backend_name FROM connections")}
+        for name in {each.backend_name for each in self.storage["a"].volumes()} - known:
+            self.storage["a"].unmap(name)
 
     def follow_the_audit(self, live):
         """As an operator who knows which copies were in use."""
