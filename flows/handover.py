@@ -53,6 +53,9 @@ class Handover:
         if self._targets.is_there(wanted):
             raise InvalidRequest(f"volume {wanted.row.volume.id} is on {wanted.target} already")
         moving = self._mirror_targets.check(wanted, by_hypervisor=False)
+        if self._live.find(moving.source) is None:
+            # The move could only be committed, and the empty target would become the volume.
+            raise BackendError(f"{moving.source.backend_name} is not on {moving.source.pool}; see `capacity audit`")
         # If a driver's doubt would refuse the commit, it must do so before the caller's VM has switched.
         # It may get no answer, as while libvirt owns the VM's file, and have one by then.
         with suppress(BackendError, OutcomeUnknown):

@@ -242,6 +242,18 @@ def test_a_copy_whose_driver_cant_tell_goes_only_on_the_callers_word(site, end):
     assert sum(claimed(manager).values()) == 1
 
 
+@pytest.mark.parametrize("kind", ["file", "simulated"])
+def test_no_move_begins_from_a_copy_that_is_gone(site, kind):
+    manager = site.start(**{name: site.files(name) if kind == "file" else {"size_gb": 10} for name in "abc"})
+    volume = manager.create_volume(0.001, pools="a")
+    backup = back_up(site)
+    manager.move_volume(volume, "b")
+    manager = site.put_back(backup)
+    with pytest.raises(errors.BackendError, match=f"{volume.backend_name} is not on a; see `capacity audit`"):
+        manager.begin_move(volume, "c")
+    assert (manager.list_moves(), [each.code for each in manager.audit()]) == ([], ["moved"])
+
+
 def test_reconcile_never_removes_a_callers_source(site):
     manager, volume = start(site)
     move = mirrored(manager, volume)

@@ -79,6 +79,8 @@ class Books(RuleBasedStateMachine):
         self.outside = []
         #: The volumes whose trash mark timed out. It may land after that delete is called off, or over the next one's.
         self.late_marks = set()
+        #: The volumes whose backend took the trash mark off, and then called that a failure.
+        self.lost_marks = set()
         self.names = iter(range(10**6))
         #: No fault is waiting for `reconcile`, so the model knows exactly what fits.
         self.calm = True
@@ -261,6 +263,8 @@ class Books(RuleBasedStateMachine):
     @rule(purge=st.booleans(), fault=faults)
     def undelete_or_purge(self, purge, fault):
         volume = self.manager.list_volumes(status="trashed")[0]
+        if not purge and fault in (("error", "after"), ("crash", "after")):
+            self.lost_marks.add(volume.id)
         with self.suffering("delete_volume" if purge else "adopt_volume", fault), contextlib.suppress(errors.NotFound):
             if purge:
                 self.manager.purge_volume(volume)
@@ -554,13 +558,13 @@ class Books(RuleBasedStateMachine):
         assert [repair for repair in self.manager.reconcile() if repair.error] == []
         self.late_calls_land()
         self.manager.reconcile()
-        for each in self.manager.audit() if self.late_marks else ():
+        for each in self.manager.audit() if self.late_marks or self.lost_marks else ():
             if each.code == "marked_as_deleted" and each.volume_id in self.late_marks:
                 assert self.manager.adopt_volume(each.pool, each.backend_name).id == each.volume_id
                 self.adopted = True
-            elif each.code == "unconfirmed_purge" and each.volume_id in self.late_marks:
+            elif each.code == "unconfirmed_purge" and each.volume_id in self.late_marks | self.lost_marks:
                 self.manager.purge_volume(each.volume_id)
-        self.late_marks.clear()
+        self.late_marks, self.lost_marks = set(), set()
         for each in reversed(self.live()):
             if each.status == "error":
                 (self.manager.delete_snapshot if each.noun == "snapshot" else self.manager.delete_volume)(each)
