@@ -5,6 +5,7 @@ import re
 import select
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -39,6 +40,10 @@ class CommandFailed(BackendError):
         super().__init__(detail, public=public)
         self.stdout = stdout
         self.stderr = stderr
+
+
+class CommandCrashed(OutcomeUnknown):
+    """A program died of a fault of its own, as opposed to being killed."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +188,8 @@ class Process:
             stderr = "\n".join(line for line in stderr.splitlines() if not noise.search(line))
         said = " ".join(stderr.split())[-_MAX_MESSAGE_CHARS:]
         if status < 0:
-            return OutcomeUnknown(f"`{self._shown}` was ended by signal {-status}: {said}")
+            kind = CommandCrashed if -status in (signal.SIGABRT, signal.SIGSEGV) else OutcomeUnknown
+            return kind(f"`{self._shown}` was ended by signal {-status}: {said}")
         helper = self._runner.root_helper
         last_line = stderr.strip().rpartition("\n")[2]
         prefixes = (f"{os.path.basename(word)}{end}:" for word in helper for end in ("", "-rs"))

@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from capacity.drivers.command import CommandFailed, Process, Runner
+import tenacity
+
+from capacity.drivers.command import CommandCrashed, CommandFailed, Process, Runner
 from capacity.errors import AccessDenied, BackendError, OutcomeUnknown
 
 #: For a pool, a namespace or an image. `rbd` reads / and @ in a name as a pool and a snapshot.
@@ -19,6 +21,10 @@ _DENIED = re.compile(r"permission denied|operation not permitted|access denied|u
 _ABSENT = re.compile(r"(error (opening image|stat-ing|removing|getting) .*|(delete|remove) error): \(2\) ")
 # Ceph 18 prints these bare, which is not JSON.
 _STRING_OR_NOT_A_NUMBER = re.compile(r'("(?:[^"\\]|\\.)*")|-?\b(?:inf|nan)\b')
+#: Ceph's programs now and then abort inside librados. One that changes nothing can be run again.
+_query = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(CommandCrashed), stop=tenacity.stop_after_attempt(2), reraise=True
+)
 
 
 def is_absent(error: CommandFailed) -> bool:
@@ -52,6 +58,7 @@ class Client:
         namespace = [f"--dest-namespace={self.namespace}"] if self.namespace else []
         return [f"--dest-pool={self.pool}", *namespace, f"--dest={name}"]
 
+    @_query
     def ceph(self, *args: str) -> Any:
         text = self._run("ceph", *args, "--format=json", *self.access)
         return json.loads(_STRING_OR_NOT_A_NUMBER.sub(lambda found: found[1] or "null", text))
@@ -59,6 +66,7 @@ class Client:
     def rbd(self, *args: str) -> str:
         return self._run("rbd", *args, *self.scope())
 
+    @_query
     def rbd_json(self, *args: str) -> Any:
         return json.loads(self.rbd(*args, "--format=json") or "{}")
 
@@ -84,14 +92,17 @@ class Client:
         # A pool's number is never used again, though its name may be.
         return f"rbd:{osd_map['fsid']}:{self.find_pool(osd_map)['pool']}" + (self.namespace and f":{self.namespace}")
 
+    @_query
     def image_id(self, name: str) -> str:
         """Without opening the image. Empty if the name has none."""
         # It is stored behind its length, in four bytes.
         return (self._on_object("get", f"rbd_id.{name}", "-") or "")[4:]
 
+    @_query
     def watchers_of(self, name: str) -> str:
         return self._on_object("listwatchers", name) or ""
 
+    @_query
     def omap_value(self, name: str, key: str) -> str:
         """Empty if the object has no such key."""
         try:
@@ -104,6 +115,7 @@ class Client:
     def rados(self, *args: str) -> str:
         return self._run("rados", *args, *self.scope())
 
+    @_query
     def keys_of(self, name: str) -> list[str]:
         return (self._on_object("listomapkeys", name) or "").split()
 
@@ -115,6 +127,7 @@ class Client:
             if "(17) " not in error.stderr:
                 raise
 
+    @_query
     def has_object(self, name: str) -> bool:
         return self._on_object("stat", name) is not None
 
