@@ -213,6 +213,7 @@ class FileDriver(BaseDriver):
         name = volume.backend_name
         with self._pool(volume) as folder:
             files.require_file(folder, name)
+            # Opened first, since this waits for someone's lease, on which the probe would fail.
             with open(folder.open(name, os.O_RDONLY), "rb") as file:
                 if qcow2.probe(folder, name):
                     raise InvalidRequest(

@@ -48,14 +48,12 @@ class Overlays:
                 continue
             if isinstance(header, OSError):
                 doubts[other] = _why(header)
-            elif header.backing_file:
-                try:
-                    if os.path.samefile(folder.location(header.backing_file), folder.at(name)):
-                        return other
-                except OSError as error:
-                    # The path may lead here for another user, or on another host.
-                    if os.path.basename(header.backing_file) == name:
-                        doubts[other] = f"that names {header.backing_file!r}, which can't be reached ({error.strerror})"
+                continue
+            try:
+                if _names_as_backing(folder, header, name):
+                    return other
+            except OSError as error:
+                doubts[other] = f"that names {header.backing_file!r}, which can't be reached ({error.strerror})"
         # Nobody was given an unfinished copy, so only proof keeps one.
         if doubts and not _is_known_unfinished(folder, name):
             other = min(doubts)
@@ -102,6 +100,16 @@ class Overlays:
         watch, self._watch = self._watch, None
         if watch:
             watch.close()
+
+
+def _names_as_backing(folder: Folder, image: qcow2.Image, name: str) -> bool:
+    """Raises if its path ends in this name and can't be followed: it may lead here for another user or host."""
+    try:
+        return bool(image.backing_file) and os.path.samefile(folder.location(image.backing_file), folder.at(name))
+    except OSError:
+        if os.path.basename(image.backing_file) == name:
+            raise
+        return False
 
 
 def _is_known_unfinished(folder: Folder, name: str) -> bool:

@@ -82,11 +82,7 @@ class Recorder:
                 adoption.adopt, proposal, new, listed.began_round, replaced, deleting, self._retention_s, taken_us
             )
 
-        marks = {TRASHED_TAG: trashed_by} if trashed_by else {}
-        if deleting and UNFINISHED_TAG in listed.volumes[name].tags:
-            # A driver that agreed to its delete may have gone by this tag.
-            marks[UNFINISHED_TAG] = "1"
-        return self._tag_and_commit(listed, name, new.id, tenant, spec, replaced, commit, marks)
+        return self._tag_and_commit(listed, name, new.id, tenant, spec, replaced, commit, trashed_by, deleting)
 
     def as_volume(self, listed: Listing, name: str, row: VolumeRow, replaced: Sequence[ClaimRow]) -> Volume:
         """It takes the place of the claims that are `replaced`. The volume keeps all else that is on record."""
@@ -101,7 +97,7 @@ class Recorder:
                 self._events.record("forget", old)
             return volume
 
-        return self._tag_and_commit(listed, name, row.volume.id, row.volume.tenant, row.spec, replaced, commit, {})
+        return self._tag_and_commit(listed, name, row.volume.id, row.volume.tenant, row.spec, replaced, commit)
 
     def _tag_and_commit(
         self,
@@ -112,7 +108,8 @@ class Recorder:
         spec: Mapping[str, Any],
         replaced: Sequence[ClaimRow],
         commit: Callable[[ProposedClaim], Volume],
-        marks: Mapping[str, str],
+        trashed_by: str | None = None,
+        deleting: bool = False,
     ) -> Volume:
         pool, found = listed.pool, listed.volumes[name]
         if not 0 < found.size_bytes <= MAX_VOLUME_BYTES:
@@ -120,10 +117,11 @@ class Recorder:
         self._db.read(adoption.require_unclaimed, pool.id, name, listed.began_round, replaced)
         kind = ClaimKind.SNAPSHOT if "snapshot_of" in spec else ClaimKind.VOLUME
         claim = claims.new(pool, ClaimState.ACTIVE, tenant, found.size_bytes, spec, kind)
-        trashed_by = marks.get(TRASHED_TAG)
         claim = claim._replace(volume_id=volume_id, backend_name=name, location=found.location, mark=trashed_by)
+        # A driver that agreed to its delete may have gone by this tag.
+        kept = {UNFINISHED_TAG: "1"} if deleting and UNFINISHED_TAG in found.tags else {}
         # Tags first: a driver changes only volumes that carry ours, so one on the books without them would be stuck.
-        claim = self._storage.write_tags(claim, marks)
+        claim = self._storage.write_tags(claim, _trash_mark(claim) | kept)
 
         amounts = accounting.space_amounts(pool.state.settings, pool.state.figures, found.size_bytes)
         if kind is ClaimKind.VOLUME:
