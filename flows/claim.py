@@ -9,8 +9,8 @@ from capacity.flows.common.claimer import Claimer
 from capacity.flows.common.lookup import Arguments, Lookup
 from capacity.ledger import unused_claims
 from capacity.ledger.claims import ClaimRow
+from capacity.ledger.clock import to_datetime, to_us
 from capacity.ledger.database import Database
-from capacity.ledger.schema import to_datetime, to_us
 from capacity.model import Claim
 from capacity.trace.events import Events
 

@@ -25,8 +25,8 @@ from capacity.config.values import Config
 from capacity.errors import BackendError, BrokerUnavailable, CapacityError, ConfigError, LedgerError
 from capacity.ledger import agents
 from capacity.ledger.agents import AgentRow
+from capacity.ledger.clock import to_us
 from capacity.ledger.database import LedgerMigrated
-from capacity.ledger.schema import to_us
 from capacity.manager.wiring import Services
 from capacity.pools.cache import NOT_ASKED
 from capacity.signals import Stop

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from capacity.backends.bus import PROTOCOL
 from capacity.errors import AgentIncompatible, BackendError, BrokerUnavailable, ConfigError
 from capacity.ledger.agents import AgentRow
-from capacity.ledger.schema import to_datetime
+from capacity.ledger.clock import to_datetime
 from capacity.model import Agent
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from capacity.errors import Conflict, NotFound
+from capacity.ledger.clock import NOW
 from capacity.ledger.database import may_have_committed
-from capacity.ledger.schema import NOW, agents, pools
+from capacity.ledger.schema import agents, pools
 
 BEATS_PER_DOWN_TIME = 5
 

@@ -15,6 +15,7 @@ from capacity import state_files
 from capacity.config.values import Config
 from capacity.errors import ConfigError, Conflict, InvalidRequest, LedgerError, LedgerUnavailable, NotFound
 from capacity.ledger import migrate, schema, settings
+from capacity.ledger.clock import NOW
 from capacity.ledger.database import Database, may_have_committed
 from capacity.ledger.schema import backends, changes, claims, ledger, pools, rounds, tokens, volumes
 from capacity.model.states import ClaimState, Operation, states_where
@@ -221,7 +222,7 @@ def _await_reports(tx: sa.Connection) -> None:
         for column in (backends.c.window_round, backends.c.began_us)
     )
     unreported = {"fault": _UNREPORTED, "window_round": sa.func.coalesce(window, 0)}
-    unreported |= {"down_us": schema.NOW, "figures_us": figures_us}
+    unreported |= {"down_us": NOW, "figures_us": figures_us}
     tx.execute(sa.update(pools).where(pools.c.fault.is_(None)).values(unreported))
 
 

@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
+from capacity.ledger.clock import NOW
 from capacity.ledger.prepared import Prepared
-from capacity.ledger.schema import NOW, changes, pools
+from capacity.ledger.schema import changes, pools
 
 _KEPT = 2000
 # A number that hasn't shown after this many later ones was rolled back.

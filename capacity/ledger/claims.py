@@ -10,10 +10,11 @@ import sqlalchemy as sa
 
 from capacity.errors import LedgerError
 from capacity.ledger import budgets, changes, order
+from capacity.ledger.clock import NOW, to_us
 from capacity.ledger.database import Row, chunks, may_have_committed
 from capacity.ledger.pool_records import PoolRecord
 from capacity.ledger.prepared import Prepared
-from capacity.ledger.schema import NEWEST_ROUND, NOT_ENDED, NOW, claims, connections, pools, to_text, to_us, volumes
+from capacity.ledger.schema import NEWEST_ROUND, NOT_ENDED, claims, connections, pools, to_text, volumes
 from capacity.model.decision import Choice
 from capacity.model.pool import backend_of
 from capacity.model.states import LEASED, MAKING, PRUNED, READING, ClaimKind, ClaimState, Content, Operation, may_follow

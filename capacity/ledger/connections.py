@@ -14,7 +14,8 @@ import sqlalchemy as sa
 from capacity.errors import Conflict
 from capacity.ledger import claims, volumes
 from capacity.ledger.claims import TOMBSTONE_S, ClaimRow, Owner
-from capacity.ledger.schema import NOW, attachments, connections, to_text, to_us
+from capacity.ledger.clock import NOW, to_us
+from capacity.ledger.schema import attachments, connections, to_text
 from capacity.model.states import Content
 
 Connector = Mapping[str, Any]

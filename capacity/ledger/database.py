@@ -18,8 +18,9 @@ from capacity.config.values import Config
 from capacity.errors import LedgerError, LedgerUnavailable
 from capacity.hooks import Point
 from capacity.ledger import engines
+from capacity.ledger.clock import NOW
 from capacity.ledger.engines import Connections, Failure
-from capacity.ledger.schema import NOW, VERSION
+from capacity.ledger.schema import VERSION
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -5,9 +5,10 @@ import sqlalchemy as sa
 from capacity import actors
 from capacity.errors import Conflict, NotFound
 from capacity.ledger import volumes
+from capacity.ledger.clock import NOW, to_datetime
 from capacity.ledger.database import Row
 from capacity.ledger.prepared import Prepared
-from capacity.ledger.schema import NOW, events, to_datetime, to_text
+from capacity.ledger.schema import events, to_text
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import Event, Snapshot, Volume
 from capacity.units import to_gb

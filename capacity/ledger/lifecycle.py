@@ -9,8 +9,8 @@ from capacity import actors, wording
 from capacity.errors import Conflict
 from capacity.ledger import affinity, budgets, claims, dependants, events, move_space, volume_types, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
+from capacity.ledger.clock import NOW, to_us
 from capacity.ledger.database import may_have_committed
-from capacity.ledger.schema import NOW, to_us
 from capacity.ledger.schema import claims as claim_table
 from capacity.ledger.schema import volumes as volume_table
 from capacity.ledger.volumes import VolumeRow

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from capacity import state_files
 from capacity.errors import ConfigError, Conflict, LedgerUnavailable
 from capacity.ledger import schema
+from capacity.ledger.clock import NOW
 from capacity.ledger.database import Database
 
 # Alembic keeps the migration under way in module variables.
@@ -55,9 +56,7 @@ def require_no_old_agents(db: Database) -> None:
         columns = sa.inspect(tx).get_columns("backends") if version(tx) == "0001" else []
         if all(column["name"] != "agent_until_us" for column in columns):
             return []
-        return list(
-            tx.execute(sa.select(schema.backends.c.name).where(sa.column("agent_until_us") > schema.NOW)).scalars()
-        )
+        return list(tx.execute(sa.select(schema.backends.c.name).where(sa.column("agent_until_us") > NOW)).scalars())
 
     if (db.file is None or os.path.exists(db.file)) and (names := db.read(served)):
         raise Conflict(

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from capacity import uptime
-from capacity.ledger.schema import NEWEST_ROUND, NOW, rounds, to_us
+from capacity.ledger.clock import NOW, to_us
+from capacity.ledger.schema import NEWEST_ROUND, rounds
 
 _BEGIN = sa.insert(rounds)
 _END = sa.update(rounds).where(rounds.c.id == sa.bindparam("round"), rounds.c.began_us == sa.bindparam("began"))

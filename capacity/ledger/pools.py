@@ -22,9 +22,10 @@ from capacity.ledger import (
     written,
 )
 from capacity.ledger.budgets import BudgetLeg
+from capacity.ledger.clock import NOW
 from capacity.ledger.database import chunks, may_have_committed
 from capacity.ledger.pool_records import PoolRecord, read_pools
-from capacity.ledger.schema import NOW, backends, connections, legs, pools, stores
+from capacity.ledger.schema import backends, connections, legs, pools, stores
 from capacity.ledger.schema import budgets as budget_table
 from capacity.ledger.schema import claims as claim_table
 from capacity.model import Resource

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from capacity.ledger import budgets, changes, order, pools, report_limits
+from capacity.ledger.clock import to_us
 from capacity.ledger.database import Row, chunks
 from capacity.ledger.order import Round
 from capacity.ledger.pool_records import PoolRecord, as_stored, read_pools
-from capacity.ledger.schema import backends, stores, to_us
+from capacity.ledger.schema import backends, stores
 from capacity.ledger.schema import pools as table
 from capacity.ledger.settings import Section, forgotten, record_returned
 from capacity.ledger.store_names import Directory, Names

@@ -3,8 +3,9 @@
 import sqlalchemy as sa
 
 from capacity.errors import NotFound
+from capacity.ledger.clock import NOW, to_datetime
 from capacity.ledger.database import Row
-from capacity.ledger.schema import NOW, revoked_tokens, to_datetime, tokens
+from capacity.ledger.schema import revoked_tokens, tokens
 from capacity.model import Token
 
 _TOKEN = sa.select(tokens).where(tokens.c.hash == sa.bindparam("hash"))

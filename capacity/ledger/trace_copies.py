@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from capacity.ledger.clock import NOW, to_us
 from capacity.ledger.database import Database, chunks
-from capacity.ledger.schema import NOW, to_us
 from capacity.ledger.schema import trace_files as files
 from capacity.ledger.schema import trace_parts as parts
 

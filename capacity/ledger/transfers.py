@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from capacity import actors
 from capacity.errors import Conflict, InvalidRequest, NotFound
 from capacity.ledger import affinity, connections, dependants, events, quotas, volumes
+from capacity.ledger.clock import NOW, to_datetime
 from capacity.ledger.database import Row, may_have_committed
-from capacity.ledger.schema import NOW, claims, to_datetime
+from capacity.ledger.schema import claims
 from capacity.ledger.schema import volumes as table
 from capacity.ledger.volumes import VolumeRow
 from capacity.model import Status, Transfer, Volume

@@ -8,8 +8,9 @@ import sqlalchemy as sa
 
 from capacity.ledger import budgets, claims, dependants, events, lifecycle, quotas, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
-from capacity.ledger.schema import NOW, pools, to_us
+from capacity.ledger.clock import NOW, to_us
 from capacity.ledger.schema import claims as claim_table
+from capacity.ledger.schema import pools
 from capacity.ledger.schema import volumes as table
 from capacity.ledger.volumes import Among, VolumeRow
 from capacity.model import Resource, Volume

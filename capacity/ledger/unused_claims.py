@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from capacity.errors import NotFound
 from capacity.ledger import affinity, budgets, changes, claims, dependants, volumes
 from capacity.ledger.claims import ClaimRow, Owner, Superseded
-from capacity.ledger.schema import NOW, to_datetime, to_us
+from capacity.ledger.clock import NOW, to_datetime, to_us
 from capacity.ledger.schema import claims as table
 from capacity.ledger.volumes import NewVolume, VolumeRow
 from capacity.model.states import ClaimState

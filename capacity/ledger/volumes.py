@@ -11,9 +11,10 @@ import sqlalchemy as sa
 from capacity import actors
 from capacity.errors import Conflict, NotFound, VolumeInUse
 from capacity.ledger.claims import ClaimRow, Owner
+from capacity.ledger.clock import NOW, to_datetime, to_us
 from capacity.ledger.database import Row
 from capacity.ledger.prepared import Prepared
-from capacity.ledger.schema import NOW, attachments, claims, pools, to_datetime, to_us, volumes, written
+from capacity.ledger.schema import attachments, claims, pools, volumes, written
 from capacity.model import Snapshot, Status, Volume
 from capacity.model.states import Operation
 from capacity.model.volume import PARTICIPLES, STATUS_DURING

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import sqlalchemy as sa
 
+from capacity.ledger.clock import NOW, to_us
 from capacity.ledger.database import chunks
-from capacity.ledger.schema import NOW, claims, pools, to_us, written
+from capacity.ledger.schema import claims, pools, written
 from capacity.model.states import COUNTED
 
 

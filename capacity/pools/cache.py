@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from capacity import accounting
 from capacity.config.values import Config
 from capacity.errors import LedgerUnavailable, NotFound
+from capacity.ledger.clock import to_us
 from capacity.ledger.database import Database
 from capacity.ledger.pool_records import PoolRecord
 from capacity.ledger.proposals import ProposedClaim
-from capacity.ledger.schema import to_us
 from capacity.ledger.view import Changes, PoolView
 from capacity.model import Budget, Figures, PoolState, PoolStatus, Resource
 from capacity.model.backend import digest

@@ -14,8 +14,8 @@ from capacity.errors import CapacityError
 from capacity.forecast import outlook
 from capacity.forecast.outlook import Trends
 from capacity.ledger import samples
+from capacity.ledger.clock import to_datetime
 from capacity.ledger.database import Database, chunks
-from capacity.ledger.schema import to_datetime
 from capacity.model import Forecast, Pool, PoolState, Sample
 from capacity.pools.cache import PoolCache
 from capacity.units import DAY_US, HOUR_US, to_gb

@@ -15,9 +15,9 @@ from capacity.backends.agent_status import Outage
 from capacity.backends.registry import Registry
 from capacity.errors import Conflict, LedgerError, describe
 from capacity.ledger import claims, events, order, pools, reports, settings
+from capacity.ledger.clock import to_us
 from capacity.ledger.database import Database
 from capacity.ledger.order import Moment
-from capacity.ledger.schema import to_us
 from capacity.pools.cache import FORGOTTEN, PoolCache
 from capacity.pools.poller import AgentPoller, BackendPoller, LocalPoller, Poll, PollResult
 from capacity.pools.sampler import Sampler

@@ -9,8 +9,8 @@ from capacity.accounting import usage
 from capacity.config.values import Config
 from capacity.ledger import agents, pools
 from capacity.ledger.agents import AgentRow
+from capacity.ledger.clock import to_datetime
 from capacity.ledger.database import Database
-from capacity.ledger.schema import to_datetime
 from capacity.model import Pool, PoolState
 from capacity.pools.cache import PoolCache
 

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from alembic import op
 from sqlalchemy.dialects.mysql import LONGBLOB, MEDIUMTEXT
 
-from capacity.ledger.schema import NOW
+from capacity.ledger.clock import NOW
 
 revision = "0002"
 down_revision = "0001"
